@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(tdserve VERSION 0.1.0 LANGUAGES CXX)
+
+option(TDSERVE_BUILD_SERVER "Build the server" ${PROJECT_IS_TOP_LEVEL})
+option(TDSERVE_BUILD_TOOLS "Build tdctl and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TDSERVE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TDSERVE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(core)
+add_subdirectory(proto)
+add_subdirectory(client)
+if(TDSERVE_BUILD_SERVER)
+  add_subdirectory(server)
+endif()
+if(TDSERVE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
