@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <absl/container/flat_hash_map.h>
+
+namespace tdserve {
+
+// A strided block of a storage, in elements: a tensor view without the cost of making one.
+struct Region {
+  static Region Of(const at::Tensor& tensor);
+  static Region Contiguous(c10::IntArrayRef sizes, int64_t offset = 0);
+
+  Region Select(int64_t dim, int64_t index) const;
+  Region Narrow(int64_t dim, int64_t start, int64_t length) const;
+  Region MoveDim(int64_t from, int64_t to) const;
+
+  // Where the `position`th element, in row-major order, of the first `dims` dimensions lies.
+  int64_t OffsetOf(int64_t position, int64_t dims) const;
+
+  int64_t offset = 0;
+  at::DimVector sizes;
+  at::DimVector strides;
+};
+
+// Copies many pieces into one tensor. On an accelerator, the number of kernels and transfers
+// follows the bytes and the number of source storages, not the number of pieces. Stacking,
+// padding, jagged gathers and packing are all written with it.
+//
+// The destinations must not overlap. Methods throw what libtorch throws.
+class BulkCopy {
+ public:
+  explicit BulkCopy(at::Tensor destination) : destination_(std::move(destination)) {}
+
+  // Copies `from`, in the storage of `source`, to `to`, of the same sizes, in the storage of the
+  // destination. Both count elements of `source`'s dtype.
+  void Add(const at::Tensor& source, const Region& from, const Region& to);
+  void Add(const at::Tensor& source, const Region& to) { Add(source, Region::Of(source), to); }
+
+  // `source` must be on the destination's device. Offsets are from the start of each storage.
+  void AddBytes(const c10::Storage& source, int64_t from, int64_t to, int64_t bytes);
+
+  // Issues the copies that are still pending, on the current stream.
+  void Flush();
+
+ private:
+  struct Range {
+    int64_t from;
+    int64_t to;
+    int64_t bytes;
+  };
+  struct Source {
+    c10::Storage storage;
+    std::vector<Range> ranges;
+    int64_t bytes = 0;
+    int64_t unit = 0;  // Divides every offset and length.
+  };
+
+  void CopyRange(const c10::Storage& source, const Range& range) const;
+  void Scatter(const Source& source, const at::Tensor& table) const;
+
+  at::Tensor destination_;
+  absl::flat_hash_map<const c10::StorageImpl*, Source> sources_;
+  int64_t pending_units_ = 0;
+};
+
+}  // namespace tdserve

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <utility>
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+#include <absl/types/span.h>
+
+namespace tdserve {
+
+// An open file. Errors carry the system's explanation, but not the path.
+class File {
+ public:
+  // Only regular files.
+  static absl::StatusOr<File> OpenForReading(const std::filesystem::path& path);
+
+  // Has `write` fill a new file beside `path`, makes it durable and renames it to `path`. On
+  // failure, what was at `path` stays.
+  static absl::Status Replace(const std::filesystem::path& path,
+                              absl::FunctionRef<absl::Status(File&)> write);
+
+  File(File&& other) noexcept
+      : descriptor_(std::exchange(other.descriptor_, -1)), size_(other.size_) {}
+  File& operator=(File&&) = delete;
+  ~File();
+
+  // When it was opened.
+  int64_t size() const { return size_; }
+
+  // Fills all of `buffer`.
+  absl::Status ReadAt(int64_t offset, absl::Span<char> buffer) const;
+  absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
+
+ private:
+  explicit File(int descriptor) : descriptor_(descriptor) {}
+  static absl::StatusOr<File> Open(const std::filesystem::path& path, int flags);
+  absl::Status Sync() const;
+
+  int descriptor_;
+  int64_t size_ = 0;
+};
+
+}  // namespace tdserve

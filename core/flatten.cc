@@ -1,0 +1,272 @@
+#include "core/flatten.h"
+
+#include <algorithm>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include "core/rows.h"
+#include "core/stacking.h"
+#include "core/text.h"
+
+namespace tdserve {
+namespace {
+
+using Names = std::vector<std::string>;
+
+Names SplitName(const std::string& name, std::string_view separator) {
+  if (separator.empty()) return {name};
+  return absl::StrSplit(name, absl::ByString(separator));
+}
+
+absl::Status CheckMembersShareTensors(const TensorDict& td) {
+  if (MembersShareKeys(td, IsTensor)) return absl::OkStatus();
+  return Error(Reason::kIncompatible,
+               "cannot flatten or unflatten a lazy stack whose members hold different keys");
+}
+
+// `order` lists the names to move first, which keeps the members of a stack in one order.
+absl::StatusOr<TensorDict> Unflatten(const TensorDict& td, std::string_view separator,
+                                     const Names& order) {
+  if (td.is_lazy_stack()) {
+    return MapMembers(td, [&](const TensorDict& one) { return Unflatten(one, separator, order); });
+  }
+  if (separator.empty() && !EntriesOf(td).empty()) {
+    return Error(Reason::kInvalidValue, "the separator is empty");
+  }
+  TensorDict result = td;
+  result.Unlock();
+  const auto move = [&](const std::string& name) -> absl::Status {
+    if (!absl::StrContains(name, separator)) return absl::OkStatus();
+    Value value = Access::Write(result).entries.Take(name);
+    if (value.is_none()) return absl::OkStatus();
+    const Names path = SplitName(name, separator);
+    const absl::Status status =
+        PresenceOf(result, path) == Presence::kNowhere
+            ? SetEntry(result, path, std::move(value))
+            : Error(Reason::kKeyConflict, "it would overwrite ", KeyOf(path));
+    return status.ok() ? status : WithContext(status, absl::StrCat("unflattening ", Quote(name)));
+  };
+  for (const std::string& name : order) TD_RETURN_IF_ERROR(move(name));
+  for (const auto& [name, value] : EntriesOf(td).items()) TD_RETURN_IF_ERROR(move(name));
+  return result;
+}
+
+// With `top_first`, the top-level leaves come before all others.
+std::vector<NestedKey> LeafKeys(const TensorDict& td, bool top_first) {
+  std::vector<NestedKey> keys =
+      td.Keys({.include_nested = true, .leaves_only = true, .is_leaf = IsLeafNonTensor}).List();
+  if (top_first)
+    std::ranges::stable_partition(keys, [](const auto& key) { return key.size() == 1; });
+  return keys;
+}
+
+// The first nested lazy stack that cannot become dense entries without loss, or null.
+const TensorDict* FindRaggedStack(const TensorDict& td) {
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    const auto* nested = value.get_if<TensorDict>();
+    if (nested == nullptr) continue;
+    if (const TensorDict* inner = FindRaggedStack(*nested)) return inner;
+    if (!nested->is_lazy_stack()) continue;
+    if (!MembersShareKeys(*nested)) return nested;
+    for (const EntryInfo& entry : nested->Describe()) {
+      const std::optional<Found> found = Find(*nested, entry.key.parts());
+      if (!found || !CanStack(*found)) return nested;
+    }
+  }
+  return nullptr;
+}
+
+// The dense `td` as a lazy stack along the dimension of `nested`.
+absl::StatusOr<TensorDict> StackLike(const TensorDict& td, const TensorDict& nested) {
+  const int64_t dim = nested.stack_dim();
+  if (dim >= td.batch_dims()) {
+    return Error(Reason::kIncompatible, "cannot flatten a ragged lazy stack along dimension ", dim,
+                 " into a tensordict of batch size ", FormatShape(td.batch_size()));
+  }
+  std::vector<TensorDict> members;
+  for (int64_t i = 0; i < td.batch_size()[dim]; ++i) {
+    TD_ASSIGN_OR_RETURN(const Value member, SelectAlong(td, dim, i));
+    members.push_back(member.get<TensorDict>());
+  }
+  return Restack(nested, std::move(members), dim);
+}
+
+// `order` lists the leaves to put first, which keeps the members of a stack in one order.
+absl::StatusOr<TensorDict> Flatten(const TensorDict& td, std::string_view separator, bool top_first,
+                                   const std::vector<NestedKey>& order) {
+  if (td.is_lazy_stack()) {
+    return MapMembers(
+        td, [&](const TensorDict& member) { return Flatten(member, separator, top_first, order); });
+  }
+  if (const TensorDict* ragged = FindRaggedStack(td)) {
+    TD_ASSIGN_OR_RETURN(const TensorDict stack, StackLike(td, *ragged));
+    return Flatten(stack, separator, top_first, order);
+  }
+  TensorDict result = EmptyLike(td);
+  const auto add = [&](const NestedKey& key, const Found& found) -> absl::Status {
+    const std::string name = key.Join(separator);
+    if (EntriesOf(result).Find(name) != nullptr) {
+      return Error(Reason::kKeyConflict, "flattening ", key, " would overwrite ", Quote(name));
+    }
+    TD_ASSIGN_OR_RETURN(Value value, Materialize(found));
+    return SetEntry(result, {&name, 1}, std::move(value));
+  };
+  TensorDict left = td;
+  const auto add_all = [&](const std::vector<NestedKey>& keys, bool erase) -> absl::Status {
+    for (const NestedKey& key : keys) {
+      const std::optional<Found> found = Find(left, key.parts());
+      if (!found || IsTensorDict(found->first().kind())) continue;
+      TD_RETURN_IF_ERROR(add(key, *found));
+      if (erase) EraseEntry(left, key.parts());
+    }
+    return absl::OkStatus();
+  };
+  TD_RETURN_IF_ERROR(add_all(order, /*erase=*/true));
+  TD_RETURN_IF_ERROR(add_all(LeafKeys(left, top_first), /*erase=*/false));
+  return result;
+}
+
+absl::StatusOr<TensorDict> FlattenRoot(const TensorDict& td, std::string_view separator,
+                                       bool top_first) {
+  TD_RETURN_IF_ERROR(CheckMembersShareTensors(td));
+  return Flatten(td, separator, top_first,
+                 td.is_lazy_stack() ? LeafKeys(td, top_first) : std::vector<NestedKey>());
+}
+
+// Moves the entry at `from` in `edited` to `to` in `result`, or deletes `to` if there is none.
+absl::Status MoveBack(TensorDict& edited, Path from, TensorDict& result, Path to) {
+  const std::optional<Found> found = Find(edited, from);
+  if (!found) {
+    EraseEntry(result, to);
+    return absl::OkStatus();
+  }
+  TD_ASSIGN_OR_RETURN(Value value, Materialize(*found));
+  EraseEntry(edited, from);
+  return WithContext(SetEntry(result, to, std::move(value)), KeyOf(to).ToString());
+}
+
+bool IsEmptyAt(const TensorDict& td, Path path) {
+  const std::optional<Found> found = Find(td, path);
+  return found && found->entry != nullptr && found->entry->kind() == Kind::kTensorDict &&
+         EntriesOf(found->entry->get<TensorDict>()).empty();
+}
+
+// Whether unflattening `source` moves one of its tensordicts to `path`, rather than making one.
+bool CameFrom(const TensorDict& source, Path path, std::string_view separator) {
+  for (size_t joined = 1; joined <= path.size(); ++joined) {
+    Names key = {absl::StrJoin(path.first(joined), separator)};
+    const Path rest = path.subspan(joined);
+    key.insert(key.end(), rest.begin(), rest.end());
+    if (PresenceOf(source, key) != Presence::kNowhere) return true;
+  }
+  return false;
+}
+
+template <typename WriteBack>
+absl::StatusOr<TensorDict> WriteBackMembers(const TensorDict& source, const TensorDict& edited,
+                                            std::string_view separator, WriteBack write_back) {
+  if (source.is_lazy_stack() != edited.is_lazy_stack() ||
+      source.members().size() != edited.members().size()) {
+    return Error(Reason::kIncompatible,
+                 "cannot write back: the edited tensordict is not stacked as its source is");
+  }
+  const TensorDict* next = edited.members().data();
+  return MapMembers(
+      source, [&](const TensorDict& member) { return write_back(member, *next++, separator); });
+}
+
+template <typename WriteBack>
+absl::Status EditAndWriteBack(TensorDict& source, absl::StatusOr<TensorDict> form,
+                              const TensorDict::Editor& edit, std::string_view separator,
+                              WriteBack write_back) {
+  TD_RETURN_IF_ERROR(form.status());
+  const TensorDict before = source;
+  TensorDict edited = *form;
+  TD_RETURN_IF_ERROR(edit(edited));
+  if (Access::Identical(edited, *form)) return absl::OkStatus();
+  TD_RETURN_IF_ERROR(CheckUnlocked(source));
+  if (!Access::Identical(source, before)) {
+    return Error(Reason::kVersionConflict, "the tensordict changed while it was being edited");
+  }
+  TD_ASSIGN_OR_RETURN(source, write_back(source, edited, separator));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<TensorDict> WriteBackUnflattened(const TensorDict& source, const TensorDict& edited,
+                                                std::string_view separator) {
+  if (source.is_lazy_stack() || edited.is_lazy_stack()) {
+    return WriteBackMembers(source, edited, separator, WriteBackUnflattened);
+  }
+  // Undo the moves, last first: an entry may have been moved into an earlier or an unsplit one.
+  Names names = SharedNames(source);
+  std::ranges::stable_partition(
+      names, [&](const std::string& name) { return !absl::StrContains(name, separator); });
+  TensorDict result = source;
+  TensorDict left = edited;
+  for (const std::string& name : std::views::reverse(names)) {
+    const Names path = SplitName(name, separator);
+    TD_RETURN_IF_ERROR(MoveBack(left, path, result, {&name, 1}));
+    for (size_t depth = path.size() - 1; depth > 0; --depth) {
+      const Path parent = Path(path).first(depth);
+      if (!IsEmptyAt(left, parent) || CameFrom(source, parent, separator)) break;
+      EraseEntry(left, parent);
+    }
+  }
+  TD_ASSIGN_OR_RETURN(const TensorDict added, left.FlattenKeys(separator));
+  result.Unlock();
+  TD_RETURN_IF_ERROR(result.Update(added));
+  return result;
+}
+
+absl::StatusOr<TensorDict> WriteBackFlattened(const TensorDict& source, const TensorDict& edited,
+                                              std::string_view separator) {
+  if (source.is_lazy_stack() || edited.is_lazy_stack()) {
+    return WriteBackMembers(source, edited, separator, WriteBackFlattened);
+  }
+  TensorDict result = source;
+  TensorDict left = edited;
+  for (const NestedKey& key : LeafKeys(source, /*top_first=*/false)) {
+    const std::string name = key.Join(separator);
+    TD_RETURN_IF_ERROR(MoveBack(left, {&name, 1}, result, key.parts()));
+  }
+  TD_ASSIGN_OR_RETURN(const TensorDict added, left.UnflattenKeys(separator));
+  result.Unlock();
+  TD_RETURN_IF_ERROR(result.Update(added));
+  return result;
+}
+
+absl::StatusOr<TensorDict> TensorDict::UnflattenKeys(std::string_view separator) const {
+  if (!is_lazy_stack()) return Unflatten(*this, separator, {});
+  TD_RETURN_IF_ERROR(CheckMembersShareTensors(*this));
+  return Unflatten(*this, separator, SharedNames(*this));
+}
+
+absl::Status TensorDict::UnflattenKeysInPlace(std::string_view separator) {
+  TD_RETURN_IF_ERROR(CheckUnlocked(*this));
+  TD_ASSIGN_OR_RETURN(*this, UnflattenKeys(separator));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TensorDict> TensorDict::FlattenKeys(std::string_view separator) const {
+  return FlattenRoot(*this, separator, /*top_first=*/false);
+}
+
+absl::Status TensorDict::FlattenKeysInPlace(std::string_view separator) {
+  TD_RETURN_IF_ERROR(CheckUnlocked(*this));
+  TD_ASSIGN_OR_RETURN(*this, FlattenRoot(*this, separator, /*top_first=*/true));
+  return absl::OkStatus();
+}
+
+absl::Status TensorDict::WithUnflattenedKeys(const Editor& edit, std::string_view separator) {
+  return EditAndWriteBack(*this, UnflattenKeys(separator), edit, separator, WriteBackUnflattened);
+}
+
+absl::Status TensorDict::WithFlattenedKeys(const Editor& edit, std::string_view separator) {
+  return EditAndWriteBack(*this, FlattenKeys(separator), edit, separator, WriteBackFlattened);
+}
+
+}  // namespace tdserve

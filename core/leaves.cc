@@ -1,0 +1,182 @@
+// The kinds of leaf that are not plain tensors, and Value, which holds any kind.
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include <absl/functional/overload.h>
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include "core/node.h"
+#include "core/shape.h"
+#include "core/text.h"
+
+namespace tdserve {
+
+std::string_view KindName(Kind kind) {
+  constexpr std::array<std::string_view, 9> kNames = {"tensor",
+                                                      "jagged tensor",
+                                                      "non-tensor value",
+                                                      "non-tensor stack",
+                                                      "tensordict",
+                                                      "lazy stack",
+                                                      "none",
+                                                      "list",
+                                                      "strided nested tensor"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+Kind Value::kind() const {
+  return std::visit(absl::Overload{
+                        [](const std::monostate&) { return Kind::kNone; },
+                        [](const at::Tensor&) { return Kind::kTensor; },
+                        [](const JaggedTensor&) { return Kind::kJaggedTensor; },
+                        [](const NonTensor& data) {
+                          return data.is_stack() ? Kind::kNonTensorStack : Kind::kNonTensorData;
+                        },
+                        [](const TensorDict& td) {
+                          return td.is_lazy_stack() ? Kind::kLazyStack : Kind::kTensorDict;
+                        },
+                        [](const List&) { return Kind::kList; },
+                        [](const StridedNestedTensor&) { return Kind::kStridedNestedTensor; },
+                    },
+                    data_);
+}
+
+absl::Status CheckTensor(const at::Tensor& tensor) {
+  if (!tensor.defined()) return Error(Reason::kWrongType, "the tensor is undefined");
+  if (tensor.is_nested() || tensor.layout() != at::kStrided || tensor.is_meta() ||
+      !tensor.has_storage()) {
+    return Error(Reason::kWrongType,
+                 "expected a dense tensor with data, not a sparse, nested or meta tensor");
+  }
+  if (DtypeName(tensor.scalar_type()).empty()) {
+    return Error(Reason::kWrongType, "dtype ", c10::toString(tensor.scalar_type()),
+                 " is not supported");
+  }
+  return CountElements(tensor.sizes()).status();
+}
+
+bool NonTensorValue::operator==(const NonTensorValue& other) const { return data_ == other.data_; }
+
+std::string NonTensorValue::ToString() const {
+  const auto append_value = [](std::string* out, const NonTensorValue& value) {
+    *out += value.ToString();
+  };
+  const auto append_item = [](std::string* out, const Map::value_type& item) {
+    absl::StrAppend(out, Quote(item.first), ": ", item.second.ToString());
+  };
+  return std::visit(absl::Overload{
+                        [](std::monostate) { return std::string("None"); },
+                        [](bool value) { return std::string(value ? "True" : "False"); },
+                        [](int64_t value) { return absl::StrCat(value); },
+                        [](double value) {
+                          std::array<char, 32> digits{};
+                          return std::string(
+                              digits.data(),
+                              std::to_chars(digits.begin(), digits.end(), value).ptr);
+                        },
+                        [](const std::string& text) { return Quote(text); },
+                        [](const Bytes& bytes) {
+                          return absl::StrCat("b\"", absl::CHexEscape(bytes.data), "\"");
+                        },
+                        [&](const List& list) {
+                          return absl::StrCat("[", absl::StrJoin(list, ", ", append_value), "]");
+                        },
+                        [&](const Map& map) {
+                          return absl::StrCat("{", absl::StrJoin(map, ", ", append_item), "}");
+                        },
+                    },
+                    data_);
+}
+
+NonTensor NonTensor::Shared(NonTensorValue value, Shape batch_size) {
+  NonTensor shared;
+  shared.values_ = std::make_shared<const NonTensorValue>(std::move(value));
+  shared.count_ = 1;
+  shared.batch_size_ = std::move(batch_size);
+  return shared;
+}
+
+NonTensor NonTensor::Stack(std::vector<NonTensorValue> values) {
+  const auto owner = std::make_shared<const std::vector<NonTensorValue>>(std::move(values));
+  NonTensor stack;
+  stack.values_ = {owner, owner->data()};
+  stack.count_ = owner->size();
+  stack.batch_size_ = {std::ssize(*owner)};
+  stack.is_stack_ = true;
+  return stack;
+}
+
+absl::StatusOr<NonTensor> NonTensor::Stack(std::vector<NonTensorValue> values, Shape batch_size) {
+  TD_ASSIGN_OR_RETURN(const int64_t elements, CountElements(batch_size));
+  if (elements != std::ssize(values)) {
+    return Error(Reason::kIncompatible, "batch size ", FormatShape(batch_size), " needs ", elements,
+                 " non-tensor values, got ", values.size());
+  }
+  return NonTensorAccess::Part(Stack(std::move(values)), 0, std::move(batch_size), true);
+}
+
+NonTensor NonTensorAccess::Part(const NonTensor& source, int64_t first, Shape batch_size,
+                                bool is_stack) {
+  NonTensor part;
+  part.values_ = {source.values_, source.values_.get() + first};
+  part.is_stack_ = is_stack && !batch_size.empty();
+  part.count_ = part.is_stack_ ? c10::multiply_integers(batch_size) : 1;
+  part.batch_size_ = std::move(batch_size);
+  return part;
+}
+
+absl::Status CheckOffsets(c10::IntArrayRef offsets, int64_t total) {
+  if (offsets.empty() || offsets.front() != 0 || offsets.back() != total ||
+      !std::ranges::is_sorted(offsets)) {
+    return Error(Reason::kIncompatible, "a jagged tensor's offsets must rise from 0 to ", total,
+                 ", the length of its values");
+  }
+  return absl::OkStatus();
+}
+
+JaggedTensor JaggedAccess::Make(at::Tensor packed, at::Tensor offsets, int64_t ragged_dim) {
+  JaggedTensor jagged;
+  jagged.packed_ = std::move(packed);
+  jagged.offsets_ = std::move(offsets);
+  jagged.ragged_dim_ = ragged_dim;
+  return jagged;
+}
+
+absl::StatusOr<JaggedTensor> JaggedTensor::Create(const at::Tensor& values,
+                                                  const at::Tensor& offsets, int64_t ragged_dim) {
+  TD_RETURN_IF_ERROR(CheckTensor(values));
+  TD_RETURN_IF_ERROR(CheckTensor(offsets));
+  if (ragged_dim < 1 || ragged_dim > values.dim()) {
+    return Error(Reason::kIncompatible, "ragged dimension ", ragged_dim,
+                 " does not exist for values of shape ", FormatShape(values.sizes()));
+  }
+  if (offsets.dim() != 1 || !c10::isIntegralType(offsets.scalar_type(), /*includeBool=*/false)) {
+    return Error(Reason::kIncompatible, "offsets must be a one-dimensional integer tensor");
+  }
+  return CatchErrors([&]() -> absl::StatusOr<JaggedTensor> {
+    at::Tensor owned = HostTensor(HostValues(offsets.to(at::kCPU, at::kLong).contiguous()));
+    TD_RETURN_IF_ERROR(CheckOffsets(HostValues(owned), values.size(ragged_dim - 1)));
+    return JaggedAccess::Make(values.movedim(ragged_dim - 1, 0), std::move(owned), ragged_dim);
+  });
+}
+
+Shape JaggedTensor::shape() const {
+  Shape shape = packed_.sizes().vec();
+  shape[0] = size();
+  return Inserted(std::move(shape), ragged_dim_, kRagged);
+}
+
+at::Tensor JaggedTensor::values() const {
+  return ragged_dim_ == 1 ? packed_ : packed_.movedim(0, ragged_dim_ - 1);
+}
+
+at::Tensor JaggedTensor::operator[](int64_t row) const {
+  const c10::IntArrayRef offsets = HostValues(offsets_);
+  return values().slice(ragged_dim_ - 1, offsets.at(row), offsets.at(row + 1));
+}
+
+}  // namespace tdserve

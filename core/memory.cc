@@ -1,0 +1,154 @@
+#include "core/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <utility>
+
+#include <ATen/ops/empty.h>
+
+#include "core/errors.h"
+#include "core/shape.h"
+#include "core/text.h"
+
+namespace tdserve {
+namespace {
+
+thread_local const MemoryBudget::Scope* current_scope = nullptr;
+
+// Faulting in fresh memory 4 KiB at a time costs more than filling it from a socket.
+void AskForHugePages(void* data, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
+  }
+}
+
+}  // namespace
+
+// Bytes taken from a pool, and the memory that they pay for.
+class MemoryBudget::Charge {
+ public:
+  Charge(std::shared_ptr<Pool> pool, int64_t bytes) : pool_(std::move(pool)), bytes_(bytes) {}
+  ~Charge() {
+    memory_.clear();
+    pool_->used_bytes -= bytes_;
+  }
+  Charge(const Charge&) = delete;
+  Charge& operator=(const Charge&) = delete;
+
+  static absl::StatusOr<std::unique_ptr<Charge>> Take(const std::shared_ptr<Pool>& pool, Use use,
+                                                      int64_t bytes, c10::Device device) {
+    const int64_t limit = pool->max_bytes - (use == Use::kWrite ? pool->max_bytes / 8 : 0);
+    int64_t used = pool->used_bytes;
+    do {
+      if (bytes > limit - used) {
+        return Error(Reason::kOutOfMemory, FormatBytes(bytes), " more would exceed the budget of ",
+                     device.str(), ": ", FormatBytes(used), " are in use and ",
+                     use == Use::kWrite ? "writes" : "reads", " may use ", FormatBytes(limit),
+                     " (--max-bytes)");
+      }
+    } while (!pool->used_bytes.compare_exchange_weak(used, used + bytes));
+    return std::make_unique<Charge>(pool, bytes);
+  }
+
+  // Makes `storage` own the charge.
+  static void Attach(std::unique_ptr<Charge> charge, const c10::Storage& storage) {
+    charge->memory_ = std::move(storage.mutable_data_ptr());
+    void* data = charge->memory_.get();
+    const c10::Device device = charge->memory_.device();
+    storage.set_data_ptr_noswap(c10::DataPtr(
+        data, charge.release(), [](void* owned) { delete static_cast<Charge*>(owned); }, device));
+  }
+
+ private:
+  std::shared_ptr<Pool> pool_;
+  int64_t bytes_;
+  c10::DataPtr memory_;
+};
+
+MemoryBudget::Scope::Scope(const MemoryBudget& budget, Use use)
+    : budget_(budget), use_(use), outer_(std::exchange(current_scope, this)) {}
+
+MemoryBudget::Scope::~Scope() { current_scope = outer_; }
+
+MemoryBudget::MemoryBudget(int64_t max_host_bytes, int64_t max_accelerator_bytes) {
+  host_->max_bytes = max_host_bytes;
+  accelerator_->max_bytes = max_accelerator_bytes;
+}
+
+const std::shared_ptr<MemoryBudget::Pool>& MemoryBudget::PoolOf(c10::Device device) const {
+  return device.is_cpu() ? host_ : accelerator_;
+}
+
+int64_t MemoryBudget::max_bytes(c10::Device device) const { return PoolOf(device)->max_bytes; }
+int64_t MemoryBudget::used_bytes(c10::Device device) const { return PoolOf(device)->used_bytes; }
+
+absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
+                                    c10::Device device) {
+  using Charge = MemoryBudget::Charge;
+  TD_ASSIGN_OR_RETURN(const int64_t elements, CountElements(shape));
+  const int64_t bytes = elements * static_cast<int64_t>(c10::elementSize(dtype));
+  std::unique_ptr<Charge> charge;
+  if (current_scope != nullptr && bytes > 0) {
+    TD_ASSIGN_OR_RETURN(charge, Charge::Take(current_scope->budget_.PoolOf(device),
+                                             current_scope->use_, bytes, device));
+  }
+  return CatchErrors([&]() -> absl::StatusOr<at::Tensor> {
+    const at::Tensor memory = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
+    if (device.is_cpu()) AskForHugePages(memory.mutable_data_ptr(), bytes);
+    if (charge) Charge::Attach(std::move(charge), memory.storage());
+    return ViewOf(memory.storage(), dtype, 0, shape);
+  });
+}
+
+at::Tensor ViewOf(const c10::Storage& storage, c10::ScalarType dtype, int64_t offset,
+                  c10::IntArrayRef shape, c10::IntArrayRef strides) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), keys,
+                                                   c10::scalarTypeToTypeMeta(dtype));
+  if (strides.empty()) {
+    impl->set_sizes_contiguous(shape);
+  } else {
+    impl->set_sizes_and_strides(shape, strides);
+  }
+  impl->set_storage_offset(offset);
+  return at::Tensor(std::move(impl));
+}
+
+c10::ScalarType DtypeOfWidth(size_t bytes) {
+  switch (bytes) {
+    case 1:
+      return at::kByte;
+    case 2:
+      return at::kShort;
+    case 4:
+      return at::kInt;
+    case 8:
+      return at::kLong;
+    default:
+      return at::kComplexDouble;
+  }
+}
+
+at::Tensor AsBits(const at::Tensor& tensor) {
+  if (tensor.is_conj() || tensor.is_neg()) return AsBits(tensor.resolve_conj().resolve_neg());
+  return ViewOf(tensor.storage(), DtypeOfWidth(tensor.itemsize()), tensor.storage_offset(),
+                tensor.sizes(), tensor.strides());
+}
+
+absl::StatusOr<at::Tensor> CopyTo(const at::Tensor& tensor, c10::Device device) {
+  TD_ASSIGN_OR_RETURN(at::Tensor copy, Allocate(tensor.sizes(), tensor.scalar_type(), device));
+  return CatchErrors([&]() -> absl::StatusOr<at::Tensor> {
+    AsBits(copy).copy_(AsBits(tensor));
+    return copy;
+  });
+}
+
+at::Tensor HostTensor(c10::IntArrayRef values) {
+  at::Tensor tensor = at::empty({std::ssize(values)}, at::kLong);
+  std::ranges::copy(values, tensor.mutable_data_ptr<int64_t>());
+  return tensor;
+}
+
+}  // namespace tdserve

@@ -1,0 +1,154 @@
+#include "core/node.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/shape.h"
+#include "core/text.h"
+
+namespace tdserve {
+namespace {
+
+// Up to here a scan beats hashing, and members of lazy stacks stay small.
+constexpr size_t kMaxScannedItems = 8;
+
+}  // namespace
+
+size_t EntryMap::PositionOf(std::string_view name) const {
+  if (items_.size() > kMaxScannedItems) {
+    const auto found = positions_.find(name);
+    return found == positions_.end() ? items_.size() : found->second;
+  }
+  const auto matches = [&](const Item& item) { return item.name == name && IsPresent(item); };
+  return std::ranges::find_if(items_, matches) - items_.begin();
+}
+
+const Value* EntryMap::Find(std::string_view name) const {
+  const size_t position = PositionOf(name);
+  return position == items_.size() ? nullptr : &items_[position].value;
+}
+
+Value* EntryMap::Find(std::string_view name) {
+  const size_t position = PositionOf(name);
+  return position == items_.size() ? nullptr : &items_[position].value;
+}
+
+void EntryMap::Put(std::string_view name, Value value) {
+  if (Value* existing = Find(name)) {
+    *existing = std::move(value);
+    return;
+  }
+  items_.push_back({std::string(name), std::move(value)});
+  ++size_;
+  if (items_.size() == kMaxScannedItems + 1 || items_.size() > (2 * size_) + kMaxScannedItems) {
+    Reindex();
+  } else if (items_.size() > kMaxScannedItems) {
+    positions_.emplace(items_.back().name, items_.size() - 1);
+  }
+}
+
+Value EntryMap::Take(std::string_view name) {
+  Value* value = Find(name);
+  if (value == nullptr) return {};
+  positions_.erase(name);
+  --size_;
+  return std::exchange(*value, Value());
+}
+
+void EntryMap::Reindex() {
+  std::erase_if(items_, [](const Item& item) { return !IsPresent(item); });
+  positions_.clear();
+  if (items_.size() <= kMaxScannedItems) return;
+  for (size_t i = 0; i < items_.size(); ++i) positions_.emplace(items_[i].name, i);
+}
+
+Node& Access::Write(TensorDict& td) {
+  if (td.node_.use_count() > 1) td.node_ = std::make_shared<Node>(*td.node_);
+  // use_count() orders nothing. Dropping a reference does, so this puts our writes after the reads
+  // of a thread that has just let go of the node.
+  std::shared_ptr<Node>(td.node_).reset();
+  return *td.node_;
+}
+
+Shape ShapeOf(const Value& entry) {
+  if (const auto* tensor = entry.get_if<at::Tensor>()) return tensor->sizes().vec();
+  if (const auto* jagged = entry.get_if<JaggedTensor>()) return jagged->shape();
+  if (const auto* non_tensor = entry.get_if<NonTensor>()) return non_tensor->batch_size();
+  return entry.get<TensorDict>().batch_size();
+}
+
+const at::Tensor& DataOf(const Value& entry) {
+  const auto* jagged = entry.get_if<JaggedTensor>();
+  return jagged != nullptr ? JaggedAccess::Packed(*jagged) : entry.get<at::Tensor>();
+}
+
+int64_t TensorBytes(const TensorDict& td) {
+  int64_t bytes = 0;
+  for (const TensorDict& member : td.members()) bytes += TensorBytes(member);
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    if (IsTensor(value.kind())) bytes += static_cast<int64_t>(DataOf(value).nbytes());
+    if (const auto* nested = value.get_if<TensorDict>()) bytes += TensorBytes(*nested);
+  }
+  return bytes;
+}
+
+Node HeaderOf(const TensorDict& td) {
+  const Node& node = Access::Read(td);
+  return {.batch_size = node.batch_size,
+          .device = node.device,
+          .names = node.names,
+          .lazy = node.lazy,
+          .stack_dim = node.stack_dim,
+          .stack_dim_name = node.stack_dim_name};
+}
+
+TensorDict EmptyLike(const TensorDict& td) {
+  Node node = HeaderOf(td);
+  node.members.reserve(td.members().size());
+  for (const TensorDict& member : td.members()) node.members.push_back(EmptyLike(member));
+  return Access::Make(std::move(node));
+}
+
+TensorDict Restack(const TensorDict& model, std::vector<TensorDict> members, int64_t stack_dim) {
+  Shape batch_size = members.front().batch_size();
+  std::optional<c10::Device> device = members.front().device();
+  for (TensorDict& member : members) {
+    member.Unlock();
+    MergeShape(batch_size, member.batch_size());
+    if (member.device() != device) device.reset();
+  }
+  return Access::Make(
+      {.batch_size = Inserted(std::move(batch_size), stack_dim, std::ssize(members)),
+       .device = device,
+       .lazy = true,
+       .stack_dim = stack_dim,
+       .stack_dim_name = Access::Read(model).stack_dim_name,
+       .members = std::move(members)});
+}
+
+absl::Status CheckUnlocked(const TensorDict& td) {
+  if (!td.is_locked()) return absl::OkStatus();
+  return Error(Reason::kLocked, "the tensordict is locked; unlock it to change it");
+}
+
+absl::Status CheckName(std::string_view name) {
+  if (name.size() > kMaxNameBytes) {
+    return Error(Reason::kLimitExceeded, "name ", Quote(name), " has ", name.size(),
+                 " bytes; the limit is ", kMaxNameBytes);
+  }
+  if (!IsUtf8(name)) return Error(Reason::kInvalidValue, "name ", Quote(name), " is not UTF-8");
+  return absl::OkStatus();
+}
+
+absl::Status CheckKey(const NestedKey& key) {
+  if (key.empty()) return Error(Reason::kKeyNotFound, "a key needs at least one name");
+  if (key.size() <= kMaxDepth) return absl::OkStatus();
+  return Error(Reason::kLimitExceeded, "a key has ", key.size(), " names; the limit is ",
+               kMaxDepth);
+}
+
+absl::Status KeyNotFound(const NestedKey& key) {
+  return Error(Reason::kKeyNotFound, "key ", key, " not found");
+}
+
+}  // namespace tdserve

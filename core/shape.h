@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include <absl/status/statusor.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
+
+#include "tdserve/entry_info.h"
+
+namespace tdserve {
+
+// Bounds of the data model. They keep recursion shallow and any one entry within a message.
+inline constexpr size_t kMaxRank = 32;
+inline constexpr size_t kMaxDepth = 64;  // Levels of nesting and of stacking.
+inline constexpr size_t kMaxNameBytes = 4096;
+// The most non-tensor values that one call may make out of shared ones.
+inline constexpr int64_t kMaxExpandedValues = int64_t{1} << 26;
+
+// The product of `shape`. kInvalidValue for a negative size, or if the bytes or strides of a tensor
+// of that shape could overflow; kLimitExceeded past kMaxRank.
+absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape);
+
+bool StartsWith(c10::IntArrayRef shape, c10::IntArrayRef prefix);
+
+// Marks as kRagged the dimensions of `merged` in which `other` differs; all, if the ranks do.
+void MergeShape(Shape& merged, c10::IntArrayRef other);
+
+// `values` with `value` inserted at, or the element removed from, position `dim`.
+template <typename Vector>
+Vector Inserted(Vector values, int64_t dim, typename Vector::value_type value) {
+  values.insert(values.begin() + dim, std::move(value));
+  return values;
+}
+template <typename Vector>
+Vector Erased(Vector values, int64_t dim) {
+  values.erase(values.begin() + dim);
+  return values;
+}
+
+// torch's name, such as "bfloat16". Empty for a dtype that a TensorDict cannot hold.
+std::string_view DtypeName(c10::ScalarType dtype);
+std::optional<c10::ScalarType> ParseDtype(std::string_view name);
+
+}  // namespace tdserve

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include <c10/util/ArrayRef.h>
+
+// Renders users' text and numbers for messages, logs and terminals.
+
+namespace tdserve {
+
+bool IsUtf8(std::string_view text);
+
+// Replaces control characters and invalid UTF-8 with \xNN.
+std::string Escape(std::string_view text);
+
+// At most the first `max_bytes` of `text`, cut between characters, and "..." if any are left out.
+std::string Abbreviate(std::string_view text, size_t max_bytes);
+
+// Abbreviated, escaped and in double quotes.
+std::string Quote(std::string_view text);
+
+// "[2, 3]".
+std::string FormatShape(c10::IntArrayRef shape);
+
+// "512 B" or "1.5 MiB".
+std::string FormatBytes(int64_t bytes);
+
+}  // namespace tdserve

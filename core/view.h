@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "tdserve/tensor_dict.h"
+
+namespace tdserve {
+
+struct DescendStep {
+  NestedKey key;
+};
+struct SelectStep {
+  std::vector<NestedKey> keys;
+  SelectOptions options;
+};
+struct ExcludeStep {
+  std::vector<NestedKey> keys;
+};
+
+// One step from a tensordict to the part of it that a caller wants.
+using ViewStep = std::variant<DescendStep, RowIndex, SelectStep, ExcludeStep>;
+
+// What the caller will read of a view's result. Other leaves keep their keys, dtypes and shapes,
+// but are not gathered, and their values must not be used.
+struct Demand {
+  static Demand Everything() { return {.under = NestedKey()}; }
+  static Demand Entry(NestedKey key) { return {.under = std::move(key)}; }
+  static Demand MetadataOnly() { return {}; }
+
+  std::optional<NestedKey> under;
+};
+
+// Applies `steps` in order. Picking rows gathers only the leaves that reach the end in demand.
+absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> steps,
+                                     const Demand& demand);
+
+}  // namespace tdserve
