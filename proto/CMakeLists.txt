@@ -1,0 +1,32 @@
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+set(protos tdserve/v1/service.proto tdserve/v1/value.proto)
+set(outputs service.grpc.pb.cc service.grpc.pb.h service.pb.cc service.pb.h value.pb.cc value.pb.h)
+list(TRANSFORM outputs PREPEND ${generated}/tdserve/v1/)
+file(MAKE_DIRECTORY ${generated})
+add_custom_command(
+  OUTPUT ${outputs}
+  COMMAND protobuf::protoc --cpp_out=${generated} ${protos}
+  COMMAND protobuf::protoc --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+          --grpc_out=${generated} tdserve/v1/service.proto
+  DEPENDS ${protos}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  VERBATIM)
+add_custom_target(tdserve_generated DEPENDS ${outputs})
+
+add_library(tdserve_proto
+  assemble.cc
+  convert.cc
+  disassemble.cc
+  non_tensor_codec.cc
+  safetensors.cc
+  transport.cc
+  value_stream.cc
+  ${outputs})
+add_dependencies(tdserve_proto tdserve_generated)
+tdserve_configure(tdserve_proto)
+target_include_directories(tdserve_proto SYSTEM PUBLIC ${generated} PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(tdserve_proto PUBLIC include)
+target_link_libraries(tdserve_proto
+  PUBLIC tdserve::core gRPC::grpc++ protobuf::libprotobuf
+  PRIVATE nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+target_precompile_headers(tdserve_proto PRIVATE ${TDSERVE_RPC_HEADERS})

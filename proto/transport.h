@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string_view>
+
+#include <absl/status/status.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/server_context.h>
+
+// What both ends of a connection must agree on.
+
+namespace tdserve {
+
+inline constexpr int kMaxRequestBytes = 64 << 20;
+
+// A client pings when a call has been silent this long, and gives up after as long again. The
+// server must allow pings this frequent.
+inline constexpr int kKeepaliveMs = 10'000;
+
+// Puts the reason in a trailer, and cuts the message to what a trailer can safely carry.
+grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context);
+
+absl::Status FromGrpc(const grpc::Status& status, const grpc::ClientContext& context);
+
+}  // namespace tdserve

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/downloader.h"
+#include "core/uploader.h"
+#include "proto/entries.h"
+
+namespace tdserve {
+
+// Cuts a Value into chunks of under 4 MiB. Large host tensors are referred to, not copied, and stay
+// alive as long as a chunk does. Not thread-safe; dropping it may wait for a copy from the device.
+class ValueWriter {
+ public:
+  static absl::StatusOr<std::unique_ptr<ValueWriter>> Create(const Value& value);
+
+  // Fills the empty `chunk`. There is always a first one.
+  absl::Status Next(v1::ValueChunk& chunk);
+  bool done() const { return next_entry_ == entries_.size() && payload_.done(); }
+
+  int64_t payload_bytes() const { return payload_.size(); }
+
+ private:
+  ValueWriter() = default;
+
+  std::vector<v1::Entry> entries_;
+  size_t next_entry_ = 0;
+  Downloader payload_;
+};
+
+// Rebuilds a Value from chunks that nobody has checked, writing the payload straight to its final
+// memory. That memory is allocated once the entries are complete; small leaves share blocks. Not
+// thread-safe; dropping it may wait for a copy to the device.
+class ValueReader {
+ public:
+  explicit ValueReader(c10::Device device) : device_(device) {}
+
+  // Takes the entries out of `chunk`. After a failure the reader must be dropped.
+  absl::Status Add(v1::ValueChunk& chunk);
+
+  // kMalformed unless all that was declared has arrived.
+  absl::StatusOr<Value> Finish();
+
+  int64_t payload_bytes() const { return payload_bytes_; }
+  int64_t received_bytes() const { return position_; }
+
+ private:
+  absl::Status CheckExtents(const Assembler& assembler) const;
+  absl::Status AllocateBuffers(const Assembler& assembler);
+  void Write(const Assembler& assembler, std::string_view bytes);
+
+  c10::Device device_;
+  int64_t entry_count_ = 0;
+  int64_t payload_bytes_ = 0;
+  std::vector<v1::Entry> entries_;
+  std::optional<Assembler> assembler_;
+  std::vector<at::Tensor> buffers_;
+  size_t next_buffer_ = 0;
+  int64_t position_ = 0;
+  Uploader uploader_;
+};
+
+// For values that travel inside a request.
+absl::StatusOr<v1::ValueChunk> EncodeWhole(const Value& value);
+absl::StatusOr<Value> DecodeWhole(v1::ValueChunk chunk, c10::Device device);
+
+}  // namespace tdserve
