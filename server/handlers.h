@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include <absl/functional/any_invocable.h>
+
+#include "core/memory.h"
+#include "core/view.h"
+#include "server/store.h"
+#include "tdserve/v1/service.pb.h"
+
+namespace tdserve {
+
+// Makes the messages of a streamed reply. Each call fills an empty one and says whether more
+// follow.
+template <typename Response>
+using Producer = absl::AnyInvocable<absl::StatusOr<bool>(Response&)>;
+
+// What to do with the value that follows a first message.
+template <typename Response>
+struct Upload {
+  c10::Device device;
+  absl::AnyInvocable<absl::StatusOr<Response>(Value) &&> commit;
+};
+
+// What each RPC does, without the transport: decode, call the store, encode. Thread-safe. Methods
+// may block, and may throw what libtorch throws.
+class Handlers {
+ public:
+  Handlers(Store& store, const MemoryBudget& budget, c10::Device device)
+      : store_(store), budget_(budget), device_(device) {}
+
+  // In read_handlers.cc.
+  absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request);
+  absl::StatusOr<v1::StatResponse> Stat(const v1::StatRequest& request);
+  absl::StatusOr<Producer<v1::DescribeResponse>> Describe(const v1::DescribeRequest& request);
+  absl::StatusOr<Producer<v1::KeysResponse>> Keys(const v1::KeysRequest& request);
+  absl::StatusOr<v1::ContainsKeyResponse> ContainsKey(const v1::ContainsKeyRequest& request);
+  absl::StatusOr<Producer<v1::GetResponse>> Get(const v1::GetRequest& request);
+  absl::StatusOr<Producer<v1::FetchResponse>> Fetch(const v1::FetchRequest& request);
+  absl::StatusOr<Producer<v1::GroupByResponse>> GroupBy(const v1::GroupByRequest& request);
+  absl::StatusOr<v1::SnapshotResponse> Snapshot(const v1::SnapshotRequest& request);
+  absl::StatusOr<v1::RenewResponse> Renew(const v1::RenewRequest& request);
+  absl::StatusOr<v1::ReleaseResponse> Release(const v1::ReleaseRequest& request);
+  absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request);
+
+  // In write_handlers.cc.
+  absl::StatusOr<Upload<v1::PutResponse>> Put(const v1::PutRequest& request);
+  absl::StatusOr<v1::SaveAsResponse> SaveAs(const v1::SaveAsRequest& request);
+  absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request);
+  absl::StatusOr<v1::SplitKeysResponse> SplitKeys(const v1::SplitKeysRequest& request);
+  absl::StatusOr<v1::UnflattenKeysResponse> UnflattenKeys(const v1::UnflattenKeysRequest& request);
+  absl::StatusOr<v1::FlattenKeysResponse> FlattenKeys(const v1::FlattenKeysRequest& request);
+  absl::StatusOr<Upload<v1::SetResponse>> Set(const v1::SetRequest& request);
+  absl::StatusOr<Upload<v1::UpdateResponse>> Update(const v1::UpdateRequest& request);
+  absl::StatusOr<v1::DeleteKeyResponse> DeleteKey(const v1::DeleteKeyRequest& request);
+  absl::StatusOr<v1::WriteBackResponse> WriteBack(const v1::WriteBackRequest& request);
+  absl::StatusOr<v1::SetLockResponse> SetLock(const v1::SetLockRequest& request);
+
+ private:
+  // The newest version of the view's name, with the view's content.
+  absl::StatusOr<Version> Resolve(const v1::View& view, const Demand& demand);
+
+  v1::Result AddResult(TensorDict content, uint64_t version);
+
+  // Where the name lies, after checking that its keys could be changed now.
+  template <typename Request>
+  absl::StatusOr<c10::Device> DeviceToWrite(const Request& request);
+
+  // Runs an operation on a view, or in place on its name; returns the name's version afterwards.
+  template <typename Request>
+  absl::StatusOr<uint64_t> Reorganise(const Request& request,
+                                      absl::FunctionRef<absl::Status(TensorDict&)> operation);
+
+  // FlattenKeys and UnflattenKeys, given the two forms of the TensorDict method.
+  template <typename Response, typename Request, typename Copying, typename InPlace>
+  absl::StatusOr<Response> Rename(const Request& request, Copying copying, InPlace in_place);
+
+  Store& store_;
+  const MemoryBudget& budget_;
+  const c10::Device device_;
+};
+
+}  // namespace tdserve

@@ -1,0 +1,210 @@
+#include <algorithm>
+
+#include "core/node.h"
+#include "proto/convert.h"
+#include "proto/value_stream.h"
+#include "server/handlers.h"
+
+namespace tdserve {
+namespace {
+
+constexpr int kMaxSteps = 64;
+constexpr int kMaxPageSize = 1000;
+constexpr size_t kListBytesPerMessage = size_t{1} << 20;
+
+v1::TensorDictInfo InfoOf(std::string_view name, const Version& version) {
+  const TensorDict& td = version.content;
+  v1::TensorDictInfo info;
+  info.set_name(name);
+  info.set_version(version.number);
+  info.set_kind(ToProto(Value(td).kind()));
+  info.mutable_batch_size()->Assign(td.batch_size().begin(), td.batch_size().end());
+  *info.mutable_dim_names() = ToProto(td.names());
+  info.set_stack_dim(td.stack_dim());
+  info.set_device(td.device().value_or(c10::kCPU).str());
+  info.set_locked(td.is_locked());
+  if (version.expires_in != absl::InfiniteDuration()) {
+    info.set_expires_in_ms(absl::ToInt64Milliseconds(version.expires_in));
+  }
+  return info;
+}
+
+// Streams `value`; the first message starts as `first`.
+template <typename Response>
+absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& value) {
+  TD_ASSIGN_OR_RETURN(std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
+  return [first = std::move(first),
+          writer = std::move(writer)](Response& response) mutable -> absl::StatusOr<bool> {
+    response = std::exchange(first, {});
+    TD_RETURN_IF_ERROR(writer->Next(*response.mutable_value()));
+    return !writer->done();
+  };
+}
+
+// Streams `items` through the repeated field that `field` gives.
+template <typename Response, typename Item, typename Message>
+Producer<Response> StreamItems(Response first, std::vector<Item> items,
+                               Repeated<Message>* (Response::*field)()) {
+  return [first = std::move(first), items = std::move(items), field,
+          next = size_t{0}](Response& response) mutable {
+    response = std::exchange(first, {});
+    for (size_t bytes = 0; next < items.size() && bytes < kListBytesPerMessage; ++next) {
+      Message& message = *(response.*field)()->Add();
+      message = ToProto(items[next]);
+      bytes += message.ByteSizeLong() + 4;
+    }
+    return next < items.size();
+  };
+}
+
+}  // namespace
+
+absl::StatusOr<Version> Handlers::Resolve(const v1::View& view, const Demand& demand) {
+  if (view.steps_size() > kMaxSteps) {
+    return Error(Reason::kLimitExceeded, "the view has ", view.steps_size(),
+                 " steps; the limit is ", kMaxSteps);
+  }
+  std::vector<ViewStep> steps;
+  for (const v1::Step& message : view.steps()) {
+    TD_ASSIGN_OR_RETURN(ViewStep step, FromProto(message));
+    steps.push_back(std::move(step));
+  }
+  TD_ASSIGN_OR_RETURN(Version version, store_.Read(view.name()));
+  const bool locked = version.content.is_locked();
+  TD_ASSIGN_OR_RETURN(version.content, ApplyView(version.content, steps, demand));
+  if (locked) version.content.Lock();
+  return version;
+}
+
+v1::Result Handlers::AddResult(TensorDict content, uint64_t version) {
+  v1::Result result;
+  result.set_name(store_.AddResult(std::move(content), version));
+  result.set_version(version);
+  result.set_ttl_ms(absl::ToInt64Milliseconds(store_.result_ttl()));
+  return result;
+}
+
+absl::StatusOr<v1::ListResponse> Handlers::List(const v1::ListRequest& request) {
+  if (request.page_size() < 0) return Error(Reason::kInvalidValue, "the page size is negative");
+  const int size =
+      request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
+  v1::ListResponse response;
+  size_t bytes = 0;
+  for (const auto& [name, version] : store_.List(request.page_token(), size + 1)) {
+    if (response.tensordicts_size() == size || bytes > kListBytesPerMessage) {
+      response.set_next_page_token(response.tensordicts().rbegin()->name());
+      break;
+    }
+    v1::TensorDictInfo& info = *response.add_tensordicts() = InfoOf(name, version);
+    info.set_tensor_bytes(TensorBytes(version.content));
+    bytes += info.ByteSizeLong();
+  }
+  return response;
+}
+
+absl::StatusOr<v1::StatResponse> Handlers::Stat(const v1::StatRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
+  v1::StatResponse response;
+  *response.mutable_info() = InfoOf(request.view().name(), version);
+  return response;
+}
+
+absl::StatusOr<Producer<v1::DescribeResponse>> Handlers::Describe(
+    const v1::DescribeRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
+  v1::DescribeResponse first;
+  *first.mutable_info() = InfoOf(request.view().name(), version);
+  first.mutable_info()->set_tensor_bytes(TensorBytes(version.content));
+  return StreamItems(std::move(first), version.content.Describe(),
+                     &v1::DescribeResponse::mutable_entries);
+}
+
+absl::StatusOr<Producer<v1::KeysResponse>> Handlers::Keys(const v1::KeysRequest& request) {
+  TD_ASSIGN_OR_RETURN(KeysOptions options, FromProto(request.filter()));
+  options.sort = request.sort();
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
+  return StreamItems(v1::KeysResponse(), version.content.Keys(std::move(options)).List(),
+                     &v1::KeysResponse::mutable_keys);
+}
+
+absl::StatusOr<v1::ContainsKeyResponse> Handlers::ContainsKey(
+    const v1::ContainsKeyRequest& request) {
+  TD_ASSIGN_OR_RETURN(KeysOptions options, FromProto(request.filter()));
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
+  TD_ASSIGN_OR_RETURN(const bool contains,
+                      version.content.Keys(std::move(options)).Contains(FromProto(request.key())));
+  v1::ContainsKeyResponse response;
+  response.set_contains(contains);
+  return response;
+}
+
+absl::StatusOr<Producer<v1::GetResponse>> Handlers::Get(const v1::GetRequest& request) {
+  const NestedKey key = FromProto(request.key());
+  GetOptions options{.padding = FromProto(request.padding())};
+  TD_ASSIGN_OR_RETURN(options.as, FromProto(request.form()));
+  if (request.has_default()) options.default_value = Value();
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Entry(key)));
+  TD_ASSIGN_OR_RETURN(const Value value, version.content.Get(key, options));
+  v1::GetResponse first;
+  first.set_version(version.number);
+  return StreamValue(std::move(first), value);
+}
+
+absl::StatusOr<Producer<v1::FetchResponse>> Handlers::Fetch(const v1::FetchRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Everything()));
+  v1::FetchResponse first;
+  first.set_version(version.number);
+  if (!request.has_padding()) return StreamValue(std::move(first), version.content);
+  TD_ASSIGN_OR_RETURN(const Padded padded, version.content.Pad(FromProto(request.padding())));
+  return StreamValue(std::move(first), Value(Value::List{padded.values, padded.lengths}));
+}
+
+absl::StatusOr<Producer<v1::GroupByResponse>> Handlers::GroupBy(const v1::GroupByRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Everything()));
+  TD_ASSIGN_OR_RETURN(const Grouped grouped, version.content.GroupBy(FromProto(request.key())));
+  TD_ASSIGN_OR_RETURN(
+      TensorDict indices,
+      TensorDict::FromEntries({{"indices", grouped.indices}}, {grouped.indices.size(0)},
+                              {.device = grouped.indices.device()}));
+  v1::GroupByResponse first;
+  *first.mutable_rows() = AddResult(grouped.groups.rows(), version.number);
+  *first.mutable_indices() = AddResult(std::move(indices), version.number);
+  return StreamValue(std::move(first),
+                     Value(Value::List{grouped.values, HostTensor(grouped.groups.offsets())}));
+}
+
+absl::StatusOr<v1::SnapshotResponse> Handlers::Snapshot(const v1::SnapshotRequest& request) {
+  TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
+  v1::SnapshotResponse response;
+  *response.mutable_result() = AddResult(std::move(version.content), version.number);
+  return response;
+}
+
+absl::StatusOr<v1::RenewResponse> Handlers::Renew(const v1::RenewRequest& request) {
+  for (const std::string& name : request.names()) store_.Renew(name);
+  return v1::RenewResponse();
+}
+
+absl::StatusOr<v1::ReleaseResponse> Handlers::Release(const v1::ReleaseRequest& request) {
+  for (const std::string& name : request.names()) store_.Release(name);
+  return v1::ReleaseResponse();
+}
+
+absl::StatusOr<v1::GetStatusResponse> Handlers::GetStatus(const v1::GetStatusRequest& /*request*/) {
+  v1::GetStatusResponse response;
+  response.set_server_version(TDSERVE_VERSION);
+  const auto report = [&](c10::Device device) {
+    v1::GetStatusResponse::Memory& memory = *response.add_memory();
+    memory.set_device(device.str());
+    memory.set_used_bytes(budget_.used_bytes(device));
+    memory.set_max_bytes(budget_.max_bytes(device));
+  };
+  report(device_);
+  if (!device_.is_cpu()) report(c10::kCPU);
+  const Store::Counts counts = store_.Count();
+  response.set_name_count(counts.names);
+  response.set_result_count(counts.results);
+  return response;
+}
+
+}  // namespace tdserve

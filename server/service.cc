@@ -1,0 +1,70 @@
+#include "server/service.h"
+
+#include "tdserve/v1/service.grpc.pb.h"
+
+namespace tdserve {
+namespace {
+
+// Each macro overrides one RPC and hands it to the handler of the same name.
+
+#define TD_UNARY(Name, use)                                                                        \
+  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                             \
+                                 const v1::Name##Request* request, v1::Name##Response* response)   \
+      override {                                                                                   \
+    return new UnaryReactor(runtime_, *context, MemoryBudget::Use::use, &Handlers::Name, *request, \
+                            *response);                                                            \
+  }
+
+#define TD_DOWNLOAD(Name)                                                                         \
+  grpc::ServerWriteReactor<v1::Name##Response>* Name(grpc::CallbackServerContext* context,        \
+                                                     const v1::Name##Request* request) override { \
+    return new DownloadReactor<v1::Name##Request, v1::Name##Response>(runtime_, *context,         \
+                                                                      &Handlers::Name, *request); \
+  }
+
+#define TD_UPLOAD(Name)                                                                          \
+  grpc::ServerReadReactor<v1::Name##Request>* Name(grpc::CallbackServerContext* context,         \
+                                                   v1::Name##Response* response) override {      \
+    return new UploadReactor<v1::Name##Request, v1::Name##Response>(runtime_, *context,          \
+                                                                    &Handlers::Name, *response); \
+  }
+
+class Service final : public v1::TensorDictService::CallbackService {
+ public:
+  explicit Service(const Runtime& runtime) : runtime_(runtime) {}
+
+  TD_UPLOAD(Put)
+  TD_UNARY(SaveAs, kWrite)
+  TD_UNARY(Delete, kWrite)
+  TD_UNARY(List, kRead)
+  TD_UNARY(Stat, kRead)
+  TD_DOWNLOAD(Describe)
+  TD_DOWNLOAD(Keys)
+  TD_UNARY(ContainsKey, kRead)
+  TD_DOWNLOAD(Get)
+  TD_DOWNLOAD(Fetch)
+  TD_UNARY(SplitKeys, kRead)
+  TD_UNARY(UnflattenKeys, kRead)
+  TD_UNARY(FlattenKeys, kRead)
+  TD_DOWNLOAD(GroupBy)
+  TD_UNARY(Snapshot, kRead)
+  TD_UNARY(Renew, kRead)
+  TD_UNARY(Release, kRead)
+  TD_UPLOAD(Set)
+  TD_UPLOAD(Update)
+  TD_UNARY(DeleteKey, kWrite)
+  TD_UNARY(WriteBack, kWrite)
+  TD_UNARY(SetLock, kWrite)
+  TD_UNARY(GetStatus, kRead)
+
+ private:
+  const Runtime runtime_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeService(const Runtime& runtime) {
+  return std::make_unique<Service>(runtime);
+}
+
+}  // namespace tdserve
