@@ -1,0 +1,287 @@
+#include "client/cli/commands.h"
+
+#include <map>
+
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+#include <nlohmann/json.hpp>
+
+#include "client/cli/progress_bar.h"
+#include "client/cli/render.h"
+#include "core/names.h"
+#include "core/node.h"
+#include "core/text.h"
+#include "tdserve/client.h"
+#include "tdserve/safetensors.h"
+
+namespace tdserve::cli {
+namespace {
+
+using Table = std::vector<std::vector<std::string>>;
+
+std::string Output(const Arguments& arguments, const Json& json, std::string text) {
+  if (!arguments.json) return text;
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+absl::StatusOr<std::vector<NestedKey>> ParseKeys(absl::Span<const std::string> texts) {
+  std::vector<NestedKey> keys;
+  for (const std::string& text : texts) {
+    TD_ASSIGN_OR_RETURN(keys.emplace_back(), ParseKey(text));
+  }
+  return keys;
+}
+
+absl::StatusOr<RowIndex> ParseRows(const std::string& text) {
+  const absl::Status invalid = Error(
+      Reason::kInvalidValue, "--rows expects 3 or 0,2,5 or START:STOP[:STEP], got ", Quote(text));
+  const bool is_slice = text.find(':') != std::string::npos;
+  std::vector<std::optional<int64_t>> numbers;
+  std::vector<int64_t> rows;
+  for (const std::string_view part : absl::StrSplit(text, is_slice ? ':' : ',')) {
+    const bool given = absl::SimpleAtoi(part, &rows.emplace_back());
+    if (!given && !(is_slice && part.empty())) return invalid;
+    numbers.push_back(given ? std::optional(rows.back()) : std::nullopt);
+  }
+  if (!is_slice) return rows.size() == 1 ? RowIndex(rows[0]) : RowIndex::Rows(std::move(rows));
+  if (numbers.size() > 3) return invalid;
+  numbers.resize(3);
+  return Slice{numbers[0], numbers[1], numbers[2].value_or(1)};
+}
+
+absl::StatusOr<RemoteTensorDict> ViewOf(const Client& client, const Arguments& arguments) {
+  RemoteTensorDict view = client[arguments.name];
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> at, ParseKeys(arguments.at));
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> select, ParseKeys(arguments.select));
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> exclude, ParseKeys(arguments.exclude));
+  for (const NestedKey& key : at) view = view.At(key);
+  if (!select.empty()) view = view.Select(select);
+  if (!exclude.empty()) view = view.Exclude(exclude);
+  if (arguments.rows.empty()) return view;
+  TD_ASSIGN_OR_RETURN(const RowIndex rows, ParseRows(arguments.rows));
+  return view.Index(rows);
+}
+
+// Gives the content of a plain file the leading dimensions of its tensors as its batch size.
+absl::StatusOr<TensorDict> WithBatchDims(const TensorDict& td, int batch_dims) {
+  if (batch_dims < 0 || batch_dims == td.batch_dims()) return td;
+  const std::vector<EntryInfo> entries = td.Describe();
+  if (td.batch_dims() > 0 || entries.empty() || std::ssize(entries[0].shape) < batch_dims) {
+    return Error(Reason::kIncompatible, "--batch-dims ", batch_dims,
+                 " needs a file without a batch size, whose tensors have that many dimensions");
+  }
+  const Shape& shape = entries[0].shape;
+  TD_ASSIGN_OR_RETURN(TensorDict batched,
+                      TensorDict::Create({shape.begin(), shape.begin() + batch_dims}));
+  TD_RETURN_IF_ERROR(batched.Update(td));
+  return batched;
+}
+
+std::string FormatList(const Arguments& arguments, const std::vector<TensorDictInfo>& infos) {
+  Json json = Json::array();
+  Table table = {{"NAME", "BATCH", "SIZE", "DEVICE", "VERSION"}};
+  for (const TensorDictInfo& info : infos) {
+    json.push_back(ToJson(info));
+    table.push_back({Escape(info.name), FormatShape(info.batch_size),
+                     FormatBytes(info.tensor_bytes), Escape(info.device),
+                     absl::StrCat(info.version)});
+  }
+  return Output(arguments, json, FormatTable(table));
+}
+
+// Lists the names that a command wrote.
+absl::StatusOr<std::string> Report(const Arguments& arguments,
+                                   const std::vector<RemoteTensorDict>& written) {
+  std::vector<TensorDictInfo> infos;
+  for (const RemoteTensorDict& td : written) {
+    TD_ASSIGN_OR_RETURN(Description description, td.Describe());
+    infos.push_back(std::move(description.info));
+  }
+  return FormatList(arguments, infos);
+}
+
+template <typename Copying, typename InPlace>
+absl::StatusOr<std::string> Rename(const Client& client, const Arguments& arguments,
+                                   Copying copying, InPlace in_place) {
+  if (arguments.inplace == !arguments.save_as.empty()) {
+    return Error(Reason::kInvalidValue, "give either --save-as NAME or --inplace");
+  }
+  RemoteTensorDict td = client[arguments.name];
+  if (arguments.inplace) {
+    TD_RETURN_IF_ERROR((td.*in_place)(arguments.separator, {}).status());
+  } else {
+    TD_ASSIGN_OR_RETURN(td, (td.*copying)(arguments.separator, {}));
+    TD_ASSIGN_OR_RETURN(td, td.SaveAs(arguments.save_as));
+  }
+  return Report(arguments, {td});
+}
+
+// SaveAs would refuse these only after an in-place split had already removed the entries.
+absl::Status CheckTargets(const Client& client, const std::vector<std::string>& names) {
+  absl::flat_hash_set<std::string_view> seen;
+  for (const std::string& name : names) {
+    if (!seen.insert(name).second)
+      return Error(Reason::kInvalidValue, "two parts are named ", Quote(name));
+    TD_RETURN_IF_ERROR(WithContext(CheckStoredName(name), Quote(name)));
+    if (const auto info = client[name].Stat(); info.ok() && info->is_locked) {
+      return Error(Reason::kLocked, "tensordict ", Quote(name), " is locked");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const Client client, Client::Connect(arguments.address));
+  absl::StatusOr<std::string> output = CatchErrors([&] { return command(client, arguments); });
+  client.WaitForReleases(absl::Seconds(1));
+  return output;
+}
+
+absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments) {
+  PutOptions options{.placement = arguments.host ? Placement::kHost : Placement::kDevice};
+  if (!arguments.ttl.empty() && !absl::ParseDuration(arguments.ttl, &options.ttl)) {
+    return Error(Reason::kInvalidValue, "--ttl expects a duration such as 30s or 5m, got ",
+                 Quote(arguments.ttl));
+  }
+  TD_ASSIGN_OR_RETURN(TensorDict td, LoadSafetensors(arguments.file));
+  TD_ASSIGN_OR_RETURN(td, WithBatchDims(td, arguments.batch_dims));
+  ProgressBar progress("put");
+  options.call = progress.Attach();
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict stored, client.Put(arguments.name, td, options));
+  return Report(arguments, {stored});
+}
+
+absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
+  ProgressBar progress("get");
+  TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
+  TD_RETURN_IF_ERROR(SaveSafetensors(td, arguments.file));
+  const int64_t bytes = TensorBytes(td);
+  return Output(arguments, {{"file", arguments.file}, {"tensor_bytes", bytes}},
+                absl::StrCat("wrote ", FormatBytes(bytes), " to ", Escape(arguments.file), "\n"));
+}
+
+absl::StatusOr<std::string> List(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const std::vector<TensorDictInfo> infos, client.List());
+  return FormatList(arguments, infos);
+}
+
+absl::StatusOr<std::string> Show(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
+  TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
+  Json json = ToJson(description.info);
+  Json& entries = json["entries"] = Json::array();
+  for (const EntryInfo& entry : description.entries) entries.push_back(ToJson(entry));
+  return Output(arguments, json, FormatTree(description));
+}
+
+absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
+  const KeysOptions options{.include_nested = arguments.nested,
+                            .leaves_only = arguments.leaves,
+                            .is_leaf = IsLeafNonTensor,
+                            .sort = arguments.sort};
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> keys, view.Keys(options).List());
+  Json json = Json::array();
+  std::string text;
+  for (const NestedKey& key : keys) {
+    json.push_back(key.parts());
+    absl::StrAppend(&text, FormatKey(key), "\n");
+  }
+  return Output(arguments, json, std::move(text));
+}
+
+absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arguments) {
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<NestedKey>> keys;
+  for (const std::string& part : arguments.parts) {
+    const size_t equals = part.find('=');
+    if (equals == std::string::npos) {
+      return Error(Reason::kInvalidValue, "--part expects NEW_NAME=KEY, got ", Quote(part));
+    }
+    const std::string name = part.substr(0, equals);
+    if (!keys.contains(name)) names.push_back(name);
+    TD_ASSIGN_OR_RETURN(keys[name].emplace_back(), ParseKey(part.substr(equals + 1)));
+  }
+  std::vector<KeySet> sets;
+  sets.reserve(names.size());
+  for (const std::string& name : names) sets.push_back(KeySet::Keys(keys[name]));
+  if (arguments.inplace || !arguments.save_as.empty()) {
+    names.push_back(arguments.inplace ? arguments.name : arguments.save_as);
+  }
+  TD_RETURN_IF_ERROR(CheckTargets(client, names));
+
+  const RemoteTensorDict source = client[arguments.name];
+  const SplitKeysOptions options{.strict = !arguments.allow_missing};
+  TD_ASSIGN_OR_RETURN(
+      std::vector<RemoteTensorDict> parts,
+      arguments.inplace ? source.SplitKeysInPlace(sets, options) : source.SplitKeys(sets, options));
+  if (names.size() < parts.size()) parts.pop_back();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (parts[i].name() == names[i]) continue;
+    TD_ASSIGN_OR_RETURN(parts[i], parts[i].SaveAs(names[i]));
+  }
+  return Report(arguments, parts);
+}
+
+absl::StatusOr<std::string> UnflattenKeys(const Client& client, const Arguments& arguments) {
+  return Rename(client, arguments, &RemoteTensorDict::UnflattenKeys,
+                &RemoteTensorDict::UnflattenKeysInPlace);
+}
+
+absl::StatusOr<std::string> FlattenKeys(const Client& client, const Arguments& arguments) {
+  return Rename(client, arguments, &RemoteTensorDict::FlattenKeys,
+                &RemoteTensorDict::FlattenKeysInPlace);
+}
+
+absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
+  TD_ASSIGN_OR_RETURN(const NestedKey key, ParseKey(arguments.key));
+  TD_ASSIGN_OR_RETURN(const RemoteGrouped grouped, view.GroupBy(key));
+  if (!arguments.save_as.empty())
+    TD_RETURN_IF_ERROR(grouped.groups.rows().SaveAs(arguments.save_as).status());
+  const std::vector<NonTensorValue> values = GroupValues(grouped.values);
+  const std::vector<int64_t>& offsets = grouped.groups.offsets();
+  Json json = Json::array();
+  Table table = {{"VALUE", "COUNT", "ROWS"}};
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int64_t count = offsets[i + 1] - offsets[i];
+    json.push_back({{"value", ToJson(values[i])}, {"count", count}, {"start", offsets[i]}});
+    table.push_back(
+        {values[i].ToString(), absl::StrCat(count), absl::StrCat(offsets[i], ":", offsets[i + 1])});
+  }
+  return Output(arguments, json, FormatTable(table));
+}
+
+absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments) {
+  for (const std::string& name : arguments.names) TD_RETURN_IF_ERROR(client[name].Stat().status());
+  for (const std::string& name :
+       absl::flat_hash_set<std::string>(arguments.names.begin(), arguments.names.end())) {
+    TD_RETURN_IF_ERROR(client.Delete(name));
+  }
+  return Output(arguments, {{"removed", arguments.names}}, "");
+}
+
+absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
+  Json json = {{"server_version", status.server_version},
+               {"name_count", status.name_count},
+               {"result_count", status.result_count},
+               {"memory", Json::array()}};
+  Table table = {{"server", absl::StrCat("tdserve ", Escape(status.server_version), " at ",
+                                         Escape(arguments.address))},
+                 {"names", absl::StrCat(status.name_count)},
+                 {"results", absl::StrCat(status.result_count)}};
+  for (const auto& [device, used_bytes, max_bytes] : status.memory) {
+    json["memory"].push_back(
+        {{"device", device}, {"used_bytes", used_bytes}, {"max_bytes", max_bytes}});
+    table.push_back(
+        {Escape(device), absl::StrCat(FormatBytes(used_bytes), " of ", FormatBytes(max_bytes))});
+  }
+  return Output(arguments, json, FormatTable(table));
+}
+
+}  // namespace tdserve::cli

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+namespace tdserve {
+class Client;
+}  // namespace tdserve
+
+namespace tdserve::cli {
+
+// The command line. Each command reads the fields that it has options for.
+struct Arguments {
+  std::string address = "127.0.0.1:7340";
+  bool json = false;
+
+  std::string name;
+  std::vector<std::string> names;
+  std::string file;
+  std::string key;
+  std::string save_as;
+  bool inplace = false;
+
+  // The view.
+  std::vector<std::string> at;
+  std::vector<std::string> select;
+  std::vector<std::string> exclude;
+  std::string rows;
+
+  // put
+  int batch_dims = -1;
+  std::string ttl;
+  bool host = false;
+
+  // keys
+  bool nested = false;
+  bool leaves = false;
+  bool sort = false;
+
+  // split-keys
+  std::vector<std::string> parts;
+  bool allow_missing = false;
+
+  std::string separator = ".";
+};
+
+// Returns what to print.
+using Command = absl::StatusOr<std::string> (*)(const Client&, const Arguments&);
+
+absl::StatusOr<std::string> Run(Command command, const Arguments& arguments);
+
+absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> List(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Show(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> UnflattenKeys(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> FlattenKeys(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments);
+
+}  // namespace tdserve::cli

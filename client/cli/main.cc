@@ -1,0 +1,132 @@
+// The tdctl program.
+
+#include <cstdlib>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+
+#include "client/cli/commands.h"
+#include "core/text.h"
+
+namespace tdserve::cli {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "tdctl " TDSERVE_VERSION);
+    app_.footer("A KEY is its names joined by /, as in next/obs, or a JSON array of names.");
+    app_.add_option("--address", arguments_.address, "The server: HOST:PORT or unix:PATH")
+        ->envname("TDSERVE_ADDRESS")
+        ->capture_default_str();
+    app_.add_flag("--json", arguments_.json, "Print JSON");
+    app_.require_subcommand(1)->fallthrough();
+    AddTransfers();
+    AddQueries();
+    AddOperations();
+  }
+
+  int Run(int argc, char** argv) {
+    CLI11_PARSE(app_, argc, argv);
+    const absl::StatusOr<std::string> output = cli::Run(command_, arguments_);
+    if (!output.ok()) {
+      std::cerr << "tdctl: " << Escape(output.status().message()) << '\n';
+      return EXIT_FAILURE;
+    }
+    return std::cout << *output << std::flush ? EXIT_SUCCESS : EXIT_FAILURE;
+  }
+
+ private:
+  CLI::App& Add(const std::string& name, Command command, const std::string& help) {
+    return *app_.add_subcommand(name, help)->callback([this, command] { command_ = command; });
+  }
+
+  CLI::App& AddOnName(const std::string& name, Command command, const std::string& help) {
+    CLI::App& added = Add(name, command, help);
+    added.add_option("NAME", arguments_.name, "The tensordict")->required();
+    return added;
+  }
+
+  CLI::App& AddOnView(const std::string& name, Command command, const std::string& help) {
+    CLI::App& added = AddOnName(name, command, help);
+    const auto add_keys = [&](const char* flag, std::vector<std::string>& keys,
+                              const char* purpose) {
+      added.add_option(flag, keys, purpose)->type_name("KEY")->allow_extra_args(false);
+    };
+    add_keys("--at", arguments_.at, "Only this nested tensordict");
+    add_keys("--select", arguments_.select, "Only this entry; may be repeated");
+    add_keys("--exclude", arguments_.exclude, "Without this entry; may be repeated");
+    added.add_option("--rows", arguments_.rows, "Only these rows: 3 or 0,2,5 or START:STOP[:STEP]");
+    return added;
+  }
+
+  void AddTransfers() {
+    CLI::App& put = AddOnName("put", Put, "Upload a safetensors file");
+    put.add_option("FILE", arguments_.file, "The file to read")->required();
+    put.add_option("--batch-dims", arguments_.batch_dims,
+                   "How many leading dimensions of a plain file's tensors are its batch size")
+        ->check(CLI::NonNegativeNumber);
+    put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
+    put.add_flag("--host", arguments_.host, "Keep the tensors in the server's host memory");
+
+    AddOnView("get", Get, "Download to a safetensors file")
+        .add_option("FILE", arguments_.file, "The file to write")
+        ->required();
+
+    Add("rm", Remove, "Remove names")
+        .add_option("NAME", arguments_.names, "The tensordicts")
+        ->required();
+  }
+
+  void AddQueries() {
+    Add("ls", List, "List the names");
+    AddOnView("show", Show, "Show the tree of entries, with dtypes and shapes");
+    CLI::App& keys = AddOnView("keys", Keys, "List keys");
+    keys.add_flag("--nested", arguments_.nested, "Also those of nested tensordicts");
+    keys.add_flag("--leaves", arguments_.leaves, "Only tensors and non-tensor data");
+    keys.add_flag("--sort", arguments_.sort, "Sorted, instead of in insertion order");
+    Add("status", Status, "Show the server's memory use");
+  }
+
+  void AddOperations() {
+    CLI::App& split = AddOnName("split-keys", SplitKeys, "Save sets of entries under new names");
+    split.add_option("--part", arguments_.parts, "Moves KEY to the part NEW_NAME; may be repeated")
+        ->type_name("NEW_NAME=KEY")
+        ->allow_extra_args(false)
+        ->required();
+    CLI::Option* rest = split.add_option("--rest", arguments_.save_as, "A name for the remainder");
+    split.add_flag("--inplace", arguments_.inplace, "Leave only the remainder in NAME")
+        ->excludes(rest);
+    split.add_flag("--allow-missing", arguments_.allow_missing, "Skip keys that are missing");
+
+    for (CLI::App* rename :
+         {&AddOnName("unflatten-keys", UnflattenKeys,
+                     "Nest the entries whose names hold a separator"),
+          &AddOnName("flatten-keys", FlattenKeys, "Join nested keys into top-level names")}) {
+      rename->add_option("--separator", arguments_.separator, "Between the names")
+          ->capture_default_str();
+      rename->add_option("--save-as", arguments_.save_as, "A name for the outcome");
+      rename->add_flag("--inplace", arguments_.inplace, "Change NAME itself");
+    }
+
+    CLI::App& group = AddOnView("group-by", GroupBy, "Group the rows by the values of an entry");
+    group.add_option("KEY", arguments_.key, "The entry")->required();
+    group.add_option("--save-as", arguments_.save_as, "A name for the rows, group after group");
+  }
+
+  CLI::App app_{"Works with the tensordicts on a tdserve server.", "tdctl"};
+  Arguments arguments_;
+  Command command_ = nullptr;
+};
+
+}  // namespace
+}  // namespace tdserve::cli
+
+int main(int argc, char** argv) {
+  try {
+    return tdserve::cli::CommandLine().Run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "tdctl: " << error.what() << '\n';
+    return EXIT_FAILURE;
+  }
+}

@@ -1,0 +1,173 @@
+#include "client/cli/render.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <absl/functional/overload.h>
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+#include <nlohmann/json.hpp>
+
+#include "core/shape.h"
+#include "core/text.h"
+
+namespace tdserve::cli {
+namespace {
+
+size_t CountCharacters(std::string_view text) {
+  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
+}
+
+std::string FormatSizes(const Shape& shape) {
+  return absl::StrReplaceAll(FormatShape(shape), {{"-1", "*"}});
+}
+
+std::string FormatBatch(const TensorDictInfo& info) {
+  std::vector<std::string> dims;
+  for (size_t dim = 0; dim < info.batch_size.size(); ++dim) {
+    const std::optional<std::string>& name = info.names.at(dim);
+    dims.push_back(
+        absl::StrCat(name ? Escape(*name) + "=" : "",
+                     info.batch_size[dim] == kRagged ? "*" : absl::StrCat(info.batch_size[dim])));
+  }
+  return absl::StrCat("[", absl::StrJoin(dims, ", "), "]");
+}
+
+std::string FormatType(const EntryInfo& entry) {
+  if (entry.kind == Kind::kTensor) return std::string(DtypeName(entry.dtype));
+  if (entry.kind == Kind::kJaggedTensor) return absl::StrCat("jagged ", DtypeName(entry.dtype));
+  return std::string(KindName(entry.kind));
+}
+
+NonTensorValue ToPlain(const at::Tensor& tensor) {
+  if (tensor.dim() > 0) {
+    NonTensorValue::List list;
+    for (const at::Tensor& row : tensor.unbind()) list.push_back(ToPlain(row));
+    return list;
+  }
+  const at::Scalar scalar = tensor.item();
+  if (scalar.isBoolean()) return scalar.toBool();
+  if (scalar.isFloatingPoint()) return scalar.toDouble();
+  if (tensor.scalar_type() == at::kUInt64 && !std::in_range<int64_t>(scalar.toUInt64())) {
+    return absl::StrCat(scalar.toUInt64());
+  }
+  return scalar.toLong();
+}
+
+}  // namespace
+
+absl::StatusOr<NestedKey> ParseKey(const std::string& text) {
+  if (!text.starts_with('[')) return NestedKey(std::vector<std::string>(absl::StrSplit(text, '/')));
+  try {
+    return NestedKey(Json::parse(text).get<std::vector<std::string>>());
+  } catch (const Json::exception&) {
+    return Error(Reason::kInvalidValue, "key ", Quote(text),
+                 " starts with [ but is not a JSON array of strings");
+  }
+}
+
+std::string FormatKey(const NestedKey& key) {
+  std::string joined = key.Join("/");
+  const bool has_slash = std::ranges::count(joined, '/') + 1 != std::ssize(key.parts());
+  if (!has_slash && !joined.empty() && !joined.starts_with('[') && Escape(joined) == joined)
+    return joined;
+  return Json(key.parts()).dump(-1, ' ', /*ensure_ascii=*/true);
+}
+
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], CountCharacters(row[i]));
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      text += row[i];
+      if (i + 1 < row.size()) text.append(widths[i] - CountCharacters(row[i]) + 2, ' ');
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string FormatTree(const Description& description) {
+  const auto& [info, entries] = description;
+  // Going backwards shows, for each depth, whether a later sibling follows.
+  std::vector<std::vector<std::string>> rows(entries.size());
+  std::vector<bool> continues;
+  for (size_t i = entries.size(); i-- > 0;) {
+    const EntryInfo& entry = entries[i];
+    continues.resize(entry.key.size());
+    std::string label;
+    for (size_t depth = 0; depth + 1 < continues.size(); ++depth)
+      label += continues[depth] ? "│  " : "   ";
+    label += continues.back() ? "├─ " : "└─ ";
+    continues.back() = true;
+    const std::string& name = entry.key.parts().back();
+    label += name.empty() ? "\"\"" : Escape(name);
+    rows[i] = {label, FormatType(entry), FormatSizes(entry.shape)};
+  }
+  return absl::StrFormat("%s: %s %s, %s on %s, version %d%s\n%s", Escape(info.name),
+                         info.is_lazy_stack ? "lazy stack" : "tensordict", FormatBatch(info),
+                         FormatBytes(info.tensor_bytes), Escape(info.device), info.version,
+                         info.is_locked ? ", locked" : "", FormatTable(rows));
+}
+
+Json ToJson(const TensorDictInfo& info) {
+  Json names = Json::array();
+  for (const auto& name : info.names) names.push_back(name ? Json(*name) : Json());
+  const bool expires = info.expires_in != absl::InfiniteDuration();
+  return {{"name", info.name},
+          {"version", info.version},
+          {"kind", KindName(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
+          {"batch_size", info.batch_size},
+          {"names", names},
+          {"device", info.device},
+          {"tensor_bytes", info.tensor_bytes},
+          {"locked", info.is_locked},
+          {"expires_in_ms", expires ? Json(absl::ToInt64Milliseconds(info.expires_in)) : Json()}};
+}
+
+Json ToJson(const EntryInfo& entry) {
+  return {{"key", entry.key.parts()},
+          {"kind", KindName(entry.kind)},
+          {"shape", entry.shape},
+          {"dtype", IsTensor(entry.kind) ? Json(DtypeName(entry.dtype)) : Json()}};
+}
+
+Json ToJson(const NonTensorValue& value) {
+  return std::visit(absl::Overload{
+                        [](std::monostate) { return Json(); },
+                        [&](double number) {
+                          return std::isfinite(number) ? Json(number) : Json(value.ToString());
+                        },
+                        [](const NonTensorValue::Bytes& bytes) {
+                          return Json({{"base64", absl::Base64Escape(bytes.data)}});
+                        },
+                        [](const NonTensorValue::List& list) {
+                          Json items = Json::array();
+                          for (const NonTensorValue& item : list) items.push_back(ToJson(item));
+                          return items;
+                        },
+                        [](const NonTensorValue::Map& map) {
+                          Json items = Json::object();
+                          for (const auto& [key, item] : map) items[key] = ToJson(item);
+                          return items;
+                        },
+                        [](const auto& scalar) { return Json(scalar); },
+                    },
+                    value.variant());
+}
+
+std::vector<NonTensorValue> GroupValues(const Value& values) {
+  if (const auto* data = values.get_if<NonTensor>())
+    return {data->values().begin(), data->values().end()};
+  return std::get<NonTensorValue::List>(ToPlain(values.get<at::Tensor>()).variant());
+}
+
+}  // namespace tdserve::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "tdserve/client.h"
+
+// How tdctl writes things for people and, as JSON, for scripts. Users' text never reaches a
+// terminal with control characters in it.
+
+namespace tdserve::cli {
+
+using Json = nlohmann::ordered_json;
+
+// A key is its names joined by "/" or, for names that this cannot express, a JSON array.
+absl::StatusOr<NestedKey> ParseKey(const std::string& text);
+std::string FormatKey(const NestedKey& key);
+
+// Columns padded to their widest cell.
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
+
+std::string FormatTree(const Description& description);
+
+Json ToJson(const TensorDictInfo& info);
+Json ToJson(const EntryInfo& entry);
+Json ToJson(const NonTensorValue& value);
+
+// The `values` of a GroupBy, one per group.
+std::vector<NonTensorValue> GroupValues(const Value& values);
+
+}  // namespace tdserve::cli

@@ -1,0 +1,87 @@
+#include "client/cpp/call.h"
+
+#include <absl/time/clock.h>
+
+#include "core/text.h"
+#include "proto/transport.h"
+
+namespace tdserve {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+absl::Status CheckText(const Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    const bool nested = field->type() == FieldDescriptor::TYPE_MESSAGE;
+    if (!nested && field->type() != FieldDescriptor::TYPE_STRING) continue;
+    const bool repeated = field->is_repeated();
+    const int count = repeated ? reflection.FieldSize(message, field) : 1;
+    for (int i = 0; i < count; ++i) {
+      if (nested) {
+        TD_RETURN_IF_ERROR(CheckText(repeated ? reflection.GetRepeatedMessage(message, field, i)
+                                              : reflection.GetMessage(message, field)));
+        continue;
+      }
+      const std::string text = repeated ? reflection.GetRepeatedString(message, field, i)
+                                        : reflection.GetString(message, field);
+      if (!IsUtf8(text)) return Error(Reason::kInvalidValue, Quote(text), " is not UTF-8");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckRequest(const Message& request) {
+  if (const auto bytes = static_cast<int64_t>(request.ByteSizeLong()); bytes > kMaxRequestBytes) {
+    return Error(Reason::kLimitExceeded, "the request has ", FormatBytes(bytes), "; the limit is ",
+                 FormatBytes(kMaxRequestBytes));
+  }
+  return CheckText(request);
+}
+
+Call::Call(Connection& connection, const CallOptions& options)
+    : connection_(connection),
+      idle_timeout_(options.idle_timeout),
+      on_stop_(options.stop_token, [this] { context_.TryCancel(); }) {
+  context_.set_deadline(absl::ToChronoTime(options.deadline));
+}
+
+Call::~Call() {
+  queue_.Shutdown();
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue_.Next(&tag, &ok)) {
+  }
+}
+
+bool Call::Wait() {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + idle_timeout_)) ==
+      grpc::CompletionQueue::TIMEOUT) {
+    Abort(absl::DeadlineExceededError("no progress for " + absl::FormatDuration(idle_timeout_)));
+    queue_.Next(&tag, &ok);
+  }
+  return ok;
+}
+
+void Call::Abort(const absl::Status& cause) {
+  if (cause.ok()) return;
+  cause_.Update(cause);
+  context_.TryCancel();
+}
+
+absl::Status Call::Outcome(const grpc::Status& status) const {
+  if (!cause_.ok()) return cause_;
+  const absl::Status outcome = FromGrpc(status, context_);
+  if (!absl::IsUnavailable(outcome)) return outcome;
+  return WithContext(
+      outcome, absl::StrCat("the server at ", Escape(connection_.address()), " is unavailable"));
+}
+
+}  // namespace tdserve

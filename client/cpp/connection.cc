@@ -1,0 +1,103 @@
+#include "client/cpp/connection.h"
+
+#include <absl/time/clock.h>
+#include <grpcpp/grpcpp.h>
+
+#include "proto/transport.h"
+
+namespace tdserve {
+namespace {
+
+constexpr absl::Duration kBackgroundTimeout = absl::Seconds(10);
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // By default, a server that comes back could go unnoticed for two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  // gRPC's own retries would keep, and could resend, references to the caller's tensors.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+}  // namespace
+
+// Starts a call whose outcome does not matter: a result that is not released expires.
+template <typename Response, typename Request, typename Start>
+void Connection::CallInBackground(Request request, const Start& start) {
+  struct Pending {
+    std::shared_ptr<Connection> connection;
+    Request request;
+    Response response;
+    grpc::ClientContext context;
+  };
+  {
+    const absl::MutexLock lock(mu_);
+    ++background_calls_;
+  }
+  auto* pending = new Pending{shared_from_this(), std::move(request)};
+  pending->context.set_deadline(absl::ToChronoTime(absl::Now() + kBackgroundTimeout));
+  start(*stub_->async(), &pending->context, &pending->request, &pending->response,
+        [this, pending](const grpc::Status&) {
+          const std::unique_ptr<Pending> finished(pending);
+          const absl::MutexLock lock(mu_);
+          --background_calls_;
+        });
+}
+
+void Connection::WaitForBackground(absl::Duration timeout) {
+  const absl::MutexLock lock(mu_);
+  mu_.AwaitWithTimeout(
+      absl::Condition(+[](int* calls) { return *calls == 0; }, &background_calls_), timeout);
+}
+
+Connection::Connection(std::string address)
+    : address_(std::move(address)), stub_(v1::TensorDictService::NewStub(OpenChannel(address_))) {}
+
+Connection::Lease Connection::Keep(const v1::Result& result) {
+  const absl::MutexLock lock(mu_);
+  kept_.insert(result.name());
+  const absl::Duration ttl = absl::Milliseconds(result.ttl_ms());
+  if (std::exchange(result_ttl_, ttl) != ttl || !renewal_) ScheduleRenewal();
+  return {nullptr,
+          [self = shared_from_this(), name = result.name()](void*) { self->Release(name); }};
+}
+
+void Connection::ScheduleRenewal() {
+  renewal_ = std::make_unique<grpc::Alarm>();
+  renewal_->Set(absl::ToChronoTime(absl::Now() + (result_ttl_ / 4)),
+                [weak = weak_from_this()](bool fired) {
+                  if (const std::shared_ptr<Connection> self = fired ? weak.lock() : nullptr)
+                    self->Renew();
+                });
+}
+
+void Connection::Renew() {
+  v1::RenewRequest request;
+  {
+    const absl::MutexLock lock(mu_);
+    if (kept_.empty()) return renewal_.reset();
+    request.mutable_names()->Assign(kept_.begin(), kept_.end());
+    ScheduleRenewal();
+  }
+  CallInBackground<v1::RenewResponse>(
+      std::move(request), [](auto& async, auto... arguments) { async.Renew(arguments...); });
+}
+
+void Connection::Release(const std::string& name) {
+  {
+    const absl::MutexLock lock(mu_);
+    kept_.erase(name);
+  }
+  v1::ReleaseRequest request;
+  request.add_names(name);
+  CallInBackground<v1::ReleaseResponse>(
+      std::move(request), [](auto& async, auto... arguments) { async.Release(arguments...); });
+}
+
+}  // namespace tdserve

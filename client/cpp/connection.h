@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include <absl/container/flat_hash_set.h>
+#include <absl/synchronization/mutex.h>
+#include <grpcpp/alarm.h>
+
+#include "tdserve/client.h"
+#include "tdserve/v1/service.grpc.pb.h"
+
+namespace tdserve {
+
+using Stub = v1::TensorDictService::Stub;
+
+// A channel to one server, and the results that are kept alive through it. Thread-safe.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  // Keeps a result alive until it is destroyed, and then releases it without waiting.
+  using Lease = std::shared_ptr<void>;
+
+  explicit Connection(std::string address);
+
+  const std::string& address() const { return address_; }
+  Stub& stub() const { return *stub_; }
+
+  Lease Keep(const v1::Result& result) ABSL_LOCKS_EXCLUDED(mu_);
+
+  void WaitForBackground(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mu_);
+
+  void CountSent(size_t bytes) { sent_bytes_ += static_cast<int64_t>(bytes); }
+  void CountReceived(size_t bytes) { received_bytes_ += static_cast<int64_t>(bytes); }
+  Traffic traffic() const { return {sent_bytes_, received_bytes_}; }
+
+ private:
+  template <typename Response, typename Request, typename Start>
+  void CallInBackground(Request request, const Start& start) ABSL_LOCKS_EXCLUDED(mu_);
+  void ScheduleRenewal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Renew() ABSL_LOCKS_EXCLUDED(mu_);
+  void Release(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  const std::string address_;
+  const std::unique_ptr<Stub> stub_;
+  std::atomic<int64_t> sent_bytes_ = 0;
+  std::atomic<int64_t> received_bytes_ = 0;
+
+  absl::Mutex mu_;
+  absl::flat_hash_set<std::string> kept_ ABSL_GUARDED_BY(mu_);
+  int background_calls_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Duration result_ttl_ ABSL_GUARDED_BY(mu_);
+  std::unique_ptr<grpc::Alarm> renewal_ ABSL_GUARDED_BY(mu_);  // Null while nothing is kept.
+};
+
+}  // namespace tdserve

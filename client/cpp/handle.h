@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "client/cpp/call.h"
+#include "core/view.h"
+#include "tdserve/remote_tensor_dict.h"
+
+namespace tdserve {
+
+// The immutable inside of a RemoteTensorDict.
+struct Handle {
+  static RemoteTensorDict ToName(std::shared_ptr<Connection> connection, std::string_view name);
+  static const Handle& Of(const RemoteTensorDict& td) { return *td.handle_; }
+
+  RemoteTensorDict ToResult(const v1::Result& result) const;
+  RemoteTensorDict WithStep(const ViewStep& step) const;
+
+  // A request with this handle's view.
+  template <typename Request>
+  Request Reading() const {
+    Request request;
+    *request.mutable_view() = view;
+    return request;
+  }
+
+  std::shared_ptr<Connection> connection;
+  v1::View view;
+  Connection::Lease lease;  // Null for a name.
+};
+
+TensorDictInfo FromProto(const v1::TensorDictInfo& message);
+
+template <typename Request, typename Options>
+void SetExpectedVersion(const Options& options, Request& request) {
+  if (options.expected_version) request.set_expected_version(*options.expected_version);
+}
+
+// For Put and SaveAs.
+template <typename Request, typename Options>
+void SetDestination(std::string_view name, const Options& options, Request& request) {
+  request.set_name(name);
+  SetExpectedVersion(options, request);
+  if (options.ttl == absl::InfiniteDuration()) return;
+  request.set_ttl_ms(absl::ToInt64Milliseconds(absl::Ceil(options.ttl, absl::Milliseconds(1))));
+}
+
+}  // namespace tdserve

@@ -1,0 +1,228 @@
+// Handles, and the calls of RemoteTensorDict that change nothing stored.
+
+#include "client/cpp/handle.h"
+#include "core/get.h"
+#include "core/memory.h"
+#include "proto/convert.h"
+
+namespace tdserve {
+namespace {
+
+// A server's backend may be one that this process has never heard of.
+c10::Device DeviceNamed(const std::string& name) {
+  try {
+    return {name};
+  } catch (const c10::Error&) {
+    return c10::kPrivateUse1;
+  }
+}
+
+// The two items of a reply that should be a pair.
+template <typename First, typename Second>
+absl::StatusOr<std::pair<First, Second>> AsPair(const Value& value) {
+  const auto* list = value.get_if<Value::List>();
+  if (list != nullptr && list->size() == 2 && list->back().get_if<Second>() != nullptr) {
+    if constexpr (std::is_same_v<First, Value>) {
+      return std::pair(list->front(), list->back().get<Second>());
+    } else if (const auto* first = list->front().get_if<First>()) {
+      return std::pair(*first, list->back().get<Second>());
+    }
+  }
+  return Malformed("the server sent an unexpected ", KindName(value.kind()));
+}
+
+}  // namespace
+
+RemoteTensorDict Handle::ToName(std::shared_ptr<Connection> connection, std::string_view name) {
+  auto handle = std::make_shared<Handle>(std::move(connection));
+  handle->view.set_name(name);
+  return RemoteTensorDict(std::move(handle));
+}
+
+RemoteTensorDict Handle::ToResult(const v1::Result& result) const {
+  auto handle = std::make_shared<Handle>(connection, v1::View(), connection->Keep(result));
+  handle->view.set_name(result.name());
+  return RemoteTensorDict(std::move(handle));
+}
+
+RemoteTensorDict Handle::WithStep(const ViewStep& step) const {
+  auto handle = std::make_shared<Handle>(*this);
+  *handle->view.add_steps() = ToProto(step);
+  return RemoteTensorDict(std::move(handle));
+}
+
+TensorDictInfo FromProto(const v1::TensorDictInfo& message) {
+  return {.name = message.name(),
+          .version = message.version(),
+          .batch_size = {message.batch_size().begin(), message.batch_size().end()},
+          .names = FromProto(message.dim_names()),
+          .is_lazy_stack = message.kind() == v1::KIND_LAZY_STACK,
+          .stack_dim = message.stack_dim(),
+          .device = message.device(),
+          .is_locked = message.locked(),
+          .tensor_bytes = message.tensor_bytes(),
+          .expires_in = message.has_expires_in_ms() ? absl::Milliseconds(message.expires_in_ms())
+                                                    : absl::InfiniteDuration()};
+}
+
+const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }
+
+RemoteTensorDict RemoteTensorDict::At(const NestedKey& key) const {
+  return handle_->WithStep(DescendStep{key});
+}
+
+RemoteTensorDict RemoteTensorDict::Index(const RowIndex& index) const {
+  return handle_->WithStep(index);
+}
+
+RemoteTensorDict RemoteTensorDict::Select(const std::vector<NestedKey>& keys,
+                                          SelectOptions options) const {
+  return handle_->WithStep(SelectStep{keys, options});
+}
+
+RemoteTensorDict RemoteTensorDict::Exclude(const std::vector<NestedKey>& keys) const {
+  return handle_->WithStep(ExcludeStep{keys});
+}
+
+absl::StatusOr<TensorDictInfo> RemoteTensorDict::Stat(const CallOptions& call) const {
+  TD_ASSIGN_OR_RETURN(const v1::StatResponse response,
+                      CallUnary(*handle_->connection, &Stub::PrepareAsyncStat,
+                                handle_->Reading<v1::StatRequest>(), call));
+  return FromProto(response.info());
+}
+
+absl::StatusOr<Description> RemoteTensorDict::Describe(const CallOptions& call) const {
+  Description description;
+  c10::Device device = c10::kCPU;
+  const auto consume = [&](const v1::DescribeResponse& response) -> absl::Status {
+    if (response.has_info()) {
+      description.info = FromProto(response.info());
+      device = DeviceNamed(description.info.device);
+    }
+    for (const v1::EntryInfo& entry : response.entries()) {
+      TD_ASSIGN_OR_RETURN(description.entries.emplace_back(), FromProto(entry, device));
+    }
+    return absl::OkStatus();
+  };
+  TD_RETURN_IF_ERROR(CallStream(*handle_->connection, &Stub::PrepareAsyncDescribe,
+                                handle_->Reading<v1::DescribeRequest>(), call, consume));
+  return description;
+}
+
+RemoteKeysView RemoteTensorDict::Keys(KeysOptions options) const {
+  return {*this, std::move(options)};
+}
+
+absl::StatusOr<std::vector<NestedKey>> RemoteKeysView::List(const CallOptions& call) const {
+  const Handle& handle = Handle::Of(td_);
+  auto request = handle.Reading<v1::KeysRequest>();
+  *request.mutable_filter() = ToProto(options_);
+  request.set_sort(options_.sort);
+  std::vector<NestedKey> keys;
+  TD_RETURN_IF_ERROR(CallStream(*handle.connection, &Stub::PrepareAsyncKeys, request, call,
+                                [&](const v1::KeysResponse& response) {
+                                  for (const v1::Key& key : response.keys())
+                                    keys.push_back(FromProto(key));
+                                  return absl::OkStatus();
+                                }));
+  return keys;
+}
+
+absl::StatusOr<bool> RemoteKeysView::Contains(const NestedKey& key, const CallOptions& call) const {
+  const Handle& handle = Handle::Of(td_);
+  auto request = handle.Reading<v1::ContainsKeyRequest>();
+  *request.mutable_filter() = ToProto(options_);
+  *request.mutable_key() = ToProto(key);
+  TD_ASSIGN_OR_RETURN(const v1::ContainsKeyResponse response,
+                      CallUnary(*handle.connection, &Stub::PrepareAsyncContainsKey, request, call));
+  return response.contains();
+}
+
+absl::StatusOr<Value> RemoteTensorDict::Get(const NestedKey& key, const GetOptions& options,
+                                            const DownloadOptions& download) const {
+  auto request = handle_->Reading<v1::GetRequest>();
+  *request.mutable_key() = ToProto(key);
+  request.set_has_default(options.default_value.has_value());
+  request.set_form(ToProto(options.as));
+  if (options.as == GetAs::kPaddedTensor) *request.mutable_padding() = ToProto(options.padding);
+  TD_ASSIGN_OR_RETURN(Value value,
+                      Download(*handle_->connection, &Stub::PrepareAsyncGet, request, download));
+  return value.is_none() && options.default_value ? *options.default_value : std::move(value);
+}
+
+absl::StatusOr<at::Tensor> RemoteTensorDict::GetTensor(const NestedKey& key,
+                                                       const DownloadOptions& download) const {
+  return Expect<at::Tensor>(Get(key, TypedGetOptions(), download), key, Kind::kTensor);
+}
+
+absl::StatusOr<at::Tensor> RemoteTensorDict::GetPadded(const NestedKey& key, PadOptions options,
+                                                       const DownloadOptions& download) const {
+  return Expect<at::Tensor>(Get(key, TypedGetOptions(GetAs::kPaddedTensor, options), download), key,
+                            Kind::kTensor);
+}
+
+absl::StatusOr<JaggedTensor> RemoteTensorDict::GetJagged(const NestedKey& key,
+                                                         const DownloadOptions& download) const {
+  return Expect<JaggedTensor>(Get(key, TypedGetOptions(GetAs::kJaggedTensor), download), key,
+                              Kind::kJaggedTensor);
+}
+
+absl::StatusOr<NonTensor> RemoteTensorDict::GetNonTensor(const NestedKey& key,
+                                                         const DownloadOptions& download) const {
+  return Expect<NonTensor>(Get(key, TypedGetOptions(), download), key, Kind::kNonTensorData);
+}
+
+absl::StatusOr<TensorDict> RemoteTensorDict::Fetch(const DownloadOptions& download) const {
+  TD_ASSIGN_OR_RETURN(const Value value, Download(*handle_->connection, &Stub::PrepareAsyncFetch,
+                                                  handle_->Reading<v1::FetchRequest>(), download));
+  return AsTensorDict(value);
+}
+
+absl::StatusOr<Padded> RemoteTensorDict::FetchPadded(PadOptions options,
+                                                     const DownloadOptions& download) const {
+  auto request = handle_->Reading<v1::FetchRequest>();
+  *request.mutable_padding() = ToProto(options);
+  TD_ASSIGN_OR_RETURN(const Value value,
+                      Download(*handle_->connection, &Stub::PrepareAsyncFetch, request, download));
+  TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, TensorDict>(value));
+  TD_ASSIGN_OR_RETURN(TensorDict lengths, pair.second.To(c10::kCPU));
+  return Padded{std::move(pair.first), std::move(lengths)};
+}
+
+absl::StatusOr<RemoteGrouped> RemoteTensorDict::GroupBy(const NestedKey& key,
+                                                        const DownloadOptions& download) const {
+  auto request = handle_->Reading<v1::GroupByRequest>();
+  *request.mutable_key() = ToProto(key);
+  RemoteTensorDict rows = *this;
+  RemoteTensorDict indices = *this;
+  const auto keep_results = [&](const v1::GroupByResponse& first) {
+    rows = handle_->ToResult(first.rows());
+    indices = handle_->ToResult(first.indices());
+  };
+  TD_ASSIGN_OR_RETURN(const Value value, Download(*handle_->connection, &Stub::PrepareAsyncGroupBy,
+                                                  request, download, keep_results));
+  TD_ASSIGN_OR_RETURN(auto pair, AsPair<Value, at::Tensor>(value));
+  return CatchErrors([&]() -> absl::StatusOr<RemoteGrouped> {
+    return RemoteGrouped{std::move(pair.first),
+                         Groups(std::move(rows), HostValues(pair.second.cpu()).vec()),
+                         std::move(indices)};
+  });
+}
+
+absl::StatusOr<Groups<TensorDict>> RemoteGrouped::Fetch(const DownloadOptions& download) const {
+  TD_ASSIGN_OR_RETURN(TensorDict rows, groups.rows().Fetch(download));
+  return Groups(std::move(rows), groups.offsets());
+}
+
+absl::StatusOr<at::Tensor> RemoteGrouped::FetchIndices(const DownloadOptions& download) const {
+  return indices.GetTensor("indices", download);
+}
+
+absl::StatusOr<RemoteTensorDict> RemoteTensorDict::Snapshot(const CallOptions& call) const {
+  TD_ASSIGN_OR_RETURN(const v1::SnapshotResponse response,
+                      CallUnary(*handle_->connection, &Stub::PrepareAsyncSnapshot,
+                                handle_->Reading<v1::SnapshotRequest>(), call));
+  return handle_->ToResult(response.result());
+}
+
+}  // namespace tdserve
