@@ -1,0 +1,52 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Shared, so that LD_PRELOAD can put it into an unchanged tdserve.
+add_library(tdserve_sim SHARED sim/backend.cc sim/kernels.cc sim/machine.cc)
+tdserve_configure(tdserve_sim)
+target_link_libraries(tdserve_sim PUBLIC tdserve::torch)
+set_target_properties(tdserve_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_library(tdserve_testing support/random_tree.cc support/subject.cc support/testing.cc)
+tdserve_configure(tdserve_testing)
+target_compile_definitions(tdserve_testing PUBLIC TDSERVE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+# Optimising test bodies would double the time that they take to build.
+target_compile_options(tdserve_testing PUBLIC -O0)
+target_link_libraries(tdserve_testing PUBLIC
+  tdserve::client tdserve::server tdserve_proto tdserve_sim GTest::gmock nlohmann_json::nlohmann_json)
+target_precompile_headers(tdserve_testing PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/gmock.h>)
+
+add_executable(tdserve_tests
+  main.cc
+  client/client_test.cc
+  conformance/cases.cc
+  conformance/conformance_test.cc
+  core/entries_test.cc
+  core/group_by_test.cc
+  core/operations_test.cc
+  core/property_test.cc
+  core/tensor_dict_test.cc
+  proto/safetensors_test.cc
+  proto/value_stream_test.cc
+  server/device_traffic_test.cc
+  server/service_test.cc
+  server/store_test.cc
+  sim/sim_device_test.cc)
+tdserve_configure(tdserve_tests)
+target_link_libraries(tdserve_tests PRIVATE tdserve_testing)
+target_precompile_headers(tdserve_tests PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/gmock.h>)
+
+add_executable(tdserve_interop client/interop.cc)
+tdserve_configure(tdserve_interop)
+target_link_libraries(tdserve_interop PRIVATE tdserve_testing)
+
+# Loading libtorch once per test would take longer than the tests do.
+foreach(shard RANGE 3)
+  add_test(NAME tdserve_tests_${shard} COMMAND tdserve_tests --gtest_brief=1)
+  set_tests_properties(tdserve_tests_${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive"
+    TIMEOUT 900)
+endforeach()
+
+add_executable(tdserve_bench benchmarks/harness.cc benchmarks/main.cc benchmarks/raw_socket.cc)
+tdserve_configure(tdserve_bench)
+target_link_libraries(tdserve_bench PRIVATE tdserve::client CLI11::CLI11)

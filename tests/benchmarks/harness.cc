@@ -1,0 +1,80 @@
+#include "tests/benchmarks/harness.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+namespace tdserve::bench {
+
+void Require(bool holds, const std::string& what) {
+  if (!holds) throw std::runtime_error("failed: " + what);
+}
+
+std::vector<double> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds) {
+  std::vector<std::vector<double>> times(contenders.size());
+  for (int round = 0; round <= rounds; ++round) {
+    for (size_t i = 0; i < contenders.size(); ++i) {
+      const auto start = std::chrono::steady_clock::now();
+      contenders[i]();
+      const std::chrono::duration<double, std::milli> elapsed =
+          std::chrono::steady_clock::now() - start;
+      if (round > 0) times[i].push_back(elapsed.count());
+    }
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& samples : times) {
+    std::ranges::sort(samples);
+    medians.push_back(samples[samples.size() / 2]);
+  }
+  return medians;
+}
+
+int64_t MemoryOfProcess(pid_t pid, const std::string& field) {
+  std::ifstream status(absl::StrCat("/proc/", pid, "/status"));
+  int64_t kib = 0;
+  for (std::string word; status >> word && word != field + ":";) {
+  }
+  Require(static_cast<bool>(status >> kib), "reading " + field);
+  return kib << 10;
+}
+
+void ResetPeakMemory() { std::ofstream("/proc/self/clear_refs") << "5"; }
+
+Listener::Listener(std::vector<std::string> command) {
+  std::array<int, 2> ends{};
+  Require(pipe(ends.data()) == 0, "pipe");
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  const int error = posix_spawn(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  std::string line;
+  for (char byte = 0; read(ends[0], &byte, 1) == 1 && byte != '\n';) line += byte;
+  close(ends[0]);
+  Require(error == 0 && line.starts_with("listening on "), "starting " + command[0]);
+  address_ = line.substr(line.rfind(' ') + 1);
+}
+
+Listener::~Listener() {
+  kill(pid_, SIGTERM);
+  waitpid(pid_, nullptr, 0);
+}
+
+ServerProcess::ServerProcess(const std::string& device)
+    : process({std::filesystem::read_symlink("/proc/self/exe").replace_filename("tdserve"),
+               "--listen", "127.0.0.1:0", "--device", device}),
+      client(Client::Connect(process.address()).value()) {}
+
+}  // namespace tdserve::bench

@@ -1,0 +1,50 @@
+// The C++ half of the test that both SDKs read what the other wrote.
+//
+//   tdserve_interop HOST:PORT
+//
+// Stores every kind of entry as "from C++", and fails unless "from Python" holds the same.
+
+#include <iostream>
+
+#include "core/shape.h"
+#include "tdserve/client.h"
+#include "tests/support/testing.h"
+
+namespace tdserve {
+namespace {
+
+TensorDict EveryKind() {
+  using Plain = NonTensorValue;
+  TensorDict td =
+      TensorDict::FromEntries(
+          {{"empty", at::empty({2, 0})},
+           {"jagged", Jagged({{1}, {2, 3}})},
+           {"jagged later", JaggedTensor::Create(Counting({2, 3}), Longs({0, 1, 3}), 2).value()},
+           {"shared", NonTensor::Shared(Plain::Map{{"z", Plain::List{{}, true, -1, 2.5}},
+                                                   {"a", Plain::Bytes{"\xff"}}})},
+           {"strings", Strings({"é", ""})},
+           {"subtree", Dict({}, {2, 5})},
+           {"stack", Stack({Dict({{"x", Longs({1})}}), Dict({{"x", Longs({2, 3})}})})},
+           {"stack across",
+            Stack({Dict({{"a", Longs({1, 2})}}, {2}), Dict({{"b", Strings({"p", "q"})}}, {2})},
+                  1)}},
+          {2}, {.names = {"row"}})
+          .value();
+  for (const c10::ScalarType dtype : AllDtypes()) {
+    EXPECT_OK(td.Set({"dtypes", std::string(DtypeName(dtype))}, Floats({1, 4}).to(dtype)));
+  }
+  const TensorDict dtypes = td.At("dtypes").value();
+  EXPECT_OK(td.Set("dtypes", dtypes.Select(dtypes.Keys({.sort = true}).List()).value()));
+  return td;
+}
+
+}  // namespace
+}  // namespace tdserve
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+  const tdserve::Client client = tdserve::Client::Connect(argc > 1 ? argv[1] : "").value();
+  const tdserve::TensorDict td = tdserve::EveryKind();
+  const std::string read = tdserve::Dump(client["from Python"].Fetch());
+  std::cerr << "read:     " << read << "\nexpected: " << tdserve::Dump(td) << '\n';
+  return client.Put("from C++", td).ok() && read == tdserve::Dump(td) ? 0 : 1;
+}

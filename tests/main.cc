@@ -1,0 +1,10 @@
+#include <ATen/Context.h>
+#include <gmock/gmock.h>
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+  testing::InitGoogleMock(&argc, argv);
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  auto generator = at::globalContext().defaultGenerator(at::kCPU);
+  generator.set_current_seed(0);
+  return RUN_ALL_TESTS();
+}

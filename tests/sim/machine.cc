@@ -1,0 +1,141 @@
+#include "tests/sim/machine.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <utility>
+
+#include <c10/core/impl/alloc_cpu.h>
+
+namespace tdserve::sim {
+namespace {
+
+constexpr int kPoison = 0xA5;
+constexpr size_t kMaxRecentWrites = 256;
+
+void Require(bool holds, const char* violation) {
+  if (holds) return;
+  std::cerr << "simulated device: " << violation << '\n';
+  std::abort();
+}
+
+bool IsCompute(c10::Stream stream) { return stream.id() == 0; }
+
+}  // namespace
+
+Machine& Machine::Get() {
+  static auto* const machine = new Machine;
+  return *machine;
+}
+
+void* Machine::Allocate(size_t size, bool pinned) {
+  TORCH_CHECK_WITH(OutOfMemoryError,
+                   pinned || std::cmp_less_equal(size, capacity - allocated_bytes),
+                   "sim out of memory");
+  Block block{
+      .bytes = static_cast<char*>(c10::alloc_cpu(size)), .size = size, .allocated = ++ticket_};
+  std::memset(block.bytes, kPoison, size);
+  block.address = block.bytes;
+  if (!pinned) {
+    void* address =
+        mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    Require(address != MAP_FAILED, "out of address space");
+    block.address = static_cast<char*>(address);
+    allocated_bytes += static_cast<int64_t>(size);
+  }
+  return blocks_.emplace(block.address, block).first->second.address;
+}
+
+void Machine::Free(void* address) {
+  const auto removed = blocks_.extract(static_cast<char*>(address));
+  const Block& block = removed.mapped();
+  Require(block.copies_in_flight == 0, "memory was freed before its copy was known to have ended");
+  c10::free_cpu(block.bytes);
+  if (block.address == block.bytes) return;
+  munmap(block.address, block.size);
+  allocated_bytes -= static_cast<int64_t>(block.size);
+}
+
+Block* Machine::Find(const void* address) {
+  const auto* wanted = static_cast<const char*>(address);
+  const auto after = blocks_.upper_bound(wanted);
+  if (after == blocks_.begin()) return nullptr;
+  Block& block = std::prev(after)->second;
+  return wanted < block.address + block.size ? &block : nullptr;
+}
+
+void Machine::NoteWrite(const void* address, size_t size) {
+  if (size == 0) return;
+  Block& block = *Find(address);
+  const size_t begin = static_cast<const char*>(address) - block.address;
+  block.recent_writes.push_back({begin, begin + size, ++ticket_});
+  if (block.recent_writes.size() > kMaxRecentWrites) block.recent_writes.pop_front();
+}
+
+void Machine::CheckOrdered(c10::Stream stream, const void* address, size_t size) {
+  if (IsCompute(stream)) return;
+  const Block& block = *Find(address);
+  const Ticket awaited = queues_[stream].compute_awaited;
+  Require(awaited >= block.allocated, "a copy stream did not wait for an allocation");
+  const size_t begin = static_cast<const char*>(address) - block.address;
+  for (const Block::Write& write : block.recent_writes) {
+    Require(write.ticket <= awaited || write.end <= begin || write.begin >= begin + size,
+            "a copy stream did not wait for a kernel");
+  }
+}
+
+void Machine::Enqueue(c10::Stream stream, std::function<void()> on_device,
+                      std::function<void()> on_host) {
+  queues_[stream].work.push_back({++ticket_, std::move(on_device), std::move(on_host)});
+}
+
+void Machine::WaitInStream(c10::Stream stream, Mark mark) {
+  if (mark.stream == stream) return;
+  Ticket& awaited = queues_[stream].compute_awaited;
+  if (IsCompute(mark.stream)) awaited = std::max(awaited, mark.ticket);
+  Enqueue(stream, [this, mark] { RunOnDevice(mark); }, [this, mark] { RunToHost(mark); });
+}
+
+void Machine::RunOnDevice(Mark mark) {
+  for (Work& work : queues_[mark.stream].work) {
+    if (work.ticket <= mark.ticket && work.on_device) std::exchange(work.on_device, nullptr)();
+  }
+}
+
+void Machine::RunToHost(Mark mark) {
+  RunOnDevice(mark);
+  std::deque<Work>& queue = queues_[mark.stream].work;
+  while (!queue.empty() && queue.front().ticket <= mark.ticket) {
+    const std::function<void()> on_host = std::move(queue.front().on_host);
+    queue.pop_front();
+    on_host();
+  }
+}
+
+void Machine::Synchronize(Mark mark) {
+  ++counters.syncs;
+  RunToHost(mark);
+}
+
+void Machine::SynchronizeDevice(c10::DeviceIndex device) {
+  ++counters.syncs;
+  for (const auto& [stream, queue] : queues_) {
+    if (stream.device_index() == device) RunToHost(Record(stream));
+  }
+}
+
+// Says "not yet" once and then lets the work finish, so that polling ends.
+bool Machine::IsDone(Mark mark) {
+  const std::deque<Work>& queue = queues_[mark.stream].work;
+  const bool done = queue.empty() || queue.front().ticket > mark.ticket;
+  RunToHost(mark);
+  return done;
+}
+
+Counters TakeCounters() { return std::exchange(Locked()->counters, {}); }
+int64_t AllocatedBytes() { return Locked()->allocated_bytes; }
+void SetCapacity(int64_t bytes) { Locked()->capacity = bytes; }
+
+}  // namespace tdserve::sim
