@@ -1,0 +1,136 @@
+"""A gRPC channel, and the thread that renews results and ends calls that have gone silent."""
+
+import atexit
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from tdserve._errors import ForkError
+from tdserve._proto import service as pb
+
+SERVICE = "/tdserve.v1.TensorDictService/"
+
+_KEEPALIVE_MS = 10_000  # The server refuses pings that come twice as often.
+_OPTIONS = (
+    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("SingleThreadedUnaryStream", 1),
+)
+_TICK_SECONDS = 0.5
+_BACKGROUND_TIMEOUT_SECONDS = 2.0
+
+# Also keeps a forked child from freeing, and so touching, the channels that it inherited.
+_open_channels: set["Channel"] = set()
+_grpc_pid: int | None = None
+
+
+def check_not_forked() -> None:
+    if _grpc_pid not in (None, os.getpid()):
+        raise ForkError(
+            "this process was forked from one that had already called a tdserve server, and gRPC "
+            "does not survive that. Start workers with 'spawn' or 'forkserver', as in "
+            "DataLoader(..., multiprocessing_context='spawn'), or fork before the first call."
+        )
+
+
+@dataclass(eq=False)
+class Watched:
+    """A call that is cancelled if `progress` is not called for `idle_timeout` seconds."""
+
+    idle_timeout: float
+    cancel: Callable[[], object] = lambda: None
+    last_progress: float = field(default_factory=time.monotonic)
+    timed_out: bool = False
+
+    def progress(self) -> None:
+        self.last_progress = time.monotonic()
+
+
+class Channel:
+    """Thread-safe. `release` and `close` never block, so a finaliser may call them."""
+
+    def __init__(self, address: str) -> None:
+        global _grpc_pid
+        _grpc_pid = os.getpid()
+        self.grpc: Any = grpc.insecure_channel(address, _OPTIONS)
+        self.watched: set[Watched] = set()
+        self._kept: set[str] = set()
+        self._renew_every = float("inf")
+        # Names to release, "" to look at the clock, None to stop.
+        self._events: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tdserve", daemon=True)
+        _open_channels.add(self)
+        self._thread.start()
+
+    def keep(self, result: pb.Result) -> None:
+        self._kept.add(result.name)
+        if result.ttl_ms / 4000 != self._renew_every:
+            self._renew_every = result.ttl_ms / 4000
+            self._events.put("")
+
+    def release(self, name: str) -> None:
+        self._kept.discard(name)
+        self._events.put(name)
+
+    def close(self) -> None:
+        self._events.put(None)
+
+    def join(self) -> None:
+        if _grpc_pid == os.getpid():
+            self._thread.join(2 * _BACKGROUND_TIMEOUT_SECONDS)
+
+    def _run(self) -> None:
+        renewed = time.monotonic()
+        events: list[str | None] = []
+        while None not in events:
+            events = self._take_events(min(_TICK_SECONDS, self._renew_every))
+            self._send("Release", [name for name in events if name])
+            now = time.monotonic()
+            if now - renewed >= self._renew_every:
+                renewed = now
+                self._send("Renew", list(self._kept))
+            for call in list(self.watched):
+                if now - call.last_progress > call.idle_timeout:
+                    call.timed_out = True
+                    call.cancel()
+        self._send("Release", list(self._kept))
+        self.grpc.close()
+        _open_channels.discard(self)
+
+    def _take_events(self, timeout: float) -> list[str | None]:
+        events = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._events.get(timeout=timeout))
+            while True:
+                events.append(self._events.get_nowait())
+        return events
+
+    def _send(self, method: str, names: list[str]) -> None:
+        """The outcome does not matter: a result that is not released expires."""
+        if not names:
+            return
+        request = getattr(pb, f"{method}Request")(names=names).SerializeToString()
+        with contextlib.suppress(grpc.RpcError):
+            self.grpc.unary_unary(SERVICE + method)(request, timeout=_BACKGROUND_TIMEOUT_SECONDS)
+
+
+@atexit.register
+def _release_everything() -> None:
+    channels = list(_open_channels)
+    for channel in channels:
+        channel.close()
+    for channel in channels:
+        channel.join()

@@ -1,0 +1,219 @@
+"""Rebuilds a tensordict, or one entry, from the messages of a download."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
+
+from tdserve import _framing, _non_tensor
+from tdserve._encode import DTYPES
+from tdserve._errors import Error
+from tdserve._proto import value as pb
+
+TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
+
+
+class _CarriesValue(Protocol):
+    @property
+    def value(self) -> pb.ValueChunk: ...
+    def ParseFromString(self, serialized: bytes, /) -> int: ...
+
+
+_Response = TypeVar("_Response", bound=_CarriesValue)
+
+
+class JaggedMaker:
+    """Makes jagged tensors. Those with equal offsets share them, or they could not be added."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[bytes, torch.Tensor] = {}
+
+    def make(self, values: torch.Tensor, offsets: torch.Tensor, ragged_dim: int) -> torch.Tensor:
+        """`offsets` is on the host."""
+        content = offsets.numpy()
+        shared = self._offsets.get(content.tobytes())
+        if shared is None:
+            shared = self._offsets[content.tobytes()] = offsets.to(values.device)
+        lengths = np.diff(content) if len(content) > 1 else content
+        return torch.nested.nested_tensor_from_jagged(
+            values,
+            shared,
+            jagged_dim=ragged_dim,
+            min_seqlen=int(lengths.min()),
+            max_seqlen=int(lengths.max()),
+        )
+
+
+class Received:
+    """A value's entries, with the data of each in memory of its own."""
+
+    def __init__(self) -> None:
+        self.entries: list[pb.Entry] = []
+        self.buffers: dict[int, np.ndarray[Any, Any]] = {}  # By offset in the payload.
+        self._entry_count = 0
+        self._payload_bytes = 0
+        self._position = 0
+        self._unfilled: list[tuple[int, memoryview]] = []  # The last comes first.
+
+    def read(self, messages: Iterable[bytes], response_type: type[_Response]) -> _Response:
+        """Consumes a whole stream, and returns its first message."""
+        first = None
+        for message in messages:
+            payload = _framing.bare_payload(message)
+            if payload is None:
+                response = response_type()
+                response.ParseFromString(message)
+                if first is None:
+                    first = response
+                    self._entry_count = response.value.entry_count
+                    self._payload_bytes = response.value.payload_bytes
+                self._add_entries(response.value.entries)
+                payload = memoryview(response.value.payload)
+            self._fill(payload)
+        declared = (self._entry_count, self._payload_bytes)
+        if first is None or (len(self.entries), self._position) != declared or self._unfilled:
+            raise Error("the server's reply was cut off")
+        return first
+
+    def _add_entries(self, entries: Sequence[pb.Entry]) -> None:
+        self.entries += entries
+        if not entries or len(self.entries) < self._entry_count:
+            return
+        for entry in reversed(self.entries):
+            is_jagged = entry.kind == pb.KIND_JAGGED_TENSOR
+            for extent in (entry.data, entry.row_offsets) if is_jagged else (entry.data,):
+                if extent.length:
+                    # NumPy asks for huge pages, which halves the time of a large download.
+                    buffer = self.buffers[extent.offset] = np.empty(extent.length, np.uint8)
+                    self._unfilled.append((extent.offset, buffer.data))
+
+    def _fill(self, payload: memoryview) -> None:
+        start = self._position
+        self._position += len(payload)
+        while self._unfilled and self._unfilled[-1][0] < self._position:
+            offset, target = self._unfilled.pop()
+            count = min(len(target), self._position - offset)
+            target[:count] = payload[offset - start : offset - start + count]
+            if count < len(target):
+                self._unfilled.append((offset + count, target[count:]))
+
+
+class Builder:
+    """Makes the instances of each entry from those of its children."""
+
+    def __init__(self, received: Received, device: torch.device | None) -> None:
+        self._entries = received.entries
+        self._buffers = received.buffers
+        self._device = device
+        self._jagged = JaggedMaker()
+        self._children: dict[int, list[int]] = {}
+        for index in range(1, len(self._entries)):
+            self._children.setdefault(self._entries[index].parent, []).append(index)
+
+    def build(self) -> Any:
+        return self._column(0, 1)[0]
+
+    def _column(self, index: int, count: int) -> list[Any]:
+        entry = self._entries[index]
+        kind = entry.kind
+        if kind == pb.KIND_TENSOR:
+            return self._tensors(entry, count)
+        if kind == pb.KIND_TENSORDICT:
+            return self._tensordicts(index, count)
+        if kind in (pb.KIND_NON_TENSOR_DATA, pb.KIND_NON_TENSOR_STACK):
+            return self._non_tensors(entry, count)
+        if kind == pb.KIND_JAGGED_TENSOR:
+            return [self._jagged_tensor(entry)]
+        if kind == pb.KIND_NONE:
+            return [None] * count
+        items = [
+            item
+            for child in self._children.get(index, ())
+            for item in self._column(child, self._entries[child].repeat or 1)
+        ]
+        if kind == pb.KIND_LAZY_STACK:
+            return [_lazy_stack(entry, items)]
+        if kind == pb.KIND_STRIDED_NESTED_TENSOR:
+            return [torch.nested.nested_tensor(items, layout=torch.strided)]
+        if kind == pb.KIND_LIST:
+            return [items]
+        raise Error(f"the server sent an entry of unknown kind {kind}; upgrade tdserve")
+
+    def _flat(self, entry: pb.Entry) -> torch.Tensor:
+        dtype = TORCH_DTYPES.get(entry.dtype)
+        if dtype is None:
+            raise TypeError(f"key {entry.key!r}: this torch lacks {pb.Dtype.Name(entry.dtype)}")
+        if not entry.data.length:
+            return torch.empty(0, dtype=dtype, device=self._device or "cpu")
+        flat = torch.frombuffer(self._buffers[entry.data.offset], dtype=dtype)
+        return flat if self._device is None else flat.to(self._device)
+
+    def _tensors(self, entry: pb.Entry, count: int) -> list[torch.Tensor]:
+        flat = self._flat(entry)
+        shapes = _shapes(entry, count)
+        if count == 1:
+            return [flat.view(shapes[0])]
+        if not entry.varying_sizes:
+            return list(flat.view(count, *shapes[0]).unbind())
+        parts = flat.split_with_sizes([math.prod(shape) for shape in shapes])
+        if len(entry.shape) == 1:
+            return list(parts)
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _jagged_tensor(self, entry: pb.Entry) -> torch.Tensor:
+        offsets = torch.frombuffer(self._buffers[entry.row_offsets.offset], dtype=torch.int64)
+        shape = list(entry.shape)
+        ragged_dim = shape.index(-1)
+        del shape[ragged_dim]
+        values = self._flat(entry).view(int(offsets[-1]), *shape[1:]).movedim(0, ragged_dim - 1)
+        return self._jagged.make(values, offsets, ragged_dim)
+
+    def _non_tensors(self, entry: pb.Entry, count: int) -> list[Any]:
+        data = self._buffers[entry.data.offset].tobytes() if entry.data.length else b""
+        values = iter(_non_tensor.decode(data))
+        shapes = _shapes(entry, count)
+        if entry.kind == pb.KIND_NON_TENSOR_STACK:
+            return [_non_tensor.stack_of(values, shape) for shape in shapes]
+        return [NonTensorData(data=next(values), batch_size=shape) for shape in shapes]
+
+    def _tensordicts(self, index: int, count: int) -> list[TensorDict]:
+        entry = self._entries[index]
+        names = dim_names(entry.dim_names) or None
+        columns = {
+            self._entries[child].key: self._column(child, count)
+            for child in self._children.get(index, ())
+        }
+        return [
+            TensorDict(
+                {name: column[instance] for name, column in columns.items()},
+                batch_size=shape,
+                device=self._device,
+                names=names,
+            )
+            for instance, shape in enumerate(_shapes(entry, count))
+        ]
+
+
+def dim_names(messages: Iterable[pb.DimName]) -> list[Any]:
+    return [message.name if message.HasField("name") else None for message in messages]
+
+
+def _shapes(entry: pb.Entry, count: int) -> list[list[int]]:
+    shape = entry.shape[:]
+    if not entry.varying_sizes:
+        return [shape] * count
+    sizes = iter(entry.varying_sizes)
+    return [[next(sizes) if size == -1 else size for size in shape] for _ in range(count)]
+
+
+def _lazy_stack(entry: pb.Entry, members: list[Any]) -> LazyStackedTensorDict:
+    dim = entry.stack_dim
+    return LazyStackedTensorDict(
+        *members,
+        stack_dim=dim,
+        stack_dim_name=dim_names(entry.dim_names)[dim] if entry.dim_names else None,
+        batch_size=None if members else entry.shape[:dim] + entry.shape[dim + 1 :],
+    )

@@ -1,0 +1,195 @@
+"""Turns a tensordict, or one entry, into the messages of an upload."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
+
+from tdserve import _framing, _non_tensor
+from tdserve._inputs import Path, key_of, unwrap
+from tdserve._proto import value as pb
+
+DTYPES: dict[torch.dtype, Any] = {
+    dtype: number
+    for name, number in pb.Dtype.items()
+    if (dtype := getattr(torch, name.removeprefix("DTYPE_").lower(), None)) is not None
+}
+
+_CHUNK_BYTES = 2 << 20
+_ENTRIES_PER_MESSAGE = 4096
+_MAX_RUN = 16384
+_ZEROS = memoryview(bytes(16))
+
+
+class Encoded:
+    """A value's entries and payload. The payload refers to the tensors that lie on the host."""
+
+    def __init__(self, value: Any, path: Path = ()) -> None:
+        self._entries: list[pb.Entry] = []
+        self._pieces: list[memoryview] = []
+        self._size = 0
+        self._add(pb.Entry(), [value], path)
+
+    @property
+    def fits_one_message(self) -> bool:
+        return self._size <= _CHUNK_BYTES and len(self._entries) <= _ENTRIES_PER_MESSAGE
+
+    def whole(self) -> pb.ValueChunk:
+        return pb.ValueChunk(
+            entry_count=len(self._entries),
+            payload_bytes=self._size,
+            entries=self._entries,
+            payload=b"".join(self._pieces),
+        )
+
+    def messages(self, first_fields: bytes) -> Iterator[bytes]:
+        """Yields serialised requests, the first with `first_fields`."""
+        chunk = pb.ValueChunk(entry_count=len(self._entries), payload_bytes=self._size)
+        for start in range(0, len(self._entries), _ENTRIES_PER_MESSAGE):
+            if start > 0:
+                yield _framing.frame(first_fields, chunk.SerializeToString(), [])
+                first_fields, chunk = b"", pb.ValueChunk()
+            chunk.entries.extend(self._entries[start : start + _ENTRIES_PER_MESSAGE])
+        chunk_fields = chunk.SerializeToString()
+        payload: list[memoryview] = []
+        room = _CHUNK_BYTES
+        for piece in self._pieces:
+            while len(piece) > room:
+                yield _framing.frame(first_fields, chunk_fields, [*payload, piece[:room]])
+                piece = piece[room:]
+                first_fields, chunk_fields, payload, room = b"", b"", [], _CHUNK_BYTES
+            payload.append(piece)
+            room -= len(piece)
+        yield _framing.frame(first_fields, chunk_fields, payload)
+
+    def _add(self, entry: pb.Entry, column: Sequence[Any], path: Path) -> None:
+        """Appends the entry that stands for all of `column`, and those below it."""
+        self._entries.append(entry)
+        first = column[0]
+        if isinstance(first, TensorDictBase) and not isinstance(first, NonTensorStack):
+            self._add_tensordicts(entry, column, path)
+            return
+        try:
+            if not isinstance(first, torch.Tensor):
+                self._add_non_tensors(entry, column)
+            elif first.is_nested:
+                self._add_jagged(entry, first)
+            else:
+                entry.kind = pb.KIND_TENSOR
+                self._add_data(entry, column)
+                _set_shape(entry, [tensor.shape for tensor in column])
+        except TypeError as error:
+            raise TypeError(f"key {key_of(path)!r}: {error}" if path else str(error)) from None
+
+    def _add_tensordicts(self, entry: pb.Entry, column: Sequence[Any], path: Path) -> None:
+        index = len(self._entries) - 1
+        first = column[0]
+        if any(name is not None for name in first.names):
+            entry.dim_names.extend(pb.DimName(name=name) for name in first.names)
+        if isinstance(first, LazyStackedTensorDict):
+            entry.kind = pb.KIND_LAZY_STACK
+            entry.shape.extend(first.batch_size)
+            entry.stack_dim = first.stack_dim
+            for _, alike in groupby(map(unwrap, first.tensordicts), _signature):
+                members = list(alike)
+                for start in range(0, len(members), _MAX_RUN):
+                    run = members[start : start + _MAX_RUN]
+                    self._add(pb.Entry(parent=index, repeat=len(run)), run, path)
+            return
+        entry.kind = pb.KIND_TENSORDICT
+        _set_shape(entry, [td.batch_size for td in column])
+        for items in zip(*(td.items() for td in column), strict=True):
+            name = items[0][0]
+            below = [unwrap(value) for _, value in items]
+            self._add(pb.Entry(parent=index, key=name), below, (*path, name))
+
+    def _add_non_tensors(self, entry: pb.Entry, column: Sequence[Any]) -> None:
+        if isinstance(column[0], NonTensorStack):
+            if -1 in column[0].batch_size:
+                raise TypeError("a non-tensor stack whose members differ in size cannot be sent")
+            entry.kind = pb.KIND_NON_TENSOR_STACK
+            values = [value for stack in column for value in _non_tensor.elements(stack)]
+        elif isinstance(column[0], NonTensorData):
+            entry.kind = pb.KIND_NON_TENSOR_DATA
+            values = [shared.data for shared in column]
+        else:
+            raise TypeError(f"a {type(column[0]).__qualname__} cannot be sent")
+        _set_shape(entry, [data.batch_size for data in column])
+        self._append(entry.data, [memoryview(_non_tensor.encode(values))])
+
+    def _add_jagged(self, entry: pb.Entry, jagged: Any) -> None:
+        if jagged.layout != torch.jagged:
+            raise TypeError("a strided nested tensor cannot be sent; use layout=torch.jagged")
+        entry.kind = pb.KIND_JAGGED_TENSOR
+        entry.shape.extend(size if isinstance(size, int) else -1 for size in jagged.shape)
+        packed = jagged.values().detach().movedim(list(entry.shape).index(-1) - 1, 0)
+        offsets = jagged.offsets().to("cpu", torch.int64)
+        if jagged.lengths() is None:
+            packed = packed[offsets[0] : offsets[-1]]
+            offsets = offsets - offsets[0]
+        else:  # The rows leave holes.
+            lengths = jagged.lengths().to("cpu", torch.int64)
+            starts, offsets = offsets[:-1], torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+            shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+            packed = packed[torch.arange(len(shifts)) + shifts]
+        self._append(entry.row_offsets, [_bytes_of(offsets)])
+        self._add_data(entry, [packed])
+
+    def _add_data(self, entry: pb.Entry, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors[0].dtype not in DTYPES:
+            raise TypeError(f"a tensor of {tensors[0].dtype} cannot be sent")
+        entry.dtype = DTYPES[tensors[0].dtype]
+        self._append(entry.data, [_bytes_of(tensor) for tensor in tensors])
+
+    def _append(self, extent: pb.Extent, pieces: Sequence[memoryview]) -> None:
+        length = sum(map(len, pieces))
+        if length == 0:
+            return
+        padding = -self._size % 16
+        if padding:
+            self._pieces.append(_ZEROS[:padding])
+        self._pieces += pieces
+        extent.offset = self._size + padding
+        extent.length = length
+        self._size += padding + length
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Returns the row-major bytes, without a copy if they lie on the host that way."""
+    if tensor.layout != torch.strided or tensor.is_meta:
+        raise TypeError("a sparse or meta tensor cannot be sent")
+    if tensor.numel() == 0:
+        return _ZEROS[:0]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; pass a plain tensor")
+    try:
+        array = tensor.numpy()
+    except (RuntimeError, TypeError):  # Another device, a gradient, or a dtype that NumPy lacks.
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        array = flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+    return array.ravel().view("uint8").data
+
+
+def _set_shape(entry: pb.Entry, shapes: Sequence[Sequence[int]]) -> None:
+    if len(shapes) == 1:
+        entry.shape.extend(shapes[0])
+        return
+    merged = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)]
+    varying = [dim for dim, size in enumerate(merged) if size == -1]
+    entry.shape.extend(merged)
+    entry.varying_sizes.extend(shape[dim] for shape in shapes for dim in varying)
+
+
+def _signature(value: Any) -> Hashable:
+    """Returns something that is equal for values that can travel as one column."""
+    if isinstance(value, torch.Tensor):
+        return object() if value.is_nested else (value.dtype, value.dim())
+    if isinstance(value, NonTensorData):
+        return NonTensorData, len(value.batch_size)
+    if isinstance(value, NonTensorStack) and -1 not in value.batch_size:
+        return NonTensorStack, len(value.batch_size)
+    if isinstance(value, LazyStackedTensorDict) or not isinstance(value, TensorDictBase):
+        return object()
+    return tuple(value.names), *((name, _signature(unwrap(item))) for name, item in value.items())

@@ -1,0 +1,99 @@
+"""What a RemoteTensorDict refers to, and how indices become steps of a view."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from tdserve._connection import Connection, Lease
+from tdserve._decode import Builder, Received
+from tdserve._errors import ReadOnlyError
+from tdserve._proto import service as pb
+
+Device: TypeAlias = torch.device | str | int | None
+_Download = TypeVar("_Download", pb.GetResponse, pb.FetchResponse, pb.GroupByResponse)
+
+_INT64 = range(-(2**63), 2**63)
+
+
+@dataclass(frozen=True)
+class Handle:
+    connection: Connection
+    view: pb.View
+    lease: Lease | None = None  # None for a name.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.lease is not None:
+            raise TypeError(
+                "a result lives only as long as this process holds it, so it cannot be pickled; "
+                "give it a name with save_as() and pickle that"
+            )
+        return _restore, (self.connection, self.view.SerializeToString())
+
+    def to_name(self, name: str) -> "Handle":
+        return Handle(self.connection, pb.View(name=name))
+
+    def to_result(self, result: pb.Result) -> "Handle":
+        return Handle(self.connection, pb.View(name=result.name), Lease(self.connection, result))
+
+    def then(self, step: pb.Step) -> "Handle":
+        view = pb.View(name=self.view.name, steps=[*self.view.steps, step])
+        return Handle(self.connection, view, self.lease)
+
+    def writable_name(self) -> str:
+        if self.view.steps:
+            raise ReadOnlyError("a view is read-only; write to the name, or to a snapshot")
+        return self.view.name
+
+    def stat(self) -> pb.TensorDictInfo:
+        return self.connection.unary(pb.StatRequest(view=self.view), pb.StatResponse).info
+
+    def describe(self) -> tuple[pb.TensorDictInfo, list[pb.EntryInfo]]:
+        replies = self.connection.collect(pb.DescribeRequest(view=self.view), pb.DescribeResponse)
+        return replies[0].info, [entry for reply in replies for entry in reply.entries]
+
+    def snapshot(self) -> "Handle":
+        request = pb.SnapshotRequest(view=self.view)
+        return self.to_result(self.connection.unary(request, pb.SnapshotResponse).result)
+
+    def download(
+        self, request: Any, response_type: type[_Download], device: Device
+    ) -> tuple[_Download, Any]:
+        """Returns the reply's first message and its value."""
+        target = None if device is None else torch.device(device)
+        received = Received()
+        with self.connection.stream(request, response_type) as messages:
+            first = received.read(messages, response_type)
+        return first, Builder(received, target).build()
+
+
+def _restore(connection: Connection, view: bytes) -> Handle:
+    return Handle(connection, pb.View.FromString(view))
+
+
+def row_step(index: Any) -> pb.Step:
+    """Returns the step that picks rows as `td[index]` does."""
+    if isinstance(index, tuple) and len(index) == 1:
+        return row_step(index[0])
+    if isinstance(index, slice):
+        start, stop, step = (_clamped(bound) for bound in (index.start, index.stop, index.step))
+        return pb.Step(slice=pb.Step.Slice(start=start, stop=stop, step=step))
+    if not isinstance(index, tuple):
+        rows = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+        if rows.ndim == 1 and rows.dtype.kind == "b":
+            return pb.Step(mask=pb.Step.Mask(keep=rows.tolist()))
+        is_integer = rows.dtype.kind in "iu" and (rows.size == 0 or int(rows.max()) in _INT64)
+        if rows.ndim == 1 and (is_integer or rows.size == 0):
+            return pb.Step(rows=pb.Step.Rows(rows=rows.tolist()))
+        if rows.ndim == 0 and is_integer:
+            return pb.Step(row=int(rows))
+    raise IndexError(
+        "rows are picked along the first batch dimension, by a 64-bit integer, a slice, or a "
+        f"one-dimensional list, tensor or mask; got {index!r}"
+    )
+
+
+def _clamped(bound: Any) -> int | None:
+    return None if bound is None else min(max(operator.index(bound), _INT64[0]), _INT64[-1])

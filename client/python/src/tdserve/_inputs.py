@@ -1,0 +1,97 @@
+"""Turns what callers pass into tensordicts, entries and keys."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import (
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_tensorclass,
+)
+
+from tdserve import _non_tensor
+from tdserve._proto import value as pb
+
+NestedKey: TypeAlias = str | tuple["NestedKey", ...]
+Path: TypeAlias = tuple[str, ...]
+
+
+def is_key(key: object) -> bool:
+    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(is_key, key)))
+
+
+def path_of(key: NestedKey) -> Path:
+    if not is_key(key):
+        raise KeyError(f"a key is a string or a non-empty tuple of strings, got {key!r}")
+    if isinstance(key, str):
+        return (key,)
+    return tuple(name for part in key for name in path_of(part))
+
+
+def key_message(key: NestedKey) -> pb.Key:
+    return pb.Key(parts=path_of(key))
+
+
+def key_of(path: Sequence[str]) -> NestedKey:
+    """Returns a key as the library writes it: a top-level one is a bare string."""
+    return path[0] if len(path) == 1 else tuple(path)
+
+
+def unwrap(value: Any) -> Any:
+    """Returns the tensordict inside a tensorclass, and anything else as it is."""
+    if isinstance(value, (torch.Tensor, TensorDictBase, NonTensorData)) or not is_tensorclass(
+        value
+    ):
+        return value
+    # to_tensordict() would copy the tensors, and fail on a ragged stack.
+    inner = value._tensordict.copy()
+    for name, field in value._non_tensordict.items():
+        inner.set(name, NonTensorData(data=field, batch_size=inner.batch_size))
+    return inner
+
+
+def as_entry(value: Any, path: Path = ()) -> Any:
+    """Converts `value` as TensorDict.set would."""
+    value = unwrap(value)
+    if isinstance(value, (torch.Tensor, TensorDictBase, NonTensorData)):
+        return value
+    if isinstance(value, Mapping):
+        return _from_mapping(value, (), path)
+    if isinstance(value, np.ndarray):
+        return _from_array(value, path)
+    return TensorDict({"value": value}).get("value")
+
+
+def as_tensordict(data: Any, batch_size: Sequence[int] | None = None) -> TensorDictBase:
+    data = unwrap(data)
+    if isinstance(data, TensorDictBase) and not isinstance(data, NonTensorStack):
+        if batch_size is None or tuple(batch_size) == data.batch_size:
+            return data
+        raise ValueError("batch_size is for dicts; a tensordict has its own")
+    if isinstance(data, Mapping):
+        return _from_mapping(data, batch_size or (), ())
+    raise TypeError(f"expected a tensordict, a tensorclass or a dict, got {type(data).__name__}")
+
+
+def _from_mapping(data: Mapping[Any, Any], batch_size: Sequence[int], path: Path) -> TensorDict:
+    entries = {}
+    for key, value in data.items():
+        if not is_key(key):
+            raise TypeError(f"key {(*path, key)!r}: a key is a string or a tuple of strings")
+        entries[key] = as_entry(value, path + path_of(key))
+    return TensorDict(entries, batch_size=batch_size)
+
+
+def _from_array(array: np.ndarray[Any, Any], path: Path) -> Any:
+    if array.dtype.kind in "OSTU":
+        return _non_tensor.stack_of(iter(array.ravel().tolist()), array.shape)
+    if array.dtype.kind not in "biufc" or isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"key {key_of(path)!r}: a {type(array).__name__} of {array.dtype} cannot be sent"
+        )
+    # torch takes neither another byte order, negative strides nor read-only memory.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))

@@ -1,0 +1,38 @@
+"""The package as users install it."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import tomllib
+
+from tests.support.processes import ROOT, run
+
+PROJECT = ROOT / "client" / "python"
+
+
+def test_the_installed_package_runs_the_readmes_example(cpu_server, tmp_path):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, PROJECT)
+    assert (tmp_path / "tdserve" / "py.typed").exists()
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    program = example.replace("localhost:7340", cpu_server.address) + "print(tdserve.__file__)"
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    *printed, where = run(sys.executable, "-c", program, env=env, cwd=tmp_path).stdout.splitlines()
+    assert printed == re.findall(r"print\(.*\)  # (.*)", example)
+    assert Path(where).is_relative_to(tmp_path)
+
+
+def test_it_works_with_the_oldest_versions_that_it_declares():
+    env = os.environ | {"PYTHONPATH": f"{sys.prefix}/oldest:{os.environ['PYTHONPATH']}"}
+    declared = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bounds = dict(requirement.split(">=") for requirement in declared if ">=" in requirement)
+    modules = {"grpcio": "grpc", "protobuf": "google.protobuf"}
+    program = "".join(
+        f"import {modules.get(name, name)} as module; print(module.__version__)\n"
+        for name in bounds
+    )
+    imported = run(sys.executable, "-c", program, env=env).stdout.split()
+    assert imported == [f"{version}.0" for version in bounds.values()]
+    files = [Path(__file__).with_name(name) for name in ["test_values.py", "test_handles.py"]]
+    run(sys.executable, "-m", "pytest", "-q", "-k", "cpu", *files, env=env, cwd=ROOT)
