@@ -8,11 +8,11 @@
 
 #include "tdserve/status.h"
 
-#define TD_RETURN_IF_ERROR(expression)                              \
-  do {                                                              \
-    if (absl::Status td_status_ = (expression); !td_status_.ok()) { \
-      return td_status_;                                            \
-    }                                                               \
+#define TD_RETURN_IF_ERROR(expression)                            \
+  do {                                                            \
+    if (absl::Status td_status = (expression); !td_status.ok()) { \
+      return td_status;                                           \
+    }                                                             \
   } while (false)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.

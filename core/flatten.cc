@@ -93,46 +93,32 @@ absl::StatusOr<TensorDict> StackLike(const TensorDict& td, const TensorDict& nes
   return Restack(nested, std::move(members), dim);
 }
 
-// `order` lists the leaves to put first, which keeps the members of a stack in one order.
-absl::StatusOr<TensorDict> Flatten(const TensorDict& td, std::string_view separator, bool top_first,
-                                   const std::vector<NestedKey>& order) {
+absl::StatusOr<TensorDict> Flatten(const TensorDict& td, std::string_view separator,
+                                   bool top_first) {
   if (td.is_lazy_stack()) {
     return MapMembers(
-        td, [&](const TensorDict& member) { return Flatten(member, separator, top_first, order); });
+        td, [&](const TensorDict& member) { return Flatten(member, separator, top_first); });
   }
   if (const TensorDict* ragged = FindRaggedStack(td)) {
     TD_ASSIGN_OR_RETURN(const TensorDict stack, StackLike(td, *ragged));
-    return Flatten(stack, separator, top_first, order);
+    return Flatten(stack, separator, top_first);
   }
   TensorDict result = EmptyLike(td);
-  const auto add = [&](const NestedKey& key, const Found& found) -> absl::Status {
+  for (const NestedKey& key : LeafKeys(td, top_first)) {
     const std::string name = key.Join(separator);
     if (EntriesOf(result).Find(name) != nullptr) {
       return Error(Reason::kKeyConflict, "flattening ", key, " would overwrite ", Quote(name));
     }
-    TD_ASSIGN_OR_RETURN(Value value, Materialize(found));
-    return SetEntry(result, {&name, 1}, std::move(value));
-  };
-  TensorDict left = td;
-  const auto add_all = [&](const std::vector<NestedKey>& keys, bool erase) -> absl::Status {
-    for (const NestedKey& key : keys) {
-      const std::optional<Found> found = Find(left, key.parts());
-      if (!found || IsTensorDict(found->first().kind())) continue;
-      TD_RETURN_IF_ERROR(add(key, *found));
-      if (erase) EraseEntry(left, key.parts());
-    }
-    return absl::OkStatus();
-  };
-  TD_RETURN_IF_ERROR(add_all(order, /*erase=*/true));
-  TD_RETURN_IF_ERROR(add_all(LeafKeys(left, top_first), /*erase=*/false));
+    TD_ASSIGN_OR_RETURN(Value value, td.Get(key));
+    TD_RETURN_IF_ERROR(SetEntry(result, {&name, 1}, std::move(value)));
+  }
   return result;
 }
 
 absl::StatusOr<TensorDict> FlattenRoot(const TensorDict& td, std::string_view separator,
                                        bool top_first) {
   TD_RETURN_IF_ERROR(CheckMembersShareTensors(td));
-  return Flatten(td, separator, top_first,
-                 td.is_lazy_stack() ? LeafKeys(td, top_first) : std::vector<NestedKey>());
+  return Flatten(td, separator, top_first);
 }
 
 // Moves the entry at `from` in `edited` to `to` in `result`, or deletes `to` if there is none.

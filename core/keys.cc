@@ -79,7 +79,8 @@ std::vector<NestedKey> KeysView::List() const {
 absl::StatusOr<bool> KeysView::Contains(const NestedKey& key) const {
   if (key.empty()) return Error(Reason::kWrongType, "a key needs at least one name");
   const bool lazy = td_->is_lazy_stack();
-  if (!options_.include_nested && key.size() > (lazy ? 2U : 1U)) return false;
+  if (!options_.include_nested && key.size() > (lazy && !options_.leaves_only ? 2U : 1U))
+    return false;
   const std::optional<Found> found = Find(*td_, key.parts());
   return found && (!lazy || Lists(options_, *found));
 }

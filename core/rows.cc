@@ -99,23 +99,47 @@ absl::StatusOr<Value> TakeNonTensorRows(const NonTensor& data, Rows& rows, bool 
   return NonTensor::Stack(std::move(values), std::move(batch_size));
 }
 
+// No members could show no keys, so this is dense, with the keys and shapes of the first member.
+absl::StatusOr<TensorDict> NoMembers(const TensorDict& stack) {
+  const TensorDict one = Restack(stack, {stack.members().front()}, 0);
+  const auto emptied = [](Shape shape) {
+    std::ranges::replace(shape, kRagged, 0);
+    return WithRows(std::move(shape), 0);
+  };
+  TD_ASSIGN_OR_RETURN(TensorDict empty,
+                      TensorDict::Create(emptied(one.batch_size()),
+                                         {.names = one.names(), .device = one.device()}));
+  for (const EntryInfo& entry : one.Describe()) {
+    Value value;
+    if (IsTensor(entry.kind)) {
+      TD_ASSIGN_OR_RETURN(value, Allocate(emptied(entry.shape), entry.dtype, entry.device));
+    } else if (IsNonTensor(entry.kind)) {
+      TD_ASSIGN_OR_RETURN(value, NonTensor::Stack({}, emptied(entry.shape)));
+    } else {
+      TD_ASSIGN_OR_RETURN(value, TensorDict::Create(emptied(entry.shape)));
+    }
+    TD_RETURN_IF_ERROR(empty.Set(entry.key, std::move(value)));
+  }
+  return empty;
+}
+
 class RowTaker {
  public:
   RowTaker(Rows& rows, const LeafFilter& wanted) : rows_(rows), wanted_(wanted) {}
 
   absl::StatusOr<TensorDict> Take(const TensorDict& td) {
-    if (td.is_lazy_stack() && td.stack_dim() == 0 && rows_.size() > 0) {
+    if (!td.members().empty() && td.stack_dim() == 0) {
+      if (rows_.size() == 0) return NoMembers(td);
       std::vector<TensorDict> members;
       members.reserve(rows_.size());
       for (const int64_t row : rows_.OnHost()) members.push_back(td.members()[row]);
       return Restack(td, std::move(members), 0);
     }
-    if (!td.members().empty() && td.stack_dim() != 0) {
+    if (!td.members().empty()) {
       return MapMembers(td, [&](const TensorDict& member) { return Take(member); });
     }
     Node node = HeaderOf(td);
     node.batch_size[0] = rows_.size();
-    if (node.lazy) std::ranges::replace(node.batch_size, kRagged, 0);
     TD_RETURN_IF_ERROR(CountElements(node.batch_size).status());
     for (const auto& [name, value] : EntriesOf(td).items()) {
       path_.push_back(name);

@@ -336,7 +336,10 @@ absl::Status TensorDict::Update(const TensorDict& other) {
 absl::Status TensorDict::Delete(const NestedKey& key) {
   TD_RETURN_IF_ERROR(CheckUnlocked(*this));
   TD_RETURN_IF_ERROR(CheckKey(key));
-  if (PresenceOf(*this, key.parts()) == Presence::kNowhere) return KeyNotFound(key);
+  if (PresenceOf(*this, key.parts()) == Presence::kNowhere) {
+    TD_RETURN_IF_ERROR(Get(key).status());  // It names a tensor that is in the way.
+    return KeyNotFound(key);
+  }
   EraseEntry(*this, key.parts());
   return absl::OkStatus();
 }

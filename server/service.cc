@@ -6,6 +6,7 @@ namespace tdserve {
 namespace {
 
 // Each macro overrides one RPC and hands it to the handler of the same name.
+// NOLINTBEGIN(bugprone-macro-parentheses): they declare methods.
 
 #define TD_UNARY(Name, use)                                                                        \
   grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                             \
@@ -28,6 +29,8 @@ namespace {
     return new UploadReactor<v1::Name##Request, v1::Name##Response>(runtime_, *context,          \
                                                                     &Handlers::Name, *response); \
   }
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 class Service final : public v1::TensorDictService::CallbackService {
  public:

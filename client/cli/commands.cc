@@ -257,12 +257,8 @@ absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& argum
 }
 
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments) {
-  for (const std::string& name : arguments.names) TD_RETURN_IF_ERROR(client[name].Stat().status());
-  for (const std::string& name :
-       absl::flat_hash_set<std::string>(arguments.names.begin(), arguments.names.end())) {
-    TD_RETURN_IF_ERROR(client.Delete(name));
-  }
-  return Output(arguments, {{"removed", arguments.names}}, "");
+  TD_RETURN_IF_ERROR(client.Delete(arguments.name));
+  return Output(arguments, {{"removed", arguments.name}}, "");
 }
 
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments) {

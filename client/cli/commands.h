@@ -17,7 +17,6 @@ struct Arguments {
   bool json = false;
 
   std::string name;
-  std::vector<std::string> names;
   std::string file;
   std::string key;
   std::string save_as;

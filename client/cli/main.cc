@@ -41,6 +41,15 @@ class CommandLine {
     return *app_.add_subcommand(name, help)->callback([this, command] { command_ = command; });
   }
 
+  // Bound to a vector, an option would split a word in brackets, such as a JSON array, at its
+  // commas.
+  static CLI::Option& AddRepeated(CLI::App& app, const std::string& flag,
+                                  std::vector<std::string>& words, const std::string& help) {
+    const auto add = [&words](const std::string& word) { words.push_back(word); };
+    return *app.add_option_function<std::string>(flag, add, help + "; may be repeated")
+                ->trigger_on_parse();
+  }
+
   CLI::App& AddOnName(const std::string& name, Command command, const std::string& help) {
     CLI::App& added = Add(name, command, help);
     added.add_option("NAME", arguments_.name, "The tensordict")->required();
@@ -49,13 +58,9 @@ class CommandLine {
 
   CLI::App& AddOnView(const std::string& name, Command command, const std::string& help) {
     CLI::App& added = AddOnName(name, command, help);
-    const auto add_keys = [&](const char* flag, std::vector<std::string>& keys,
-                              const char* purpose) {
-      added.add_option(flag, keys, purpose)->type_name("KEY")->allow_extra_args(false);
-    };
-    add_keys("--at", arguments_.at, "Only this nested tensordict");
-    add_keys("--select", arguments_.select, "Only this entry; may be repeated");
-    add_keys("--exclude", arguments_.exclude, "Without this entry; may be repeated");
+    AddRepeated(added, "--at", arguments_.at, "Only this nested tensordict").type_name("KEY");
+    AddRepeated(added, "--select", arguments_.select, "Only this entry").type_name("KEY");
+    AddRepeated(added, "--exclude", arguments_.exclude, "Without this entry").type_name("KEY");
     added.add_option("--rows", arguments_.rows, "Only these rows: 3 or 0,2,5 or START:STOP[:STEP]");
     return added;
   }
@@ -73,9 +78,7 @@ class CommandLine {
         .add_option("FILE", arguments_.file, "The file to write")
         ->required();
 
-    Add("rm", Remove, "Remove names")
-        .add_option("NAME", arguments_.names, "The tensordicts")
-        ->required();
+    AddOnName("rm", Remove, "Remove a name");
   }
 
   void AddQueries() {
@@ -90,9 +93,8 @@ class CommandLine {
 
   void AddOperations() {
     CLI::App& split = AddOnName("split-keys", SplitKeys, "Save sets of entries under new names");
-    split.add_option("--part", arguments_.parts, "Moves KEY to the part NEW_NAME; may be repeated")
-        ->type_name("NEW_NAME=KEY")
-        ->allow_extra_args(false)
+    AddRepeated(split, "--part", arguments_.parts, "Moves KEY to the part NEW_NAME")
+        .type_name("NEW_NAME=KEY")
         ->required();
     CLI::Option* rest = split.add_option("--rest", arguments_.save_as, "A name for the remainder");
     split.add_flag("--inplace", arguments_.inplace, "Leave only the remainder in NAME")

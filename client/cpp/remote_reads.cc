@@ -147,7 +147,8 @@ absl::StatusOr<Value> RemoteTensorDict::Get(const NestedKey& key, const GetOptio
   if (options.as == GetAs::kPaddedTensor) *request.mutable_padding() = ToProto(options.padding);
   TD_ASSIGN_OR_RETURN(Value value,
                       Download(*handle_->connection, &Stub::PrepareAsyncGet, request, download));
-  return value.is_none() && options.default_value ? *options.default_value : std::move(value);
+  if (value.is_none() && options.default_value) return *options.default_value;
+  return value;
 }
 
 absl::StatusOr<at::Tensor> RemoteTensorDict::GetTensor(const NestedKey& key,

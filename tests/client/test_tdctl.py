@@ -117,7 +117,7 @@ def test_bad_input_names_the_cause_and_changes_nothing(cpu_server, put_file, tmp
         (["split-keys", "kept", "--part", "new=y"], 'key "y" not found'),
         (["split-keys", "kept", "--part", "~new=x", "--inplace"], "reserved"),
         (["unflatten-keys", "kept"], "--save-as NAME or --inplace"),
-        (["rm", "kept", "absent"], '"absent"'),
+        (["rm", "absent"], '"absent"'),
     ]:
         done = cpu_server.tdctl(*arguments, check=False)
         assert (done.returncode, done.stdout) == (1, "")

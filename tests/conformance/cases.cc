@@ -59,13 +59,14 @@ NonTensorValue ParsePlain(const Json& json) {
   if (json.is_number()) return json.get<double>();
   if (json.is_string()) return json.get<std::string>();
   if (json.is_null()) return {};
-  NonTensorValue::List list;
-  NonTensorValue::Map map;
-  for (const auto& [key, item] : json.items()) {
-    json.is_array() ? void(list.push_back(ParsePlain(item)))
-                    : void(map.emplace_back(key, ParsePlain(item)));
+  if (json.is_array()) {
+    NonTensorValue::List list;
+    for (const Json& item : json) list.push_back(ParsePlain(item));
+    return list;
   }
-  return json.is_array() ? NonTensorValue(list) : NonTensorValue(map);
+  NonTensorValue::Map map;
+  for (const auto& [key, item] : json.items()) map.emplace_back(key, ParsePlain(item));
+  return map;
 }
 
 NonTensorValue::List ParsePlainList(const Json& json) {

@@ -93,11 +93,11 @@ TEST_P(EntriesTest, ExtremeIndicesAreClampedOrRefused) {
   EXPECT_ERROR(td->Index(Slice{.step = 0}), kInvalidValue, "step");
 }
 
-TEST_P(EntriesTest, PickingNoMembersLeavesAnEmptyStack) {
-  const TensorDict none =
-      Make(Stack({Dict({{"x", Counting({2})}}, {2})}))->Index(Slice{.stop = 0}).value();
-  EXPECT_EQ(Dump(none), "stack[0, 2]@0[]");
-  EXPECT_ERROR(Make(none)->Set("x", Counting({0, 2})), kIncompatible, "without members");
+TEST_P(EntriesTest, PickingNoMembersKeepsTheKeys) {
+  const auto stack =
+      Make(Stack({Dict({{{"n", "x"}, Counting({2})}, {"s", NonTensor::Shared("a")}})}));
+  EXPECT_SAME(stack->Index(RowIndex::Mask({false})),
+              Dict({{{"n", "x"}, Counting({0, 2})}, {"s", Strings({})}}, {0}));
 }
 
 TEST_P(EntriesTest, SelectFollowsItsArgumentsAndExcludeTheSource) {

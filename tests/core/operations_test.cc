@@ -1,6 +1,8 @@
 // The documented behaviour of keys, get, split_keys and the flattening pair that the conformance
 // cases do not reach, locally and through a server.
 
+#include <absl/strings/str_join.h>
+
 #include "core/errors.h"
 #include "tests/support/subject.h"
 

@@ -17,6 +17,7 @@ TensorDict RandomTrees::Tree(const Shape& batch_size, int depth) {
   if (options_.lazy_stacks && !batch_size.empty() && Below(3) == 0) {
     const int64_t dim = Below(std::ssize(batch_size));
     std::vector<TensorDict> members;
+    members.reserve(batch_size[dim]);
     // Alike members travel as a column.
     for (int64_t i = 0; i < batch_size[dim]; ++i) {
       members.push_back(i > 0 && Below(2) == 0 ? members.back()

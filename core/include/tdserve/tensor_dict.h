@@ -108,7 +108,7 @@ class TensorDict {
   // Sets every entry of `other`, merging nested tensordicts.
   absl::Status Update(const TensorDict& other);
 
-  // kKeyNotFound if absent.
+  // kKeyNotFound if absent; kInvalidValue for a path through a tensor.
   absl::Status Delete(const NestedKey& key);
 
   // Only, or all but, these entries, sharing their storage. Select lists them in the order given.

@@ -93,7 +93,7 @@ class KeysView {
   std::vector<NestedKey> List() const;
 
   // As in Python, a dense tensordict ignores `leaves_only` here, and a lazy stack finds a key of
-  // two names even without `include_nested`. kWrongType for an empty key.
+  // two names even with neither option set. kWrongType for an empty key.
   absl::StatusOr<bool> Contains(const NestedKey& key) const;
 
   // Each begin() lists the keys anew.
