@@ -3,7 +3,8 @@ add_library(tdserve_client
   cpp/client.cc
   cpp/connection.cc
   cpp/remote_reads.cc
-  cpp/remote_writes.cc)
+  cpp/remote_writes.cc
+  cpp/retry.cc)
 add_library(tdserve::client ALIAS tdserve_client)
 tdserve_configure(tdserve_client)
 target_include_directories(tdserve_client PUBLIC cpp/include ../proto/include)
@@ -15,7 +16,9 @@ if(TDSERVE_BUILD_TOOLS)
   tdserve_configure(tdctl)
   target_link_libraries(tdctl PRIVATE tdserve::client CLI11::CLI11 nlohmann_json::nlohmann_json)
 
-  add_executable(tdserve_demo examples/demo.cc)
-  tdserve_configure(tdserve_demo)
-  target_link_libraries(tdserve_demo PRIVATE tdserve::client)
+  foreach(example demo replay)
+    add_executable(tdserve_${example} examples/${example}.cc)
+    tdserve_configure(tdserve_${example})
+    target_link_libraries(tdserve_${example} PRIVATE tdserve::client)
+  endforeach()
 endif()

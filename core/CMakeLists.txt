@@ -1,4 +1,5 @@
 add_library(tdserve_core
+  block.cc
   bulk_copy.cc
   device.cc
   downloader.cc
@@ -6,6 +7,7 @@ add_library(tdserve_core
   flatten.cc
   get.cc
   group_by.cc
+  join.cc
   keys.cc
   leaves.cc
   lookup.cc
@@ -20,6 +22,9 @@ add_library(tdserve_core
   stacking.cc
   staging.cc
   status.cc
+  table.cc
+  table_append.cc
+  table_write.cc
   tensor_dict.cc
   text.cc
   uploader.cc

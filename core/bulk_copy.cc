@@ -98,22 +98,27 @@ void BulkCopy::AddBytes(const c10::Storage& source, int64_t from, int64_t to, in
   if (bytes == 0) return;
   if (destination_.is_cpu() || bytes > kMaxRunBytes) return CopyRange(source, {from, to, bytes});
 
-  Source& pending = sources_[source.unsafeGetStorageImpl()];
-  if (pending.ranges.empty()) {
-    pending.storage = source;
-  } else {
-    pending_units_ -= pending.bytes / pending.unit;
+  // One odd range makes the unit smaller for all that are pending from its source.
+  Source* pending = &sources_[source.unsafeGetStorageImpl()];
+  const int64_t own_unit = std::gcd(bytes, std::gcd(from, to));
+  const auto added_units = [&] {
+    const int64_t before = pending->bytes == 0 ? 0 : pending->bytes / pending->unit;
+    return ((pending->bytes + bytes) / std::gcd(pending->unit, own_unit)) - before;
+  };
+  if (pending_units_ + added_units() > kMaxPendingUnits) {
+    Flush();
+    pending = &sources_[source.unsafeGetStorageImpl()];
   }
-  Range* last = pending.ranges.empty() ? nullptr : &pending.ranges.back();
+  pending_units_ += added_units();
+  Range* last = pending->ranges.empty() ? nullptr : &pending->ranges.back();
+  if (last == nullptr) pending->storage = source;
   if (last != nullptr && last->from + last->bytes == from && last->to + last->bytes == to) {
     last->bytes += bytes;
   } else {
-    pending.ranges.push_back({from, to, bytes});
+    pending->ranges.push_back({from, to, bytes});
   }
-  pending.bytes += bytes;
-  pending.unit = std::gcd(std::gcd(pending.unit, bytes), std::gcd(from, to));
-  pending_units_ += pending.bytes / pending.unit;
-  if (pending_units_ > kMaxPendingUnits) Flush();
+  pending->bytes += bytes;
+  pending->unit = std::gcd(pending->unit, own_unit);
 }
 
 void BulkCopy::Flush() {

@@ -9,6 +9,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/errors.h"
@@ -79,7 +80,8 @@ absl::StatusOr<c10::Device> OpenDevice(std::string_view name) {
 
 int64_t MemoryOf(c10::Device device) {
   if (!device.is_cpu()) {
-    return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).second);
+    return static_cast<int64_t>(
+        c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second);
   }
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const char* path :

@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <random>
 
 #include <absl/cleanup/cleanup.h>
 
 #include "core/errors.h"
+#include "core/names.h"
 
 namespace tdserve {
 
@@ -38,12 +38,14 @@ absl::Status File::Replace(const std::filesystem::path& path,
   if (std::filesystem::exists(target, error) && !std::filesystem::is_regular_file(target, error)) {
     return Error(Reason::kInvalidValue, "not a regular file");
   }
-  std::random_device random;
   const std::filesystem::path temporary =
-      target.parent_path() /
-      absl::StrCat(".tdserve-", absl::Hex(random()), absl::Hex(random()), ".tmp");
+      target.parent_path() / absl::StrCat(".tdserve-", RandomId(), ".tmp");
   TD_ASSIGN_OR_RETURN(File file, Open(temporary, O_WRONLY | O_CREAT | O_EXCL));
   absl::Cleanup remove = [&] { unlink(temporary.c_str()); };
+  if (struct stat old{};
+      stat(target.c_str(), &old) == 0 && fchmod(file.descriptor_, old.st_mode & ACCESSPERMS) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot keep its permissions");
+  }
   TD_RETURN_IF_ERROR(write(file));
   TD_RETURN_IF_ERROR(file.Sync());
   if (rename(temporary.c_str(), target.c_str()) != 0)

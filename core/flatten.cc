@@ -133,6 +133,36 @@ absl::Status MoveBack(TensorDict& edited, Path from, TensorDict& result, Path to
   return WithContext(SetEntry(result, to, std::move(value)), KeyOf(to).ToString());
 }
 
+// Adds the entries of `added`, which lies at `path`, without overwriting a leaf of `result`.
+absl::Status AddNew(TensorDict& result, const TensorDict& added, Names path = {}) {
+  for (const auto& [name, value] : EntriesOf(added).items()) {
+    path.push_back(name);
+    const absl::StatusOr<TensorDict> nested = result.At(KeyOf(path));
+    if (nested.ok() && value.kind() == Kind::kTensorDict) {
+      TD_RETURN_IF_ERROR(AddNew(result, value.get<TensorDict>(), path));
+    } else if (nested.ok() ? LeafKeys(*nested, false).empty()
+                           : PresenceOf(result, path) == Presence::kNowhere) {
+      TD_RETURN_IF_ERROR(result.Set(KeyOf(path), value));
+    } else {
+      return Error(Reason::kKeyConflict, "writing back would overwrite ", KeyOf(path));
+    }
+    path.pop_back();
+  }
+  return absl::OkStatus();
+}
+
+// Whether `flat` is what stacking the members' entries gave. Writing that back would give them all
+// the promoted dtype.
+bool IsUnchangedStack(const TensorDict& source, const NestedKey& key, const Value* flat) {
+  const std::optional<Found> found = Find(source, key.parts());
+  if (flat == nullptr || flat->kind() != Kind::kTensor || !found || found->entry != nullptr)
+    return false;
+  const absl::StatusOr<at::Tensor> stacked = source.GetTensor(key);
+  const auto& tensor = flat->get<at::Tensor>();
+  return stacked.ok() && stacked->options().type_equal(tensor.options()) &&
+         AsBits(*stacked).equal(AsBits(tensor));
+}
+
 bool IsEmptyAt(const TensorDict& td, Path path) {
   const std::optional<Found> found = Find(td, path);
   return found && found->entry != nullptr && found->entry->kind() == Kind::kTensorDict &&
@@ -204,7 +234,7 @@ absl::StatusOr<TensorDict> WriteBackUnflattened(const TensorDict& source, const 
   }
   TD_ASSIGN_OR_RETURN(const TensorDict added, left.FlattenKeys(separator));
   result.Unlock();
-  TD_RETURN_IF_ERROR(result.Update(added));
+  TD_RETURN_IF_ERROR(AddNew(result, added));
   return result;
 }
 
@@ -217,11 +247,15 @@ absl::StatusOr<TensorDict> WriteBackFlattened(const TensorDict& source, const Te
   TensorDict left = edited;
   for (const NestedKey& key : LeafKeys(source, /*top_first=*/false)) {
     const std::string name = key.Join(separator);
-    TD_RETURN_IF_ERROR(MoveBack(left, {&name, 1}, result, key.parts()));
+    if (IsUnchangedStack(source, key, EntriesOf(left).Find(name))) {
+      EraseEntry(left, {&name, 1});
+    } else {
+      TD_RETURN_IF_ERROR(MoveBack(left, {&name, 1}, result, key.parts()));
+    }
   }
   TD_ASSIGN_OR_RETURN(const TensorDict added, left.UnflattenKeys(separator));
   result.Unlock();
-  TD_RETURN_IF_ERROR(result.Update(added));
+  TD_RETURN_IF_ERROR(AddNew(result, added));
   return result;
 }
 

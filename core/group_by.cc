@@ -6,12 +6,10 @@
 #include <limits>
 #include <numeric>
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/unique_dim.h>
 #include <ATen/ops/where.h>
 
 #include "core/get.h"
-#include "core/rows.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -19,6 +17,12 @@ namespace tdserve {
 namespace {
 
 constexpr int64_t kMaxWord = std::numeric_limits<int64_t>::max();
+
+struct Grouping {
+  Value values;
+  at::Tensor indices;
+  std::vector<int64_t> offsets;
+};
 
 // Rows of int64 that sort as the key's rows do. Any dtype then needs only int64 kernels, and no
 // device's way of ordering zeros and NaNs matters.
@@ -143,6 +147,7 @@ absl::StatusOr<Grouping> GroupNonTensor(const NonTensor& key) {
   if (AnyValue(key.values(), [](const auto& value) { return FamilyOf(value) == Family::kMap; })) {
     return Error(Reason::kWrongType, "maps cannot be hashed or sorted");
   }
+  if (!key.is_stack()) TD_RETURN_IF_ERROR(CheckNonTensorBytes(CopiedBytes(key, 0, width)));
   TD_ASSIGN_OR_RETURN(at::Tensor indices, Allocate({rows}, at::kLong, at::kCPU));
   const absl::Span<int64_t> order(indices.mutable_data_ptr<int64_t>(), rows);
   std::iota(order.begin(), order.end(), 0);
@@ -182,8 +187,6 @@ absl::StatusOr<Grouping> GroupNonTensor(const NonTensor& key) {
   return grouping;
 }
 
-}  // namespace
-
 absl::StatusOr<Grouping> FindGroups(const Value& column) {
   return CatchErrors([&]() -> absl::StatusOr<Grouping> {
     if (const auto* tensor = column.get_if<at::Tensor>()) return GroupTensor(*tensor);
@@ -193,22 +196,29 @@ absl::StatusOr<Grouping> FindGroups(const Value& column) {
   });
 }
 
+}  // namespace
+
 absl::StatusOr<Grouped> TensorDict::GroupBy(const NestedKey& key) const {
-  if (batch_dims() == 0) {
+  return GroupWith(*this, key, [&](Rows& order) { return TakeRows(*this, order); });
+}
+
+absl::StatusOr<Grouped> GroupWith(const TensorDict& td, const NestedKey& key,
+                                  absl::FunctionRef<absl::StatusOr<TensorDict>(Rows&)> gather) {
+  if (td.batch_dims() == 0) {
     return Error(Reason::kInvalidValue, "cannot group a tensordict without a batch dimension");
   }
-  TD_ASSIGN_OR_RETURN(const Value column, Get(key, TypedGetOptions()));
+  TD_ASSIGN_OR_RETURN(const Value column, td.Get(key, TypedGetOptions()));
   if (column.is_none()) return KeyNotFound(key);
-  if (batch_size()[0] == kRagged) {
+  if (td.batch_size()[0] == kRagged) {
     return Error(Reason::kIncompatible, "cannot group members that differ in their number of rows");
   }
   const std::string context = absl::StrCat("grouping by ", key);
-  if (!StartsWith(ShapeOf(column), {batch_size()[0]})) {
+  if (!StartsWith(ShapeOf(column), {td.batch_size()[0]})) {
     return Error(Reason::kIncompatible, context, ": the entry does not have a value for each row");
   }
   TD_ASSIGN_OR_RETURN(Grouping grouping, WithContext(FindGroups(column), context));
   Rows order(grouping.indices);
-  TD_ASSIGN_OR_RETURN(TensorDict gathered, TakeRows(*this, order));
+  TD_ASSIGN_OR_RETURN(TensorDict gathered, gather(order));
   return Grouped{std::move(grouping.values),
                  Groups(std::move(gathered), std::move(grouping.offsets)),
                  std::move(grouping.indices)};

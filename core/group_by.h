@@ -1,20 +1,13 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
+#include <absl/functional/function_ref.h>
 
-#include "tdserve/tensor_dict.h"
+#include "core/rows.h"
 
 namespace tdserve {
 
-// The order in which GroupBy gathers rows.
-struct Grouping {
-  Value values;
-  at::Tensor indices;
-  std::vector<int64_t> offsets;
-};
-
-// `column` is the key's entry, which has at least one dimension.
-absl::StatusOr<Grouping> FindGroups(const Value& column);
+// TensorDict::GroupBy, reading only the key from `td` and leaving the gathering to `gather`.
+absl::StatusOr<Grouped> GroupWith(const TensorDict& td, const NestedKey& key,
+                                  absl::FunctionRef<absl::StatusOr<TensorDict>(Rows&)> gather);
 
 }  // namespace tdserve

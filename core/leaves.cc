@@ -14,6 +14,29 @@
 #include "core/text.h"
 
 namespace tdserve {
+namespace {
+
+size_t BytesOf(const NonTensorValue& value) {
+  size_t bytes = sizeof(value);
+  if (const auto* text = value.get_if<std::string>()) bytes += text->size();
+  if (const auto* raw = value.get_if<NonTensorValue::Bytes>()) bytes += raw->data.size();
+  if (const auto* list = value.get_if<NonTensorValue::List>()) {
+    for (const NonTensorValue& item : *list) bytes += BytesOf(item);
+  }
+  if (const auto* map = value.get_if<NonTensorValue::Map>()) {
+    for (const auto& [key, item] : *map) bytes += key.size() + BytesOf(item);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+double CopiedBytes(const NonTensor& data, int64_t first, int64_t count) {
+  if (!data.is_stack()) return static_cast<double>(BytesOf(data[0])) * static_cast<double>(count);
+  size_t bytes = 0;
+  for (const NonTensorValue& value : data.values().subspan(first, count)) bytes += BytesOf(value);
+  return static_cast<double>(bytes);
+}
 
 std::string_view KindName(Kind kind) {
   constexpr std::array<std::string_view, 9> kNames = {"tensor",
@@ -101,7 +124,7 @@ NonTensor NonTensor::Shared(NonTensorValue value, Shape batch_size) {
 }
 
 NonTensor NonTensor::Stack(std::vector<NonTensorValue> values) {
-  const auto owner = std::make_shared<const std::vector<NonTensorValue>>(std::move(values));
+  const auto owner = std::make_shared<std::vector<NonTensorValue>>(std::move(values));
   NonTensor stack;
   stack.values_ = {owner, owner->data()};
   stack.count_ = owner->size();

@@ -102,6 +102,18 @@ absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtyp
   });
 }
 
+absl::Status MemoryBudget::CheckWithinWriteShare(c10::Device device) const {
+  return Charge::Take(PoolOf(device), Use::kWrite, 0, device).status();
+}
+
+absl::Status CheckNonTensorBytes(double bytes) {
+  if (current_scope == nullptr) return absl::OkStatus();
+  const int64_t budget = current_scope->budget_.max_bytes(c10::kCPU);
+  if (bytes <= static_cast<double>(budget)) return absl::OkStatus();
+  return Error(Reason::kOutOfMemory, FormatBytes(static_cast<int64_t>(std::min(bytes, 1e18))),
+               " of non-tensor data would exceed the host's budget of ", FormatBytes(budget));
+}
+
 at::Tensor ViewOf(const c10::Storage& storage, c10::ScalarType dtype, int64_t offset,
                   c10::IntArrayRef shape, c10::IntArrayRef strides) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));

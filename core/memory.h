@@ -26,6 +26,7 @@ class MemoryBudget {
 
    private:
     friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
+    friend absl::Status CheckNonTensorBytes(double);
 
     const MemoryBudget& budget_;
     Use use_;
@@ -36,6 +37,9 @@ class MemoryBudget {
 
   int64_t max_bytes(c10::Device device) const;
   int64_t used_bytes(c10::Device device) const;
+
+  // kOutOfMemory if reads have gone past what writes may use.
+  absl::Status CheckWithinWriteShare(c10::Device device) const;
 
  private:
   friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
@@ -56,6 +60,10 @@ class MemoryBudget {
 // Scope's budget has no room for it.
 absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
                                     c10::Device device);
+
+// For non-tensor data, which is not counted: kOutOfMemory if this much alone would exceed the
+// current Scope's budget for the host. Repeating a long string must not exhaust the machine.
+absl::Status CheckNonTensorBytes(double bytes);
 
 // A tensor over `storage`, made without the dispatcher. `offset` counts elements; empty `strides`
 // mean contiguous. The caller checks the bounds.

@@ -1,9 +1,18 @@
 #include "core/names.h"
 
+#include <random>
+
+#include <absl/strings/str_format.h>
+
 #include "core/text.h"
 #include "tdserve/status.h"
 
 namespace tdserve {
+
+std::string RandomId() {
+  thread_local std::random_device random;
+  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
 
 absl::Status CheckStoredName(std::string_view name) {
   constexpr size_t kMaxStoredNameBytes = 1024;

@@ -126,9 +126,12 @@ TensorDict Restack(const TensorDict& model, std::vector<TensorDict> members, int
        .members = std::move(members)});
 }
 
-absl::Status CheckUnlocked(const TensorDict& td) {
-  if (!td.is_locked()) return absl::OkStatus();
+absl::Status LockedError() {
   return Error(Reason::kLocked, "the tensordict is locked; unlock it to change it");
+}
+
+absl::Status CheckUnlocked(const TensorDict& td) {
+  return td.is_locked() ? LockedError() : absl::OkStatus();
 }
 
 absl::Status CheckName(std::string_view name) {

@@ -93,6 +93,10 @@ struct NonTensorAccess {
   static NonTensor Part(const NonTensor& source, int64_t first, Shape batch_size, bool is_stack);
 };
 
+// About the bytes that copies of `count` elements of `data`, from `first` on, would take. A double,
+// because one shared value may stand for any number of elements.
+double CopiedBytes(const NonTensor& data, int64_t first, int64_t count);
+
 struct JaggedAccess {
   // Unchecked. `packed` has the ragged dimension first.
   static JaggedTensor Make(at::Tensor packed, at::Tensor offsets, int64_t ragged_dim);
@@ -141,6 +145,7 @@ absl::Status SetEntry(TensorDict& td, Path path, Value value);
 // Removes the entry from `td`, and from each member that has it of any lazy stack on the way.
 void EraseEntry(TensorDict& td, Path path);
 
+absl::Status LockedError();
 absl::Status CheckUnlocked(const TensorDict& td);
 absl::Status CheckName(std::string_view name);
 absl::Status CheckKey(const NestedKey& key);

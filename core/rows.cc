@@ -4,9 +4,8 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/index_select.h>
-#include <ATen/ops/zeros.h>
 
-#include "core/bulk_copy.h"
+#include "core/join.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -31,72 +30,22 @@ absl::StatusOr<Rows> ResolveSlice(const Slice& slice, int64_t rows) {
   return Rows(Rows::Range{start, count, count > 1 ? slice.step : 1});
 }
 
-Shape WithRows(Shape shape, int64_t rows) {
-  shape[0] = rows;
-  return shape;
-}
-
-at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows) {
-  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(),
-                WithRows(tensor.sizes().vec(), rows), Shape(tensor.dim(), 0));
-}
-
-absl::StatusOr<Value> TakeJaggedRows(const JaggedTensor& jagged, Rows& rows, bool wanted) {
-  const at::Tensor& packed = JaggedAccess::Packed(jagged);
-  TD_ASSIGN_OR_RETURN(at::Tensor new_offsets, Allocate({rows.size() + 1}, at::kLong, at::kCPU));
-  if (!wanted) {
-    return JaggedAccess::Make(packed.narrow(0, 0, 0), new_offsets.zero_(), jagged.ragged_dim());
+// Consecutive rows, sharing storage.
+absl::StatusOr<Value> SliceLeaf(const Value& leaf, int64_t start, int64_t count) {
+  if (const auto* data = leaf.get_if<NonTensor>()) {
+    const int64_t width =
+        data->is_stack() ? c10::multiply_integers(c10::IntArrayRef(data->batch_size()).slice(1))
+                         : 0;
+    return NonTensorAccess::Part(*data, start * width, WithRows(data->batch_size(), count),
+                                 data->is_stack());
   }
-  const c10::IntArrayRef from = HostValues(jagged.offsets());
-  const c10::IntArrayRef picked = rows.OnHost();
-  auto* to = new_offsets.mutable_data_ptr<int64_t>();
-  to[0] = 0;
-  for (int64_t i = 0; i < rows.size(); ++i) {
-    if (__builtin_add_overflow(to[i], from[picked[i] + 1] - from[picked[i]], &to[i + 1])) {
-      return Error(Reason::kInvalidValue, "the gathered rows' lengths overflow");
-    }
-  }
-  const int64_t total = to[rows.size()];
-  at::Tensor new_packed;
-  if (const auto& range = rows.range(); range && range->step == 1) {
-    new_packed = packed.narrow(0, from[range->start], total);
-  } else {
-    TD_ASSIGN_OR_RETURN(new_packed, Allocate(WithRows(packed.sizes().vec(), total),
-                                             packed.scalar_type(), packed.device()));
-    const Region source = Region::Of(packed);
-    const Region target = Region::Of(new_packed);
-    BulkCopy copy(new_packed);
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      const int64_t length = to[i + 1] - to[i];
-      copy.Add(packed, source.Narrow(0, from[picked[i]], length), target.Narrow(0, to[i], length));
-    }
-    copy.Flush();
-  }
-  return JaggedAccess::Make(std::move(new_packed), std::move(new_offsets), jagged.ragged_dim());
-}
-
-absl::StatusOr<Value> TakeNonTensorRows(const NonTensor& data, Rows& rows, bool wanted) {
-  Shape batch_size = WithRows(data.batch_size(), rows.size());
-  if (!data.is_stack()) return NonTensorAccess::Part(data, 0, std::move(batch_size), false);
-  const int64_t width = c10::multiply_integers(c10::IntArrayRef(batch_size).slice(1));
-  if (const auto& range = rows.range(); range && range->step == 1) {
-    return NonTensorAccess::Part(data, range->start * width, std::move(batch_size), true);
-  }
-  TD_ASSIGN_OR_RETURN(const int64_t count, CountElements(batch_size));
-  if (count > std::max(kMaxExpandedValues, std::ssize(data.values()))) {
-    return Error(Reason::kLimitExceeded, "gathering would make ", count,
-                 " non-tensor values; the limit is ", kMaxExpandedValues);
-  }
-  std::vector<NonTensorValue> values;
-  values.reserve(count);
-  if (wanted && count > 0) {
-    for (const int64_t row : rows.OnHost()) {
-      const auto source = data.values().subspan(row * width, width);
-      values.insert(values.end(), source.begin(), source.end());
-    }
-  }
-  values.resize(count);
-  return NonTensor::Stack(std::move(values), std::move(batch_size));
+  const auto& jagged = leaf.get<JaggedTensor>();
+  const c10::IntArrayRef from = HostValues(jagged.offsets()).slice(start, count + 1);
+  TD_ASSIGN_OR_RETURN(at::Tensor offsets, Allocate({count + 1}, at::kLong, at::kCPU));
+  std::ranges::transform(from, offsets.mutable_data_ptr<int64_t>(),
+                         [&](int64_t offset) { return offset - from.front(); });
+  return JaggedAccess::Make(DataOf(leaf).narrow(0, from.front(), from.back() - from.front()),
+                            std::move(offsets), jagged.ragged_dim());
 }
 
 // No members could show no keys, so this is dense, with the keys and shapes of the first member.
@@ -154,17 +103,22 @@ class RowTaker {
   absl::StatusOr<Value> Take(const Value& entry) {
     if (const auto* td = entry.get_if<TensorDict>()) return Take(*td);
     const bool wanted = !wanted_ || wanted_(path_);
-    if (const auto* jagged = entry.get_if<JaggedTensor>()) {
-      return TakeJaggedRows(*jagged, rows_, wanted);
+    if (const auto* tensor = entry.get_if<at::Tensor>()) {
+      return wanted || rows_.range() ? TakeRows(*tensor, rows_)
+                                     : Placeholder(*tensor, rows_.size());
     }
-    if (const auto* data = entry.get_if<NonTensor>())
-      return TakeNonTensorRows(*data, rows_, wanted);
-    const auto& tensor = entry.get<at::Tensor>();
-    return wanted ? TakeRows(tensor, rows_) : Placeholder(tensor, rows_.size());
+    if (const auto& range = rows_.range(); range && range->step == 1)
+      return SliceLeaf(entry, range->start, range->count);
+    if (entry.kind() == Kind::kNonTensorData) return SliceLeaf(entry, 0, rows_.size());
+    if (runs_.empty()) {
+      for (const int64_t row : rows_.OnHost()) runs_.push_back({0, row, 1});
+    }
+    return JoinEntries({&entry}, runs_, {.wanted = [wanted](Path) { return wanted; }});
   }
 
   Rows& rows_;
   const LeafFilter& wanted_;
+  std::vector<RowRun> runs_;
   std::vector<std::string> path_;
 };
 
@@ -206,9 +160,14 @@ absl::StatusOr<TensorDict> SelectTensorDict(const TensorDict& td, int64_t dim, i
 
 }  // namespace
 
+at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows) {
+  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(),
+                WithRows(tensor.sizes().vec(), rows), Shape(tensor.dim(), 0));
+}
+
 absl::StatusOr<RowIndex> RowIndex::FromTensor(const at::Tensor& index) {
   TD_RETURN_IF_ERROR(CheckTensor(index));
-  const bool is_mask = index.scalar_type() == at::kBool;
+  const bool is_mask = index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
   if (!c10::isIntegralType(index.scalar_type(), /*includeBool=*/true) || index.dim() > 1 ||
       (is_mask && index.dim() == 0)) {
     return Error(Reason::kIndexOutOfRange, "cannot pick rows with a tensor of ",
@@ -258,7 +217,11 @@ at::Tensor Rows::On(c10::Device device) {
 absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows) {
   if (const auto& range = rows.range()) {
     const int64_t stop = range->start + (range->count * range->step);
-    return tensor.slice(0, range->start, stop, range->step);
+    const at::Tensor slice = tensor.slice(0, range->start, stop, range->step);
+    if (slice.requires_grad() || slice.is_conj() || slice.is_neg()) return slice;
+    // Unlike torch's views, this does not hold its base, so a sole holder can be told by the count.
+    return ViewOf(slice.storage(), slice.scalar_type(), slice.storage_offset(), slice.sizes(),
+                  slice.strides());
   }
   TD_ASSIGN_OR_RETURN(at::Tensor gathered, Allocate(WithRows(tensor.sizes().vec(), rows.size()),
                                                     tensor.scalar_type(), tensor.device()));

@@ -41,6 +41,9 @@ class Rows {
 // Says whether the data of the leaf at a path will be read. If empty, all will be.
 using LeafFilter = std::function<bool(Path)>;
 
+// Like `tensor` with `rows` rows, whose values must not be read.
+at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows);
+
 // `td[rows]`. A leaf that `wanted` rejects is not gathered: it gets the right kind, dtype and
 // shape, but arbitrary values, so the caller must drop it before anyone reads it.
 absl::StatusOr<TensorDict> TakeRows(const TensorDict& td, Rows& rows,

@@ -59,6 +59,13 @@ absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape) {
   return empty ? 0 : span;
 }
 
+absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size) {
+  absl::StatusOr<int64_t> count = CountElements(batch_size);
+  if (!count.ok() || *count <= kMaxExpandedValues) return count;
+  return Error(Reason::kLimitExceeded, "this would make ", *count,
+               " non-tensor values; the limit is ", kMaxExpandedValues);
+}
+
 bool StartsWith(c10::IntArrayRef shape, c10::IntArrayRef prefix) {
   return shape.size() >= prefix.size() && shape.slice(0, prefix.size()) == prefix;
 }

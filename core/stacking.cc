@@ -98,6 +98,7 @@ absl::StatusOr<Value> StackTensors(const Found& found) {
 absl::StatusOr<Value> StackNonTensors(const Found& found) {
   absl::StatusOr<Shape> shape = StackedShape(found);
   std::vector<NonTensorValue> values;
+  double bytes = 0;
   if (!shape.ok()) {
     // Members of different batch sizes, such as episodes, may still each hold a single value.
     for (const Found& member : found.members) {
@@ -105,15 +106,17 @@ absl::StatusOr<Value> StackNonTensors(const Found& found) {
         return Error(Reason::kIncompatible,
                      "cannot stack non-tensor stacks of different batch sizes; index the members");
       }
+      TD_RETURN_IF_ERROR(
+          CheckNonTensorBytes(bytes += CopiedBytes(member.entry->get<NonTensor>(), 0, 1)));
       values.push_back(member.entry->get<NonTensor>()[0]);
     }
     return NonTensor::Stack(std::move(values));
   }
-  TD_ASSIGN_OR_RETURN(const int64_t count, CountElements(*shape));
-  if (count > kMaxExpandedValues) {
-    return Error(Reason::kLimitExceeded, "stacking would make ", count,
-                 " non-tensor values; the limit is ", kMaxExpandedValues);
-  }
+  TD_ASSIGN_OR_RETURN(const int64_t count, CountNonTensorValues(*shape));
+  found.ForEachEntry([&](const Value& entry) {
+    bytes += CopiedBytes(entry.get<NonTensor>(), 0, c10::multiply_integers(ShapeOf(entry)));
+  });
+  TD_RETURN_IF_ERROR(CheckNonTensorBytes(bytes));
   values.resize(count);
   ForEachStacked(found, Region::Contiguous(*shape), [&](const Value& entry, const Region& to) {
     const int64_t elements = c10::multiply_integers(to.sizes);
@@ -207,8 +210,12 @@ void AddPadded(const Found& found, const Region& slot, PaddingSide side, BulkCop
 
 // `value` as a host scalar of `dtype`.
 absl::StatusOr<at::Tensor> PaddingScalar(double value, c10::ScalarType dtype) {
-  // torch wraps negative values around for unsigned dtypes, and skips the check for small floats.
-  const bool wraps = !c10::isSignedType(dtype) && dtype != at::kBool && value < 0;
+  // torch lets some integers wrap around, and skips the check for small floats.
+  const bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false);
+  const int value_bits =
+      (8 * static_cast<int>(c10::elementSize(dtype))) - (c10::isSignedType(dtype) ? 1 : 0);
+  const bool wraps = (!c10::isSignedType(dtype) && dtype != at::kBool && value < 0) ||
+                     (is_integer && value >= std::ldexp(1.0, value_bits));
   try {
     at::Tensor scalar = at::scalar_tensor(value, dtype);
     const bool overflows = c10::isFloatingType(dtype) && std::isfinite(value) &&
@@ -273,6 +280,12 @@ void FillLengths(const Found& found, const Region& slot, PaddingSide side, int64
     const c10::IntArrayRef offsets = HostValues(jagged->offsets());
     for (int64_t row = 0; row < jagged->size(); ++row) {
       lengths[SlotOf(slot, row, jagged->size(), side).offset] = offsets[row + 1] - offsets[row];
+    }
+  } else if (found.entry != nullptr) {  // A dense member beside jagged or stacked ones.
+    const c10::IntArrayRef sizes = DataOf(*found.entry).sizes();
+    const Region filled = Filled(slot, sizes.slice(0, slot.sizes.size()), side);
+    for (int64_t i = 0; i < c10::multiply_integers(filled.sizes); ++i) {
+      lengths[filled.OffsetOf(i, std::ssize(filled.sizes))] = sizes[slot.sizes.size()];
     }
   }
   if (slot.sizes.empty()) return;

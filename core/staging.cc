@@ -1,9 +1,14 @@
 #include "core/staging.h"
 
+#include <map>
+
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/empty.h>
 #include <absl/synchronization/mutex.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
+
+#include "core/memory.h"
 
 namespace tdserve {
 namespace {
@@ -19,22 +24,25 @@ class PinnedPool {
   }
 
   // Null if all are in use.
-  StagingBuffer Take() {
+  StagingBuffer Take(c10::DeviceType type) {
     at::Tensor buffer;
     {
       const absl::MutexLock lock(mu_);
       if (in_use_ == kMaxPinnedBuffers) return nullptr;
       ++in_use_;
-      if (!idle_.empty()) {
-        buffer = std::move(idle_.back());
-        idle_.pop_back();
+      if (std::vector<at::Tensor>& idle = idle_[type]; !idle.empty()) {
+        buffer = std::move(idle.back());
+        idle.pop_back();
       }
     }
     const std::shared_ptr<at::Tensor> lease(
-        new at::Tensor(std::move(buffer)),
-        [this](at::Tensor* held) { Return(std::move(*std::unique_ptr<at::Tensor>(held))); });
+        new at::Tensor(std::move(buffer)), [this, type](at::Tensor* held) {
+          Return(type, std::move(*std::unique_ptr<at::Tensor>(held)));
+        });
     if (!lease->defined()) {
-      *lease = at::empty({kChunkBytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+      // TensorOptions::pinned_memory would pin for one accelerator only, perhaps not this one.
+      *lease = ViewOf(c10::Storage({}, kChunkBytes, at::getHostAllocator(type)), at::kByte, 0,
+                      {kChunkBytes});
     }
     return lease;
   }
@@ -45,14 +53,14 @@ class PinnedPool {
   }
 
  private:
-  void Return(at::Tensor buffer) {
+  void Return(c10::DeviceType type, at::Tensor buffer) {
     const absl::MutexLock lock(mu_);
     --in_use_;
-    if (buffer.defined()) idle_.push_back(std::move(buffer));
+    if (buffer.defined()) idle_[type].push_back(std::move(buffer));
   }
 
   absl::Mutex mu_;
-  std::vector<at::Tensor> idle_ ABSL_GUARDED_BY(mu_);
+  std::map<c10::DeviceType, std::vector<at::Tensor>> idle_ ABSL_GUARDED_BY(mu_);
   int in_use_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
@@ -79,7 +87,7 @@ StagingBuffer CopyStream::TakeBuffer() {
   std::erase_if(pinned_, [](const auto& buffer) { return buffer.expired(); });
   if (pinned_.size() < kMaxPinnedPerCall) {
     const c10::DeviceGuard guard(stream_.device());  // Pinning would start a context on device 0.
-    if (StagingBuffer buffer = PinnedPool::Get().Take()) {
+    if (StagingBuffer buffer = PinnedPool::Get().Take(stream_.device_type())) {
       pinned_.push_back(buffer);
       return buffer;
     }

@@ -35,6 +35,7 @@ constexpr auto kReasons = std::to_array<ReasonRow>({
     {Reason::kMalformed, "MALFORMED", Code::kInvalidArgument},
     {Reason::kLimitExceeded, "LIMIT_EXCEEDED", Code::kResourceExhausted},
     {Reason::kOutOfMemory, "OUT_OF_MEMORY", Code::kResourceExhausted},
+    {Reason::kUnknownOutcome, "UNKNOWN_OUTCOME", Code::kAborted},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

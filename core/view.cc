@@ -3,7 +3,6 @@
 #include <absl/functional/overload.h>
 
 #include "core/key_tree.h"
-#include "core/rows.h"
 
 namespace tdserve {
 namespace {
@@ -57,6 +56,11 @@ class DemandTracer {
 };
 
 }  // namespace
+
+absl::StatusOr<LeafFilter> FilterFor(absl::Span<const ViewStep> steps, const Demand& demand) {
+  TD_ASSIGN_OR_RETURN(DemandTracer tracer, DemandTracer::Create(steps, demand));
+  return [tracer = std::move(tracer)](Path path) { return tracer.IsRead(path, 0); };
+}
 
 absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> steps,
                                      const Demand& demand) {

@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "tdserve/tensor_dict.h"
+#include "core/rows.h"
 
 namespace tdserve {
 
@@ -31,6 +31,9 @@ struct Demand {
 
   std::optional<NestedKey> under;
 };
+
+// Accepts the leaves that survive `steps` and are then in demand. It refers to both arguments.
+absl::StatusOr<LeafFilter> FilterFor(absl::Span<const ViewStep> steps, const Demand& demand);
 
 // Applies `steps` in order. Picking rows gathers only the leaves that reach the end in demand.
 absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> steps,

@@ -152,7 +152,8 @@ class Disassembler {
     SetShape(column, out_.entries.back());
     const absl::StatusOr<at::Tensor> bytes = EncodeNonTensors(column);
     if (bytes.ok()) return AddBuffer({*bytes}, {});
-    return WithContext(bytes.status(), absl::StrCat("key ", KeyOfEntry(out_.entries, Last())));
+    const NestedKey key = KeyOfEntry(out_.entries, Last());
+    return key.empty() ? bytes.status() : WithContext(bytes.status(), absl::StrCat("key ", key));
   }
 
   absl::Status Add(const Column<TensorDict>& column) {
@@ -200,8 +201,13 @@ class Disassembler {
 
 }  // namespace
 
-absl::StatusOr<Disassembled> Disassemble(const Value& value) {
-  return CatchErrors([&] { return Disassembler().Run(value); });
+absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces) {
+  TD_ASSIGN_OR_RETURN(Disassembled parts, CatchErrors([&] { return Disassembler().Run(value); }));
+  for (Disassembled::Buffer& buffer : parts.buffers) {
+    const auto found = pieces.find(buffer.tensors.front().unsafeGetTensorImpl());
+    if (found != pieces.end()) buffer.tensors = found->second;
+  }
+  return parts;
 }
 
 }  // namespace tdserve

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "tdserve/tensor_dict.h"
+#include "core/join.h"
 #include "tdserve/v1/value.pb.h"
 
 // A Value as a flat list of entries and the buffers that hold their data. The wire and the file
@@ -35,8 +35,8 @@ struct Disassembled {
   int64_t payload_bytes = 0;
 };
 
-// Shares the storage of `value`.
-absl::StatusOr<Disassembled> Disassemble(const Value& value);
+// Shares the storage of `value`, and of the `pieces` that its placeholders stand for.
+absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces = {});
 
 // The most tensors, tensordicts and other entries that one value may unfold to.
 inline constexpr int64_t kMaxInstances = int64_t{1} << 23;

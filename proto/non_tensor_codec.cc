@@ -2,10 +2,11 @@
 
 #include <limits>
 
+#include <ATen/ops/empty.h>
 #include <google/protobuf/arena.h>
 
 #include "core/errors.h"
-#include "core/memory.h"
+#include "core/node.h"
 #include "core/text.h"
 #include "tdserve/v1/value.pb.h"
 
@@ -106,6 +107,12 @@ absl::StatusOr<NonTensorValue> Decode(const v1::NonTensorValue& message, int lev
 }  // namespace
 
 absl::StatusOr<at::Tensor> EncodeNonTensors(absl::Span<const NonTensor* const> column) {
+  // Members that were picked many times share their values until here.
+  double copied = 0;
+  for (const NonTensor* instance : column) {
+    copied += CopiedBytes(*instance, 0, std::ssize(instance->values()));
+    if (column.size() > 1) TD_RETURN_IF_ERROR(CheckNonTensorBytes(copied));
+  }
   google::protobuf::Arena arena;
   auto& list = *google::protobuf::Arena::Create<v1::NonTensorList>(&arena);
   for (const NonTensor* instance : column) {
@@ -115,8 +122,8 @@ absl::StatusOr<at::Tensor> EncodeNonTensors(absl::Span<const NonTensor* const> c
   }
   const size_t size = list.ByteSizeLong();
   if (size > kMaxBytes) return Error(Reason::kLimitExceeded, "a non-tensor entry exceeds 2 GiB");
-  TD_ASSIGN_OR_RETURN(at::Tensor bytes,
-                      Allocate({static_cast<int64_t>(size)}, at::kByte, at::kCPU));
+  // Outside the budget, as the values are, so that a full store can still send them.
+  at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
   if (size > 0) list.SerializeWithCachedSizesToArray(bytes.mutable_data_ptr<uint8_t>());
   return bytes;
 }

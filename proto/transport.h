@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include <absl/status/status.h>
+#include <absl/time/time.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/server_context.h>
 
@@ -12,9 +13,14 @@ namespace tdserve {
 
 inline constexpr int kMaxRequestBytes = 64 << 20;
 
-// A client pings when a call has been silent this long, and gives up after as long again. The
+// A client pings when a call has been silent this long, and gives up after half as long again. The
 // server must allow pings this frequent.
 inline constexpr int kKeepaliveMs = 10'000;
+
+// With these headers a retried call applies once, if it comes within the window.
+inline constexpr const char* kRequestIdHeader = "tdserve-request-id";
+inline constexpr const char* kInstanceHeader = "tdserve-instance";
+inline constexpr absl::Duration kOutcomeWindow = absl::Minutes(2);
 
 // Puts the reason in a trailer, and cuts the message to what a trailer can safely carry.
 grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context);

@@ -15,7 +15,8 @@ namespace tdserve {
 // alive as long as a chunk does. Not thread-safe; dropping it may wait for a copy from the device.
 class ValueWriter {
  public:
-  static absl::StatusOr<std::unique_ptr<ValueWriter>> Create(const Value& value);
+  static absl::StatusOr<std::unique_ptr<ValueWriter>> Create(const Value& value,
+                                                             const Pieces& pieces = {});
 
   // Fills the empty `chunk`. There is always a first one.
   absl::Status Next(v1::ValueChunk& chunk);

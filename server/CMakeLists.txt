@@ -1,5 +1,8 @@
 add_library(tdserve_server
+  call.cc
+  outcomes.cc
   read_handlers.cc
+  row_handlers.cc
   server.cc
   service.cc
   store.cc

@@ -6,7 +6,7 @@
 #include <absl/functional/any_invocable.h>
 
 #include "core/memory.h"
-#include "core/view.h"
+#include "core/names.h"
 #include "server/store.h"
 #include "tdserve/v1/service.pb.h"
 
@@ -24,12 +24,23 @@ struct Upload {
   absl::AnyInvocable<absl::StatusOr<Response>(Value) &&> commit;
 };
 
+// What a call waits for, and what it then does.
+template <typename Response>
+struct Awaited {
+  Store::Condition condition;
+  std::string goal;  // The condition in words.
+  // Gives nothing if the state has passed and the call must wait again.
+  absl::AnyInvocable<absl::StatusOr<std::optional<Response>>(const Version&)> attempt;
+};
+
 // What each RPC does, without the transport: decode, call the store, encode. Thread-safe. Methods
 // may block, and may throw what libtorch throws.
 class Handlers {
  public:
   Handlers(Store& store, const MemoryBudget& budget, c10::Device device)
       : store_(store), budget_(budget), device_(device) {}
+
+  const std::string& instance_id() const { return instance_id_; }
 
   // In read_handlers.cc.
   absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request);
@@ -58,25 +69,39 @@ class Handlers {
   absl::StatusOr<v1::WriteBackResponse> WriteBack(const v1::WriteBackRequest& request);
   absl::StatusOr<v1::SetLockResponse> SetLock(const v1::SetLockRequest& request);
 
+  // In row_handlers.cc. What Wait and Take return refers to their request.
+  absl::StatusOr<Upload<v1::AppendResponse>> Append(const v1::AppendRequest& request);
+  absl::StatusOr<Awaited<v1::WaitResponse>> Wait(const v1::WaitRequest& request);
+  absl::StatusOr<Producer<v1::SampleResponse>> Sample(const v1::SampleRequest& request);
+  absl::StatusOr<Awaited<v1::TakeResponse>> Take(const v1::TakeRequest& request);
+  absl::StatusOr<Upload<v1::SetRowsResponse>> SetRows(const v1::SetRowsRequest& request);
+  absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const v1::UpdateRowsRequest& request);
+
  private:
   // The newest version of the view's name, with the view's content.
   absl::StatusOr<Version> Resolve(const v1::View& view, const Demand& demand);
 
-  v1::Result AddResult(TensorDict content, uint64_t version);
+  absl::StatusOr<v1::Result> AddResult(const Table& content, uint64_t version);
 
-  // Where the name lies, after checking that its keys could be changed now.
-  template <typename Request>
-  absl::StatusOr<c10::Device> DeviceToWrite(const Request& request);
+  // An upload that commits with `edit(table, value, response)`.
+  template <typename Response, typename Request, typename Edit>
+  absl::StatusOr<Upload<Response>> Updating(const Request& request, Store::Change change,
+                                            Edit edit);
 
-  // Runs an operation on a view, or in place on its name; returns the name's version afterwards.
+  // Runs an operation on keys, on a view or in place on its name, and keeps its outcomes as
+  // results. `operand`, if it is not null, is a whole value for the operation.
   template <typename Request>
-  absl::StatusOr<uint64_t> Reorganise(const Request& request,
-                                      absl::FunctionRef<absl::Status(TensorDict&)> operation);
+  absl::StatusOr<v1::SplitKeysResponse> Reorganise(const Request& request,
+                                                   const v1::ValueChunk* operand,
+                                                   Table::BlockOperation operation);
 
   // FlattenKeys and UnflattenKeys, given the two forms of the TensorDict method.
   template <typename Response, typename Request, typename Copying, typename InPlace>
   absl::StatusOr<Response> Rename(const Request& request, Copying copying, InPlace in_place);
 
+  absl::StatusOr<std::optional<v1::TakeResponse>> TryTake(const v1::TakeRequest& request);
+
+  const std::string instance_id_ = RandomId();
   Store& store_;
   const MemoryBudget& budget_;
   const c10::Device device_;

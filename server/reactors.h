@@ -7,13 +7,8 @@
 
 #include <grpcpp/support/server_callback.h>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
-#include "proto/transport.h"
 #include "proto/value_stream.h"
-#include "server/handlers.h"
-#include "server/worker_pool.h"
+#include "server/call.h"
 
 // The three shapes of RPC on gRPC's callback API. Each has at most one read, write or task
 // outstanding, so none needs a lock. All work runs on the pool, and so does dropping whatever may
@@ -21,77 +16,21 @@
 
 namespace tdserve {
 
-// What every call needs from the server.
-struct Runtime {
-  Handlers& handlers;
-  WorkerPool& workers;
-  const MemoryBudget& budget;
-};
-
-// The tensordict that a request is about, or an empty string.
-template <typename Request>
-std::string_view SubjectOf(const Request& request) {
-  if constexpr (requires { request.view(); }) {
-    return request.view().name();
-  } else if constexpr (requires { request.source(); }) {
-    return request.source().name();
-  } else if constexpr (requires { request.name(); }) {
-    return request.name();
-  } else {
-    return {};
-  }
-}
-
-// What the reactors share.
-class Call {
- protected:
-  Call(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use)
-      : runtime_(runtime), context_(context), use_(use) {}
-
-  Handlers& handlers() const { return runtime_.handlers; }
-  void Post(WorkerPool::Task task) const { runtime_.workers.Post(std::move(task)); }
-
-  absl::Status Admit() const {
-    if (!runtime_.workers.IsFull()) return absl::OkStatus();
-    return absl::UnavailableError("the server is overloaded; try again later");
-  }
-
-  // Runs `step` within the budget, unless the client has gone.
-  template <typename Step>
-  absl::Status Run(const Step& step) const {
-    if (context_.IsCancelled()) return absl::CancelledError("the call was cancelled");
-    const MemoryBudget::Scope scope(runtime_.budget, use_);
-    return CatchErrors([&]() -> absl::Status { return step(); });
-  }
-
-  grpc::Status Outcome(const absl::Status& status, std::string_view subject) const {
-    if (status.ok() || subject.empty()) return ToGrpc(status, context_);
-    return ToGrpc(
-        WithContext(status, (IsResult(subject) ? "result " : "tensordict ") + Quote(subject)),
-        context_);
-  }
-
- private:
-  const Runtime& runtime_;
-  grpc::CallbackServerContext& context_;
-  MemoryBudget::Use use_;
-};
-
 template <typename Request, typename Result>
 using Handler = absl::StatusOr<Result> (Handlers::*)(const Request&);
 
 template <typename Request, typename Response>
-class UnaryReactor final : public grpc::ServerUnaryReactor, Call {
+class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
  public:
   UnaryReactor(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
                Handler<Request, Response> handler, const Request& request, Response& response)
-      : Call(runtime, context, use) {
+      : ServerCall(runtime, context, use) {
     if (const absl::Status admitted = Admit(); !admitted.ok()) {
       Finish(Outcome(admitted, {}));
       return;
     }
     Post([this, handler, &request, &response] {
-      const absl::Status status = Run([&]() -> absl::Status {
+      const absl::Status status = RunOnce(response, [&]() -> absl::Status {
         TD_ASSIGN_OR_RETURN(response, (handlers().*handler)(request));
         return absl::OkStatus();
       });
@@ -104,11 +43,13 @@ class UnaryReactor final : public grpc::ServerUnaryReactor, Call {
 };
 
 template <typename Request, typename Response>
-class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Call {
+class DownloadReactor final : public grpc::ServerWriteReactor<Response>, ServerCall {
  public:
   DownloadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
                   Handler<Request, Producer<Response>> handler, const Request& request)
-      : Call(runtime, context, MemoryBudget::Use::kRead), handler_(handler), request_(request) {
+      : ServerCall(runtime, context, MemoryBudget::Use::kRead),
+        handler_(handler),
+        request_(request) {
     if (const absl::Status admitted = Admit(); !admitted.ok()) {
       End(admitted);
       return;
@@ -150,11 +91,13 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Call {
 };
 
 template <typename Request, typename Response>
-class UploadReactor final : public grpc::ServerReadReactor<Request>, Call {
+class UploadReactor final : public grpc::ServerReadReactor<Request>, ServerCall {
  public:
   UploadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
                 Handler<Request, Upload<Response>> handler, Response& response)
-      : Call(runtime, context, MemoryBudget::Use::kWrite), handler_(handler), response_(response) {
+      : ServerCall(runtime, context, MemoryBudget::Use::kWrite),
+        handler_(handler),
+        response_(response) {
     if (const absl::Status admitted = Admit(); !admitted.ok()) {
       End(admitted);
       return;
@@ -166,8 +109,12 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, Call {
   // A broken stream ends just as a finished one does; the reader knows the declared length.
   void OnReadDone(bool ok) override {
     Post([this, ok] {
-      const absl::Status status = Run([&] { return ok ? Consume() : Commit(); });
-      ok&& status.ok() ? this->StartRead(&request_) : End(status);
+      if (!reader_ && Recall(response_)) return End(absl::OkStatus());
+      if (!ok) return End(RunOnce(response_, [&] { return Commit(); }));
+      const absl::Status status = Run([&] { return Consume(); });
+      if (status.ok()) return this->StartRead(&request_);
+      // It may have failed only because an earlier attempt has just been applied.
+      End(Recall(response_) ? absl::OkStatus() : status);
     });
   }
   void OnDone() override { delete this; }

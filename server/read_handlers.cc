@@ -1,9 +1,6 @@
 #include <algorithm>
 
-#include "core/node.h"
-#include "proto/convert.h"
-#include "proto/value_stream.h"
-#include "server/handlers.h"
+#include "server/messages.h"
 
 namespace tdserve {
 namespace {
@@ -12,8 +9,8 @@ constexpr int kMaxSteps = 64;
 constexpr int kMaxPageSize = 1000;
 constexpr size_t kListBytesPerMessage = size_t{1} << 20;
 
-v1::TensorDictInfo InfoOf(std::string_view name, const Version& version) {
-  const TensorDict& td = version.content;
+absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& version) {
+  TD_ASSIGN_OR_RETURN(const TensorDict td, version.content.Header());
   v1::TensorDictInfo info;
   info.set_name(name);
   info.set_version(version.number);
@@ -22,23 +19,13 @@ v1::TensorDictInfo InfoOf(std::string_view name, const Version& version) {
   *info.mutable_dim_names() = ToProto(td.names());
   info.set_stack_dim(td.stack_dim());
   info.set_device(td.device().value_or(c10::kCPU).str());
-  info.set_locked(td.is_locked());
+  info.set_locked(version.locked);
+  if (const auto first_id = version.content.first_id()) info.set_first_row_id(*first_id);
+  if (const auto max_rows = version.content.max_rows()) info.set_max_rows(*max_rows);
   if (version.expires_in != absl::InfiniteDuration()) {
     info.set_expires_in_ms(absl::ToInt64Milliseconds(version.expires_in));
   }
   return info;
-}
-
-// Streams `value`; the first message starts as `first`.
-template <typename Response>
-absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& value) {
-  TD_ASSIGN_OR_RETURN(std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
-  return [first = std::move(first),
-          writer = std::move(writer)](Response& response) mutable -> absl::StatusOr<bool> {
-    response = std::exchange(first, {});
-    TD_RETURN_IF_ERROR(writer->Next(*response.mutable_value()));
-    return !writer->done();
-  };
 }
 
 // Streams `items` through the repeated field that `field` gives.
@@ -70,15 +57,15 @@ absl::StatusOr<Version> Handlers::Resolve(const v1::View& view, const Demand& de
     steps.push_back(std::move(step));
   }
   TD_ASSIGN_OR_RETURN(Version version, store_.Read(view.name()));
-  const bool locked = version.content.is_locked();
-  TD_ASSIGN_OR_RETURN(version.content, ApplyView(version.content, steps, demand));
-  if (locked) version.content.Lock();
+  if (!steps.empty()) {
+    TD_ASSIGN_OR_RETURN(version.content, version.content.View(steps, demand));
+  }
   return version;
 }
 
-v1::Result Handlers::AddResult(TensorDict content, uint64_t version) {
+absl::StatusOr<v1::Result> Handlers::AddResult(const Table& content, uint64_t version) {
   v1::Result result;
-  result.set_name(store_.AddResult(std::move(content), version));
+  TD_ASSIGN_OR_RETURN(*result.mutable_name(), store_.AddResult(content, version));
   result.set_version(version);
   result.set_ttl_ms(absl::ToInt64Milliseconds(store_.result_ttl()));
   return result;
@@ -95,8 +82,9 @@ absl::StatusOr<v1::ListResponse> Handlers::List(const v1::ListRequest& request) 
       response.set_next_page_token(response.tensordicts().rbegin()->name());
       break;
     }
-    v1::TensorDictInfo& info = *response.add_tensordicts() = InfoOf(name, version);
-    info.set_tensor_bytes(TensorBytes(version.content));
+    v1::TensorDictInfo& info = *response.add_tensordicts();
+    TD_ASSIGN_OR_RETURN(info, InfoOf(name, version));
+    info.set_tensor_bytes(version.content.TensorBytes());
     bytes += info.ByteSizeLong();
   }
   return response;
@@ -105,7 +93,7 @@ absl::StatusOr<v1::ListResponse> Handlers::List(const v1::ListRequest& request) 
 absl::StatusOr<v1::StatResponse> Handlers::Stat(const v1::StatRequest& request) {
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
   v1::StatResponse response;
-  *response.mutable_info() = InfoOf(request.view().name(), version);
+  TD_ASSIGN_OR_RETURN(*response.mutable_info(), InfoOf(request.view().name(), version));
   return response;
 }
 
@@ -113,17 +101,18 @@ absl::StatusOr<Producer<v1::DescribeResponse>> Handlers::Describe(
     const v1::DescribeRequest& request) {
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
   v1::DescribeResponse first;
-  *first.mutable_info() = InfoOf(request.view().name(), version);
-  first.mutable_info()->set_tensor_bytes(TensorBytes(version.content));
-  return StreamItems(std::move(first), version.content.Describe(),
-                     &v1::DescribeResponse::mutable_entries);
+  TD_ASSIGN_OR_RETURN(*first.mutable_info(), InfoOf(request.view().name(), version));
+  TD_ASSIGN_OR_RETURN(std::vector<EntryInfo> entries, version.content.Describe());
+  first.mutable_info()->set_tensor_bytes(version.content.TensorBytes());
+  return StreamItems(std::move(first), std::move(entries), &v1::DescribeResponse::mutable_entries);
 }
 
 absl::StatusOr<Producer<v1::KeysResponse>> Handlers::Keys(const v1::KeysRequest& request) {
   TD_ASSIGN_OR_RETURN(KeysOptions options, FromProto(request.filter()));
   options.sort = request.sort();
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
-  return StreamItems(v1::KeysResponse(), version.content.Keys(std::move(options)).List(),
+  TD_ASSIGN_OR_RETURN(const TensorDict outline, version.content.Outline());
+  return StreamItems(v1::KeysResponse(), outline.Keys(std::move(options)).List(),
                      &v1::KeysResponse::mutable_keys);
 }
 
@@ -131,8 +120,9 @@ absl::StatusOr<v1::ContainsKeyResponse> Handlers::ContainsKey(
     const v1::ContainsKeyRequest& request) {
   TD_ASSIGN_OR_RETURN(KeysOptions options, FromProto(request.filter()));
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
+  TD_ASSIGN_OR_RETURN(const TensorDict outline, version.content.Outline());
   TD_ASSIGN_OR_RETURN(const bool contains,
-                      version.content.Keys(std::move(options)).Contains(FromProto(request.key())));
+                      outline.Keys(std::move(options)).Contains(FromProto(request.key())));
   v1::ContainsKeyResponse response;
   response.set_contains(contains);
   return response;
@@ -144,18 +134,27 @@ absl::StatusOr<Producer<v1::GetResponse>> Handlers::Get(const v1::GetRequest& re
   TD_ASSIGN_OR_RETURN(options.as, FromProto(request.form()));
   if (request.has_default()) options.default_value = Value();
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Entry(key)));
-  TD_ASSIGN_OR_RETURN(const Value value, version.content.Get(key, options));
+  // What is sent as it is stored need not be joined first.
+  Pieces pieces;
+  TD_ASSIGN_OR_RETURN(
+      const TensorDict td,
+      version.content.Join(Demand::Entry(key), options.as == GetAs::kStored ? &pieces : nullptr));
+  TD_ASSIGN_OR_RETURN(const Value value, td.Get(key, options));
   v1::GetResponse first;
   first.set_version(version.number);
-  return StreamValue(std::move(first), value);
+  return StreamValue(std::move(first), value, pieces);
 }
 
 absl::StatusOr<Producer<v1::FetchResponse>> Handlers::Fetch(const v1::FetchRequest& request) {
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Everything()));
   v1::FetchResponse first;
   first.set_version(version.number);
-  if (!request.has_padding()) return StreamValue(std::move(first), version.content);
-  TD_ASSIGN_OR_RETURN(const Padded padded, version.content.Pad(FromProto(request.padding())));
+  Pieces pieces;
+  TD_ASSIGN_OR_RETURN(
+      const TensorDict td,
+      version.content.Join(Demand::Everything(), request.has_padding() ? nullptr : &pieces));
+  if (!request.has_padding()) return StreamValue(std::move(first), td, pieces);
+  TD_ASSIGN_OR_RETURN(const Padded padded, td.Pad(FromProto(request.padding())));
   return StreamValue(std::move(first), Value(Value::List{padded.values, padded.lengths}));
 }
 
@@ -167,8 +166,10 @@ absl::StatusOr<Producer<v1::GroupByResponse>> Handlers::GroupBy(const v1::GroupB
       TensorDict::FromEntries({{"indices", grouped.indices}}, {grouped.indices.size(0)},
                               {.device = grouped.indices.device()}));
   v1::GroupByResponse first;
-  *first.mutable_rows() = AddResult(grouped.groups.rows(), version.number);
-  *first.mutable_indices() = AddResult(std::move(indices), version.number);
+  TD_ASSIGN_OR_RETURN(*first.mutable_rows(),
+                      AddResult(Table(grouped.groups.rows()), version.number));
+  TD_ASSIGN_OR_RETURN(*first.mutable_indices(),
+                      AddResult(Table(std::move(indices)), version.number));
   return StreamValue(std::move(first),
                      Value(Value::List{grouped.values, HostTensor(grouped.groups.offsets())}));
 }
@@ -176,7 +177,7 @@ absl::StatusOr<Producer<v1::GroupByResponse>> Handlers::GroupBy(const v1::GroupB
 absl::StatusOr<v1::SnapshotResponse> Handlers::Snapshot(const v1::SnapshotRequest& request) {
   TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
   v1::SnapshotResponse response;
-  *response.mutable_result() = AddResult(std::move(version.content), version.number);
+  TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(version.content, version.number));
   return response;
 }
 
@@ -202,6 +203,8 @@ absl::StatusOr<v1::GetStatusResponse> Handlers::GetStatus(const v1::GetStatusReq
   report(device_);
   if (!device_.is_cpu()) report(c10::kCPU);
   const Store::Counts counts = store_.Count();
+  response.set_instance_id(instance_id_);
+  response.set_waiter_count(counts.waiters);
   response.set_name_count(counts.names);
   response.set_result_count(counts.results);
   return response;

@@ -16,6 +16,8 @@
 #include <sys/un.h>
 
 #include "core/device.h"
+#include "core/text.h"
+#include "proto/transport.h"
 #include "server/service.h"
 
 namespace tdserve {
@@ -71,14 +73,18 @@ class Server::Impl {
         max_bytes_(options.max_bytes > 0 ? options.max_bytes : DefaultBudget(device)),
         budget_(device.is_cpu() ? max_bytes_ : DefaultBudget(c10::kCPU), max_bytes_),
         store_({.result_ttl = options.result_ttl, .clock = options.clock}),
+        outcomes_(kOutcomeWindow, options.clock ? options.clock : absl::Now),
         handlers_(store_, budget_, device),
         workers_(options.workers > 0
                      ? options.workers
                      : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
                  options.max_queued_calls),
-        service_(MakeService({handlers_, workers_, budget_})),
+        service_(MakeService({handlers_, store_, outcomes_, workers_, budget_})),
         sweeper_([this] {
-          while (!stopping_.WaitForNotificationWithTimeout(kSweepInterval)) store_.RemoveExpired();
+          while (!stopping_.WaitForNotificationWithTimeout(kSweepInterval)) {
+            store_.RemoveExpired();
+            outcomes_.RemoveExpired();
+          }
         }) {}
 
   ~Impl() {
@@ -129,6 +135,7 @@ class Server::Impl {
   std::string address_;
   MemoryBudget budget_;
   Store store_;
+  Outcomes outcomes_;
   Handlers handlers_;
   WorkerPool workers_;
   std::unique_ptr<grpc::Service> service_;

@@ -1,5 +1,6 @@
 #include "server/service.h"
 
+#include "server/waiting_reactor.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
@@ -30,6 +31,14 @@ namespace {
                                                                     &Handlers::Name, *response); \
   }
 
+#define TD_WAITING(Name)                                                                         \
+  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                           \
+                                 const v1::Name##Request* request, v1::Name##Response* response) \
+      override {                                                                                 \
+    return WaitingReactor<v1::Name##Request, v1::Name##Response>::Start(                         \
+        runtime_, *context, &Handlers::Name, *request, *response);                               \
+  }
+
 // NOLINTEND(bugprone-macro-parentheses)
 
 class Service final : public v1::TensorDictService::CallbackService {
@@ -58,6 +67,12 @@ class Service final : public v1::TensorDictService::CallbackService {
   TD_UNARY(DeleteKey, kWrite)
   TD_UNARY(WriteBack, kWrite)
   TD_UNARY(SetLock, kWrite)
+  TD_UPLOAD(Append)
+  TD_WAITING(Wait)
+  TD_DOWNLOAD(Sample)
+  TD_WAITING(Take)
+  TD_UPLOAD(SetRows)
+  TD_UPLOAD(UpdateRows)
   TD_UNARY(GetStatus, kRead)
 
  private:

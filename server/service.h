@@ -4,7 +4,7 @@
 
 #include <grpcpp/impl/service_type.h>
 
-#include "server/reactors.h"
+#include "server/call.h"
 
 namespace tdserve {
 

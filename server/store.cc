@@ -1,13 +1,12 @@
 #include "server/store.h"
 
-#include <random>
 #include <utility>
 
-#include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
 #include "core/names.h"
 #include "core/node.h"
+#include "core/shape.h"
 
 namespace tdserve {
 namespace {
@@ -17,12 +16,6 @@ constexpr std::string_view kAfterResults = "\x7f";
 absl::Status NameNotFound(std::string_view name) {
   return Error(Reason::kNameNotFound,
                IsResult(name) ? "this result has expired or was released" : "no such tensordict");
-}
-
-std::string NewResultName() {
-  thread_local std::random_device random;
-  return absl::StrFormat("%s%08x%08x%08x%08x", kResultPrefix, random(), random(), random(),
-                         random());
 }
 
 Store::Options WithClock(Store::Options options) {
@@ -67,7 +60,9 @@ Store::Store(Options options)
       last_version_(absl::ToUnixMicros(options_.clock())) {}
 
 Store::Record* Store::Find(std::string_view name) {
-  const auto found = records_.find(name);
+  auto found = records_.find(name);
+  for (; found != records_.end() && found->second.lent; found = records_.find(name))
+    write_ended_.Wait(&mu_);
   const absl::Time now = options_.clock();
   if (found == records_.end() || found->second.expires <= now) return nullptr;
   if (IsResult(name)) found->second.expires = now + options_.result_ttl;
@@ -75,7 +70,7 @@ Store::Record* Store::Find(std::string_view name) {
 }
 
 Version Store::VersionOf(const Record& record) const {
-  return {record.content, record.version, record.expires - options_.clock()};
+  return {record.content, record.version, record.locked, record.expires - options_.clock()};
 }
 
 absl::StatusOr<Version> Store::Read(std::string_view name) {
@@ -94,37 +89,114 @@ absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
   const Record* record = Find(name);
   TD_RETURN_IF_ERROR(
       CheckVersion(options.expected_version, record != nullptr ? record->version : 0));
-  return record != nullptr ? CheckUnlocked(record->content) : absl::OkStatus();
+  return record != nullptr && record->locked ? LockedError() : absl::OkStatus();
+}
+
+absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change change,
+                                                   std::optional<uint64_t> expected_version) {
+  Record* record = Find(name);
+  if (record == nullptr) {
+    if (change != Change::kAppend || IsResult(name)) return NameNotFound(name);
+    TD_RETURN_IF_ERROR(CheckStoredName(name));
+  }
+  TD_RETURN_IF_ERROR(CheckVersion(expected_version, record != nullptr ? record->version : 0));
+  if (record != nullptr && record->locked && change != Change::kRows) return LockedError();
+  return record;
+}
+
+absl::StatusOr<std::optional<c10::Device>> Store::CheckUpdate(
+    std::string_view name, Change change, std::optional<uint64_t> expected_version) {
+  const absl::MutexLock lock(mu_);
+  TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
+  return record != nullptr ? record->content.device() : std::nullopt;
+}
+
+uint64_t Store::Commit(std::string_view name, Record& record) {
+  record.version = ++last_version_;
+  Wake(name, record);
+  return record.version;
+}
+
+void Store::Wake(std::string_view name, const Record& record) {
+  const auto found = waiting_.find(name);
+  if (found == waiting_.end()) return;
+  const int64_t rows = record.content.rows();
+  auto& waiters = found->second;
+  for (auto next = waiters.begin(); next != waiters.end();) {
+    auto& [condition, waiter] = next->second;
+    const bool met = record.version > condition.newer_than && rows >= condition.min_rows;
+    if (met) std::move(waiter)(VersionOf(record));
+    next = met ? waiters.erase(next) : std::next(next);
+  }
+  if (waiters.empty()) waiting_.erase(found);
+}
+
+uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter) {
+  const absl::MutexLock lock(mu_);
+  const Record* record = Find(name);
+  waiting_[name].emplace(++last_wait_id_, Waiting{condition, std::move(waiter)});
+  if (record != nullptr) Wake(name, *record);
+  return last_wait_id_;
+}
+
+bool Store::CancelWait(std::string_view name, uint64_t id) {
+  const absl::MutexLock lock(mu_);
+  const auto found = waiting_.find(name);
+  if (found == waiting_.end() || found->second.erase(id) == 0) return false;
+  if (found->second.empty()) waiting_.erase(found);
+  return true;
 }
 
 // In the writes below, what is replaced goes to a variable declared before the lock, so that its
 // memory is freed after the lock is released.
 
-absl::StatusOr<uint64_t> Store::Put(std::string_view name, TensorDict content,
+absl::StatusOr<uint64_t> Store::Put(std::string_view name, const Table& content,
                                     const PutOptions& options) {
-  content.Unlock();
-  Record record{.content = std::move(content)};
+  Record record;
+  TD_ASSIGN_OR_RETURN(record.content, content.Share());
   const WriteTurn turn(*this, name);
   TD_RETURN_IF_ERROR(CheckPut(name, options));
   const absl::MutexLock lock(mu_);
-  record.version = ++last_version_;
+  if (const Record* old = Find(name)) {
+    const int64_t next_id = old->content.first_id().value_or(0) + old->content.rows();
+    // Ids start again rather than overflow, which only empty rows by the quadrillion can cause.
+    if (CountElements({next_id}).ok())
+      record.content.set_first_id(std::max(record.content.first_id().value_or(0), next_id));
+  }
   record.expires = options_.clock() + options.ttl;
-  std::swap(records_[name], record);
-  return last_version_;
+  Record& stored = records_[name];
+  std::swap(stored, record);
+  return Commit(name, stored);
 }
 
-absl::StatusOr<uint64_t> Store::Update(std::string_view name,
+absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
                                        std::optional<uint64_t> expected_version,
-                                       absl::FunctionRef<absl::Status(TensorDict&)> change) {
+                                       absl::FunctionRef<absl::Status(Table&)> edit) {
+  Record edited;
   const WriteTurn turn(*this, name);
-  TD_ASSIGN_OR_RETURN(Version version, Read(name));
-  TD_RETURN_IF_ERROR(CheckVersion(expected_version, version.number));
-  TD_RETURN_IF_ERROR(change(version.content));
+  bool is_new = false;
+  {
+    const absl::MutexLock lock(mu_);
+    TD_ASSIGN_OR_RETURN(Record * record, FindToUpdate(name, change, expected_version));
+    is_new = record == nullptr;
+    if (!is_new) {
+      record->lent = change == Change::kRows;
+      edited.content = record->lent ? std::exchange(record->content, {}) : record->content;
+    }
+  }
+  const absl::Status status = CatchErrors([&] { return edit(edited.content); });
+  if (!status.ok() && change != Change::kRows) return status;
+
   const absl::MutexLock lock(mu_);
-  Record* record = Find(name);
-  if (record == nullptr) return NameNotFound(name);
-  std::swap(record->content, version.content);
-  return record->version = ++last_version_;
+  Record& record = records_[name];  // Nothing removes a name that is being written.
+  if (is_new) {
+    std::swap(record, edited);
+  } else {
+    std::swap(record.content, edited.content);
+    record.lent = false;
+  }
+  TD_RETURN_IF_ERROR(status);
+  return Commit(name, record);
 }
 
 absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
@@ -132,9 +204,7 @@ absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
   const absl::MutexLock lock(mu_);
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
-  const bool was_locked = record->content.is_locked();
-  locked ? record->content.Lock() : record->content.Unlock();
-  return was_locked;
+  return std::exchange(record->locked, locked);
 }
 
 absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expected_version) {
@@ -152,23 +222,23 @@ absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expect
 std::vector<std::pair<std::string, Version>> Store::List(std::string_view after, size_t limit) {
   std::vector<std::pair<std::string, Version>> page;
   const absl::MutexLock lock(mu_);
-  const absl::Time now = options_.clock();
   for (auto next = records_.upper_bound(after); next != records_.end() && page.size() < limit;) {
     if (IsResult(next->first)) {
       next = records_.lower_bound(kAfterResults);
       continue;
     }
-    if (next->second.expires > now) page.emplace_back(next->first, VersionOf(next->second));
-    ++next;
+    const std::string name = next->first;
+    if (const Record* record = Find(name)) page.emplace_back(name, VersionOf(*record));
+    next = records_.upper_bound(name);  // Find may have let go of the lock.
   }
   return page;
 }
 
-std::string Store::AddResult(TensorDict content, uint64_t version) {
-  content.Unlock();
-  std::string name = NewResultName();
+absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t version) {
+  TD_ASSIGN_OR_RETURN(Table shared, content.Share());
+  std::string name = absl::StrCat(kResultPrefix, RandomId());
   const absl::MutexLock lock(mu_);
-  records_[name] = {std::move(content), version, options_.clock() + options_.result_ttl};
+  records_[name] = {std::move(shared), version, options_.clock() + options_.result_ttl};
   return name;
 }
 
@@ -182,13 +252,14 @@ void Store::Release(std::string_view name) {
 }
 
 void Store::RemoveExpired() {
-  std::vector<TensorDict> removed;
+  std::vector<Table> removed;
   const absl::MutexLock lock(mu_);
   const absl::Time now = options_.clock();
-  absl::erase_if(records_, [&](const auto& named) {
-    if (named.second.expires <= now) removed.push_back(named.second.content);
-    return named.second.expires <= now;
-  });
+  for (auto next = records_.begin(); next != records_.end();) {
+    const bool expired = next->second.expires <= now && !being_written_.contains(next->first);
+    if (expired) removed.push_back(std::move(next->second.content));
+    next = expired ? records_.erase(next) : std::next(next);
+  }
 }
 
 Store::Counts Store::Count() {
@@ -198,6 +269,7 @@ Store::Counts Store::Count() {
   for (const auto& [name, record] : records_) {
     if (record.expires > now) ++(IsResult(name) ? counts.results : counts.names);
   }
+  for (const auto& [name, waiters] : waiting_) counts.waiters += std::ssize(waiters);
   return counts;
 }
 

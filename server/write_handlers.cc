@@ -1,20 +1,12 @@
 #include "core/flatten.h"
-#include "core/get.h"
-#include "core/node.h"
-#include "proto/convert.h"
-#include "proto/value_stream.h"
-#include "server/handlers.h"
+#include "core/text.h"
+#include "server/messages.h"
 
 namespace tdserve {
 namespace {
 
 // Keeps the reply, which names a result for each, within one message.
 constexpr int kMaxKeySets = 10'000;
-
-template <typename Request>
-std::optional<uint64_t> ExpectedVersion(const Request& request) {
-  return request.has_expected_version() ? std::optional(request.expected_version()) : std::nullopt;
-}
 
 template <typename Request>
 Store::PutOptions PutOptionsOf(const Request& request) {
@@ -28,35 +20,65 @@ std::string_view SeparatorOf(const Request& request) {
   return request.has_separator() ? std::string_view(request.separator()) : ".";
 }
 
-template <typename Response>
-absl::StatusOr<Response> WithVersion(const absl::StatusOr<uint64_t>& version) {
-  TD_RETURN_IF_ERROR(version.status());
-  Response response;
-  response.set_version(*version);
-  return response;
+using Outcome = absl::StatusOr<std::vector<TensorDict>>;
+
+// The outcome of an operation that changed `block` itself.
+Outcome Changed(const absl::Status& status, const TensorDict& block) {
+  TD_RETURN_IF_ERROR(status);
+  return std::vector{block};
+}
+
+// Wraps a value so that each block of `table` can be given its rows of it, which Unwrap returns.
+absl::StatusOr<Table> AsOperand(const Value& value, const Table& table) {
+  const Shape batch_size = table.block_count() > 1 ? Shape{table.rows()} : Shape{};
+  TensorDict wrapper = TensorDict::Create(batch_size).value();
+  TD_RETURN_IF_ERROR(SetEntry(wrapper, {""}, value));
+  return Table(std::move(wrapper));
+}
+
+Value Unwrap(const TensorDict& operand) {
+  const Value* value = EntriesOf(operand).Find("");
+  return value != nullptr ? *value : Value();
 }
 
 }  // namespace
 
 template <typename Request>
-absl::StatusOr<c10::Device> Handlers::DeviceToWrite(const Request& request) {
-  TD_ASSIGN_OR_RETURN(const Version version, store_.Read(request.name()));
-  TD_RETURN_IF_ERROR(CheckVersion(ExpectedVersion(request), version.number));
-  TD_RETURN_IF_ERROR(CheckUnlocked(version.content));
-  return version.content.device().value_or(device_);
-}
-
-template <typename Request>
-absl::StatusOr<uint64_t> Handlers::Reorganise(
-    const Request& request, absl::FunctionRef<absl::Status(TensorDict&)> operation) {
+absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& request,
+                                                           const v1::ValueChunk* operand,
+                                                           Table::BlockOperation operation) {
+  std::vector<Table> outcomes;
+  const auto run = [&](Table& table) -> absl::Status {
+    std::optional<Table> wrapped;
+    if (operand != nullptr) {
+      TD_ASSIGN_OR_RETURN(const Value value,
+                          DecodeWhole(*operand, table.device().value_or(device_)));
+      if (!value.is_none()) {
+        TD_ASSIGN_OR_RETURN(wrapped, AsOperand(value, table));
+      }
+    }
+    const Table* given = wrapped ? &*wrapped : nullptr;
+    TD_ASSIGN_OR_RETURN(outcomes, request.inplace() ? table.MapInPlace(operation, given)
+                                                    : table.Map(operation, given));
+    return absl::OkStatus();
+  };
+  uint64_t number = 0;
   if (request.inplace()) {
     TD_RETURN_IF_ERROR(CheckWritable(request.view()));
-    return store_.Update(request.view().name(), ExpectedVersion(request), operation);
+    TD_ASSIGN_OR_RETURN(number, store_.Update(request.view().name(), Store::Change::kKeys,
+                                              ExpectedVersion(request), run));
+  } else {
+    TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
+    TD_RETURN_IF_ERROR(CheckVersion(ExpectedVersion(request), version.number));
+    TD_RETURN_IF_ERROR(run(version.content));
+    number = version.number;
   }
-  TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
-  TD_RETURN_IF_ERROR(CheckVersion(ExpectedVersion(request), version.number));
-  TD_RETURN_IF_ERROR(operation(version.content));
-  return version.number;
+  v1::SplitKeysResponse response;
+  response.set_version(number);
+  for (const Table& outcome : outcomes) {
+    TD_ASSIGN_OR_RETURN(*response.add_parts(), AddResult(outcome, number));
+  }
+  return response;
 }
 
 absl::StatusOr<Upload<v1::PutResponse>> Handlers::Put(const v1::PutRequest& request) {
@@ -70,15 +92,18 @@ absl::StatusOr<Upload<v1::PutResponse>> Handlers::Put(const v1::PutRequest& requ
       [this, name = request.name(),
        options](const Value& value) -> absl::StatusOr<v1::PutResponse> {
         TD_ASSIGN_OR_RETURN(TensorDict td, AsTensorDict(value));
-        return WithVersion<v1::PutResponse>(store_.Put(name, std::move(td), options));
+        return WithVersion<v1::PutResponse>(store_.Put(name, Table(std::move(td)), options));
       }};
 }
 
 absl::StatusOr<v1::SaveAsResponse> Handlers::SaveAs(const v1::SaveAsRequest& request) {
   TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
+  // A result may lie in the headroom that is kept for reads, which a lasting name must not fill.
+  if (IsResult(request.view().name()))
+    TD_RETURN_IF_ERROR(budget_.CheckWithinWriteShare(version.content.device().value_or(device_)));
   return WithVersion<v1::SaveAsResponse>(
-      WithContext(store_.Put(request.name(), std::move(version.content), PutOptionsOf(request)),
-                  "saving as " + NestedKey(request.name()).ToString()));
+      WithContext(store_.Put(request.name(), version.content, PutOptionsOf(request)),
+                  "saving as " + Quote(request.name())));
 }
 
 absl::StatusOr<v1::DeleteResponse> Handlers::Delete(const v1::DeleteRequest& request) {
@@ -96,24 +121,13 @@ absl::StatusOr<v1::SplitKeysResponse> Handlers::SplitKeys(const v1::SplitKeysReq
     TD_ASSIGN_OR_RETURN(KeySet set, FromProto(message));
     sets.push_back(std::move(set));
   }
-  std::vector<TensorDict> parts;
-  const auto split = [&](TensorDict& td) -> absl::Status {
-    SplitKeysOptions options{.strict = !request.allow_missing(),
-                             .reproduce_struct = request.reproduce_struct()};
-    if (request.has_default_value()) {
-      TD_ASSIGN_OR_RETURN(options.default_value,
-                          DecodeWhole(request.default_value(), td.device().value_or(device_)));
-    }
-    TD_ASSIGN_OR_RETURN(parts, request.inplace() ? td.SplitKeysInPlace(sets, options)
-                                                 : td.SplitKeys(sets, options));
-    if (request.inplace()) parts.pop_back();
-    return absl::OkStatus();
-  };
-  TD_ASSIGN_OR_RETURN(auto response,
-                      WithVersion<v1::SplitKeysResponse>(Reorganise(request, split)));
-  for (TensorDict& part : parts)
-    *response.add_parts() = AddResult(std::move(part), response.version());
-  return response;
+  return Reorganise(request, request.has_default_value() ? &request.default_value() : nullptr,
+                    [&](const TensorDict& block, const TensorDict& operand) {
+                      return block.SplitKeys(sets,
+                                             {.strict = !request.allow_missing(),
+                                              .default_value = Unwrap(operand),
+                                              .reproduce_struct = request.reproduce_struct()});
+                    });
 }
 
 absl::StatusOr<v1::UnflattenKeysResponse> Handlers::UnflattenKeys(
@@ -131,44 +145,53 @@ absl::StatusOr<v1::FlattenKeysResponse> Handlers::FlattenKeys(
 template <typename Response, typename Request, typename Copying, typename InPlace>
 absl::StatusOr<Response> Handlers::Rename(const Request& request, Copying copying,
                                           InPlace in_place) {
-  TensorDict renamed;
-  const auto rename = [&](TensorDict& td) -> absl::Status {
-    if (request.inplace()) return (td.*in_place)(SeparatorOf(request));
-    TD_ASSIGN_OR_RETURN(renamed, (td.*copying)(SeparatorOf(request)));
-    return absl::OkStatus();
+  const auto rename = [&](TensorDict block, const TensorDict&) -> Outcome {
+    if (request.inplace()) return Changed((block.*in_place)(SeparatorOf(request)), block);
+    TD_ASSIGN_OR_RETURN(block, (block.*copying)(SeparatorOf(request)));
+    return std::vector{block};
   };
-  TD_ASSIGN_OR_RETURN(Response response, WithVersion<Response>(Reorganise(request, rename)));
-  if (!request.inplace())
-    *response.mutable_result() = AddResult(std::move(renamed), response.version());
+  TD_ASSIGN_OR_RETURN(const v1::SplitKeysResponse renamed, Reorganise(request, nullptr, rename));
+  Response response;
+  response.set_version(renamed.version());
+  if (!request.inplace()) *response.mutable_result() = renamed.parts(0);
   return response;
 }
 
 absl::StatusOr<Upload<v1::SetResponse>> Handlers::Set(const v1::SetRequest& request) {
-  TD_ASSIGN_OR_RETURN(const c10::Device device, DeviceToWrite(request));
-  return Upload<v1::SetResponse>{
-      device, [this, name = request.name(), expected = ExpectedVersion(request),
-               key = FromProto(request.key())](const Value& value) {
-        return WithVersion<v1::SetResponse>(
-            store_.Update(name, expected, [&](TensorDict& td) { return td.Set(key, value); }));
-      }};
+  return Updating<v1::SetResponse>(
+      request, Store::Change::kKeys,
+      [key = FromProto(request.key())](Table& table, const Value& value,
+                                       v1::SetResponse&) -> absl::Status {
+        TD_ASSIGN_OR_RETURN(const Table operand,
+                            WithContext(AsOperand(value, table), absl::StrCat("key ", key)));
+        const auto set = [&](TensorDict block, const TensorDict& part) {
+          return Changed(block.Set(key, Unwrap(part)), block);
+        };
+        return table.MapInPlace(set, &operand).status();
+      });
 }
 
 absl::StatusOr<Upload<v1::UpdateResponse>> Handlers::Update(const v1::UpdateRequest& request) {
-  TD_ASSIGN_OR_RETURN(const c10::Device device, DeviceToWrite(request));
-  return Upload<v1::UpdateResponse>{
-      device,
-      [this, name = request.name(), expected = ExpectedVersion(request)](
-          const Value& value) -> absl::StatusOr<v1::UpdateResponse> {
-        TD_ASSIGN_OR_RETURN(const TensorDict other, AsTensorDict(value));
-        return WithVersion<v1::UpdateResponse>(
-            store_.Update(name, expected, [&](TensorDict& td) { return td.Update(other); }));
-      }};
+  return Updating<v1::UpdateResponse>(
+      request, Store::Change::kKeys,
+      [](Table& table, const Value& value, v1::UpdateResponse&) -> absl::Status {
+        TD_RETURN_IF_ERROR(AsTensorDict(value).status());
+        TD_ASSIGN_OR_RETURN(const Table operand, AsOperand(value, table));
+        const auto update = [](TensorDict block, const TensorDict& part) {
+          return Changed(block.Update(Unwrap(part).get<TensorDict>()), block);
+        };
+        return table.MapInPlace(update, &operand).status();
+      });
 }
 
 absl::StatusOr<v1::DeleteKeyResponse> Handlers::DeleteKey(const v1::DeleteKeyRequest& request) {
+  const NestedKey key = FromProto(request.key());
+  const auto erase = [&](TensorDict block, const TensorDict&) {
+    return Changed(block.Delete(key), block);
+  };
   return WithVersion<v1::DeleteKeyResponse>(
-      store_.Update(request.name(), ExpectedVersion(request),
-                    [&](TensorDict& td) { return td.Delete(FromProto(request.key())); }));
+      store_.Update(request.name(), Store::Change::kKeys, ExpectedVersion(request),
+                    [&](Table& table) { return table.MapInPlace(erase).status(); }));
 }
 
 absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBack(const v1::WriteBackRequest& request) {
@@ -176,12 +199,17 @@ absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBack(const v1::WriteBackReq
   if (edited.number == request.source_version())
     return WithVersion<v1::WriteBackResponse>(edited.number);
   TD_RETURN_IF_ERROR(CheckWritable(request.source()));
-  const auto write_back = request.flattened() ? WriteBackFlattened : WriteBackUnflattened;
+  const auto write_back = [&](const TensorDict& block, const TensorDict& part) -> Outcome {
+    TD_ASSIGN_OR_RETURN(const TensorDict written,
+                        (request.flattened() ? WriteBackFlattened : WriteBackUnflattened)(
+                            block, part, SeparatorOf(request)));
+    return std::vector{written};
+  };
   return WithVersion<v1::WriteBackResponse>(store_.Update(
-      request.source().name(), request.source_version(), [&](TensorDict& td) -> absl::Status {
-        TD_RETURN_IF_ERROR(CheckUnlocked(td));
-        TD_ASSIGN_OR_RETURN(td, write_back(td, edited.content, SeparatorOf(request)));
-        return absl::OkStatus();
+      request.source().name(), Store::Change::kKeys, request.source_version(), [&](Table& table) {
+        if (table.rows() == edited.content.rows())
+          return table.MapInPlace(write_back, &edited.content).status();
+        return Error(Reason::kIncompatible, "cannot write back a change in the number of rows");
       }));
 }
 

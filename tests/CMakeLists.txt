@@ -6,7 +6,8 @@ tdserve_configure(tdserve_sim)
 target_link_libraries(tdserve_sim PUBLIC tdserve::torch)
 set_target_properties(tdserve_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-add_library(tdserve_testing support/random_tree.cc support/subject.cc support/testing.cc)
+add_library(tdserve_testing
+  support/cutting_proxy.cc support/random_tree.cc support/subject.cc support/testing.cc)
 tdserve_configure(tdserve_testing)
 target_compile_definitions(tdserve_testing PUBLIC TDSERVE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 # Optimising test bodies would double the time that they take to build.
@@ -18,12 +19,15 @@ target_precompile_headers(tdserve_testing PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/
 add_executable(tdserve_tests
   main.cc
   client/client_test.cc
+  client/rows_test.cc
+  client/stress_test.cc
   conformance/cases.cc
   conformance/conformance_test.cc
   core/entries_test.cc
   core/group_by_test.cc
   core/operations_test.cc
   core/property_test.cc
+  core/table_test.cc
   core/tensor_dict_test.cc
   proto/safetensors_test.cc
   proto/value_stream_test.cc
@@ -50,3 +54,14 @@ endforeach()
 add_executable(tdserve_bench benchmarks/harness.cc benchmarks/main.cc benchmarks/raw_socket.cc)
 tdserve_configure(tdserve_bench)
 target_link_libraries(tdserve_bench PRIVATE tdserve::client CLI11::CLI11)
+
+# The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
+add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
+  main.cc server/store_test.cc support/testing.cc support/tsan_abseil.cc
+  ../server/outcomes.cc ../server/store.cc ../server/worker_pool.cc)
+tdserve_configure(tdserve_store_tests)
+target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
+foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv
+               7CondVar10WaitCommonEPNS0_5MutexENS0_24synchronization_internal13KernelTimeoutE)
+  target_link_options(tdserve_store_tests PRIVATE LINKER:--wrap=_ZN4absl12lts_20260107${symbol})
+endforeach()

@@ -33,6 +33,21 @@ absl::StatusOr<std::vector<NestedKey>> ParseKeys(absl::Span<const std::string> t
   return keys;
 }
 
+// Infinite if the option was not given.
+absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::string& text) {
+  absl::Duration duration = absl::InfiniteDuration();
+  if (text.empty() || absl::ParseDuration(text, &duration)) return duration;
+  return Error(Reason::kInvalidValue, flag, " expects a duration such as 30s or 5m, got ",
+               Quote(text));
+}
+
+absl::StatusOr<std::string> Save(const Arguments& arguments, const TensorDict& td) {
+  TD_RETURN_IF_ERROR(SaveSafetensors(td, arguments.file));
+  const int64_t bytes = TensorBytes(td);
+  return Output(arguments, {{"file", arguments.file}, {"tensor_bytes", bytes}},
+                absl::StrCat("wrote ", FormatBytes(bytes), " to ", Escape(arguments.file), "\n"));
+}
+
 absl::StatusOr<RowIndex> ParseRows(const std::string& text) {
   const absl::Status invalid = Error(
       Reason::kInvalidValue, "--rows expects 3 or 0,2,5 or START:STOP[:STEP], got ", Quote(text));
@@ -117,7 +132,7 @@ absl::StatusOr<std::string> Rename(const Client& client, const Arguments& argume
   return Report(arguments, {td});
 }
 
-// SaveAs would refuse these only after an in-place split had already removed the entries.
+// SaveAs would refuse these only after other parts had been saved.
 absl::Status CheckTargets(const Client& client, const std::vector<std::string>& names) {
   absl::flat_hash_set<std::string_view> seen;
   for (const std::string& name : names) {
@@ -134,7 +149,8 @@ absl::Status CheckTargets(const Client& client, const std::vector<std::string>& 
 }  // namespace
 
 absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
-  TD_ASSIGN_OR_RETURN(const Client client, Client::Connect(arguments.address));
+  TD_ASSIGN_OR_RETURN(const Client client,
+                      Client::Connect(arguments.address, {.retry_for = absl::Seconds(2)}));
   absl::StatusOr<std::string> output = CatchErrors([&] { return command(client, arguments); });
   client.WaitForReleases(absl::Seconds(1));
   return output;
@@ -142,10 +158,7 @@ absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
 
 absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments) {
   PutOptions options{.placement = arguments.host ? Placement::kHost : Placement::kDevice};
-  if (!arguments.ttl.empty() && !absl::ParseDuration(arguments.ttl, &options.ttl)) {
-    return Error(Reason::kInvalidValue, "--ttl expects a duration such as 30s or 5m, got ",
-                 Quote(arguments.ttl));
-  }
+  TD_ASSIGN_OR_RETURN(options.ttl, ParseDuration("--ttl", arguments.ttl));
   TD_ASSIGN_OR_RETURN(TensorDict td, LoadSafetensors(arguments.file));
   TD_ASSIGN_OR_RETURN(td, WithBatchDims(td, arguments.batch_dims));
   ProgressBar progress("put");
@@ -158,10 +171,50 @@ absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   ProgressBar progress("get");
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
-  TD_RETURN_IF_ERROR(SaveSafetensors(td, arguments.file));
-  const int64_t bytes = TensorBytes(td);
-  return Output(arguments, {{"file", arguments.file}, {"tensor_bytes", bytes}},
-                absl::StrCat("wrote ", FormatBytes(bytes), " to ", Escape(arguments.file), "\n"));
+  return Save(arguments, td);
+}
+
+absl::StatusOr<std::string> Append(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(TensorDict td, LoadSafetensors(arguments.file));
+  TD_ASSIGN_OR_RETURN(
+      td, WithBatchDims(
+              td, arguments.batch_dims < 0 && td.batch_dims() == 0 ? 1 : arguments.batch_dims));
+  ProgressBar progress("append");
+  TD_ASSIGN_OR_RETURN(const Appended appended,
+                      client.Append(arguments.name, td,
+                                    {.max_rows = arguments.max_rows, .call = progress.Attach()}));
+  return Output(arguments,
+                {{"version", appended.version},
+                 {"row_count", appended.row_count},
+                 {"first_id", appended.first_id}},
+                absl::StrCat("added ", td.batch_size()[0], " rows from id ", appended.first_id,
+                             "; there are now ", appended.row_count, "\n"));
+}
+
+absl::StatusOr<std::string> Wait(const Client& client, const Arguments& arguments) {
+  WaitOptions options{.newer_than = arguments.newer_than, .min_rows = arguments.count};
+  TD_ASSIGN_OR_RETURN(options.timeout, ParseDuration("--timeout", arguments.timeout));
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict pinned, client.Wait(arguments.name, options));
+  TD_ASSIGN_OR_RETURN(Description description, pinned.Describe());
+  description.info.name = arguments.name;
+  description.info.expires_in = absl::InfiniteDuration();
+  return FormatList(arguments, {description.info});
+}
+
+absl::StatusOr<std::string> Sample(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
+  TD_ASSIGN_OR_RETURN(const Sampled sampled,
+                      view.Sample(arguments.count, {.replacement = !arguments.without_replacement,
+                                                    .seed = arguments.seed}));
+  return Save(arguments, sampled.rows);
+}
+
+absl::StatusOr<std::string> Take(const Client& client, const Arguments& arguments) {
+  TakeOptions options{.save_as = arguments.save_as};
+  TD_ASSIGN_OR_RETURN(options.timeout, ParseDuration("--timeout", arguments.timeout));
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict taken,
+                      client[arguments.name].Take(arguments.count, options));
+  return Report(arguments, {taken});
 }
 
 absl::StatusOr<std::string> List(const Client& client, const Arguments& arguments) {
@@ -214,15 +267,19 @@ absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arg
   }
   TD_RETURN_IF_ERROR(CheckTargets(client, names));
 
+  // The parts are saved before anything leaves the source, so a failure half way loses nothing.
   const RemoteTensorDict source = client[arguments.name];
   const SplitKeysOptions options{.strict = !arguments.allow_missing};
-  TD_ASSIGN_OR_RETURN(
-      std::vector<RemoteTensorDict> parts,
-      arguments.inplace ? source.SplitKeysInPlace(sets, options) : source.SplitKeys(sets, options));
-  if (names.size() < parts.size()) parts.pop_back();
+  TD_ASSIGN_OR_RETURN(std::vector<RemoteTensorDict> parts, source.SplitKeys(sets, options));
+  TD_ASSIGN_OR_RETURN(const TensorDictInfo split, parts.back().Stat());
+  if (arguments.save_as.empty()) parts.pop_back();
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (parts[i].name() == names[i]) continue;
     TD_ASSIGN_OR_RETURN(parts[i], parts[i].SaveAs(names[i]));
+  }
+  if (arguments.inplace) {
+    TD_RETURN_IF_ERROR(
+        source.SplitKeysInPlace(sets, options, {.expected_version = split.version}).status());
+    parts.push_back(source);
   }
   return Report(arguments, parts);
 }
@@ -266,11 +323,13 @@ absl::StatusOr<std::string> Status(const Client& client, const Arguments& argume
   Json json = {{"server_version", status.server_version},
                {"name_count", status.name_count},
                {"result_count", status.result_count},
+               {"waiter_count", status.waiter_count},
                {"memory", Json::array()}};
   Table table = {{"server", absl::StrCat("tdserve ", Escape(status.server_version), " at ",
                                          Escape(arguments.address))},
                  {"names", absl::StrCat(status.name_count)},
-                 {"results", absl::StrCat(status.result_count)}};
+                 {"results", absl::StrCat(status.result_count)},
+                 {"waiters", absl::StrCat(status.waiter_count)}};
   for (const auto& [device, used_bytes, max_bytes] : status.memory) {
     json["memory"].push_back(
         {{"device", device}, {"used_bytes", used_bytes}, {"max_bytes", max_bytes}});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,6 +35,14 @@ struct Arguments {
   std::string ttl;
   bool host = false;
 
+  // append, wait, sample and take
+  std::optional<int64_t> max_rows;
+  uint64_t newer_than = 0;
+  int64_t count = 0;
+  std::string timeout;
+  std::optional<uint64_t> seed;
+  bool without_replacement = false;
+
   // keys
   bool nested = false;
   bool leaves = false;
@@ -59,6 +69,10 @@ absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arg
 absl::StatusOr<std::string> UnflattenKeys(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> FlattenKeys(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Append(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Wait(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Sample(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Take(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments);
 

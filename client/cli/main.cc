@@ -24,6 +24,7 @@ class CommandLine {
     AddTransfers();
     AddQueries();
     AddOperations();
+    AddRowCommands();
   }
 
   int Run(int argc, char** argv) {
@@ -65,12 +66,40 @@ class CommandLine {
     return added;
   }
 
+  void AddInputFile(CLI::App& command) {
+    command.add_option("FILE", arguments_.file, "The file to read")->required();
+    command
+        .add_option("--batch-dims", arguments_.batch_dims,
+                    "How many leading dimensions of a plain file's tensors are its batch size")
+        ->check(CLI::NonNegativeNumber);
+  }
+
+  void AddRowCommands() {
+    CLI::App& append = AddOnName("append", Append, "Add the rows of a safetensors file");
+    AddInputFile(append);
+    append.add_option("--max-rows", arguments_.max_rows, "Drop the oldest rows past this many");
+
+    CLI::App& wait = AddOnName("wait", Wait, "Wait until a name exists");
+    wait.add_option("--newer-than", arguments_.newer_than, "With a version after this one");
+    wait.add_option("--min-rows", arguments_.count, "With at least this many rows");
+
+    CLI::App& sample = AddOnView("sample", Sample, "Download random rows to a safetensors file");
+    sample.add_option("COUNT", arguments_.count, "How many")->required();
+    sample.add_option("FILE", arguments_.file, "The file to write")->required();
+    sample.add_option("--seed", arguments_.seed, "Draw the same rows each time");
+    sample.add_flag("--without-replacement", arguments_.without_replacement, "Draw no row twice");
+
+    CLI::App& take =
+        AddOnName("take", Take, "Wait for rows and move the first ones to another name");
+    take.add_option("COUNT", arguments_.count, "How many")->required();
+    take.add_option("--save-as", arguments_.save_as, "A name for them")->required();
+    for (CLI::App* waiting : {&wait, &take})
+      waiting->add_option("--timeout", arguments_.timeout, "Fail after this long, such as 30s");
+  }
+
   void AddTransfers() {
     CLI::App& put = AddOnName("put", Put, "Upload a safetensors file");
-    put.add_option("FILE", arguments_.file, "The file to read")->required();
-    put.add_option("--batch-dims", arguments_.batch_dims,
-                   "How many leading dimensions of a plain file's tensors are its batch size")
-        ->check(CLI::NonNegativeNumber);
+    AddInputFile(put);
     put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
     put.add_flag("--host", arguments_.host, "Keep the tensors in the server's host memory");
 

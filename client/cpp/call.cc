@@ -44,11 +44,14 @@ absl::Status CheckRequest(const Message& request) {
   return CheckText(request);
 }
 
-Call::Call(Connection& connection, const CallOptions& options)
+Call::Call(Connection& connection, const CallOptions& options, const RequestId& id)
     : connection_(connection),
       idle_timeout_(options.idle_timeout),
       on_stop_(options.stop_token, [this] { context_.TryCancel(); }) {
   context_.set_deadline(absl::ToChronoTime(options.deadline));
+  if (id.id.empty()) return;
+  context_.AddMetadata(kRequestIdHeader, id.id);
+  context_.AddMetadata(kInstanceHeader, id.instance_id);
 }
 
 Call::~Call() {

@@ -5,21 +5,36 @@
 #include <stop_token>
 #include <type_traits>
 
+#include <absl/functional/function_ref.h>
+#include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
 #include "client/cpp/connection.h"
 #include "core/errors.h"
 #include "proto/value_stream.h"
 
-// The three shapes of RPC, as blocking calls that honour CallOptions.
+// The shapes of RPC, as blocking calls that honour CallOptions and are retried.
 
 namespace tdserve {
 
-// The state of one RPC. It has its own completion queue because waiting on one can time out, which
-// the synchronous API cannot; that is what gives streams an idle timeout.
+// What makes the server apply a call once however often it is tried. Empty for a call that only
+// reads.
+struct RequestId {
+  std::string id;
+  std::string instance_id;
+};
+
+enum class Effect : uint8_t { kReads, kWrites, kWaitsAndWrites };
+
+// Calls `attempt` until it gives something other than UNAVAILABLE or the time for retries is up.
+absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
+                   absl::FunctionRef<absl::Status(const RequestId&)> attempt);
+
+// The state of one attempt. It has its own completion queue because waiting on one can time out,
+// which the synchronous API cannot; that is what gives streams an idle timeout.
 class Call {
  public:
-  Call(Connection& connection, const CallOptions& options);
+  Call(Connection& connection, const CallOptions& options, const RequestId& id);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -44,6 +59,10 @@ class Call {
   std::stop_callback<std::function<void()>> on_stop_;
 };
 
+inline int64_t CeilToMs(absl::Duration duration) {
+  return absl::ToInt64Milliseconds(absl::Ceil(duration, absl::Milliseconds(1)));
+}
+
 // Refuses what the server could not even parse: text that is not UTF-8, or too many bytes.
 absl::Status CheckRequest(const google::protobuf::Message& request);
 
@@ -52,12 +71,11 @@ using StubMethod = std::unique_ptr<Reader> (Stub::*)(grpc::ClientContext*, const
                                                      grpc::CompletionQueue*);
 
 template <typename Request, typename Response>
-absl::StatusOr<Response> CallUnary(
-    Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
-    const Request& request, const CallOptions& options) {
-  TD_RETURN_IF_ERROR(CheckRequest(request));
-  Call call(connection, options);
-  Response response;
+absl::Status AttemptUnary(Connection& connection,
+                          StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
+                          const Request& request, const CallOptions& options, const RequestId& id,
+                          Response& response) {
+  Call call(connection, options, id);
   grpc::Status status;
   const auto rpc = (connection.stub().*method)(call.context(), request, call.queue());
   rpc->StartCall();
@@ -65,18 +83,51 @@ absl::StatusOr<Response> CallUnary(
   call.Wait();
   connection.CountSent(request.ByteSizeLong());
   connection.CountReceived(response.ByteSizeLong());
-  TD_RETURN_IF_ERROR(call.Outcome(status));
+  return call.Outcome(status);
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> CallUnary(
+    Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
+    const Request& request, const CallOptions& options) {
+  constexpr bool kOnlyReads = std::is_same_v<Request, v1::StatRequest> ||
+                              std::is_same_v<Request, v1::ListRequest> ||
+                              std::is_same_v<Request, v1::ContainsKeyRequest> ||
+                              std::is_same_v<Request, v1::GetStatusRequest>;
+  TD_RETURN_IF_ERROR(CheckRequest(request));
+  Response response;
+  TD_RETURN_IF_ERROR(Retry(
+      connection, options, kOnlyReads ? Effect::kReads : Effect::kWrites, [&](const RequestId& id) {
+        return AttemptUnary(connection, method, request, options, id, response);
+      }));
+  return response;
+}
+
+// For a request with a timeout of its own, of which each attempt gets what is left.
+template <typename Request, typename Response>
+absl::StatusOr<Response> CallWaiting(
+    Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
+    Request request, absl::Duration timeout, CallOptions options) {
+  TD_RETURN_IF_ERROR(CheckRequest(request));
+  options.idle_timeout = absl::InfiniteDuration();
+  const absl::Time end = absl::Now() + timeout;
+  Response response;
+  TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kWaitsAndWrites, [&](const RequestId& id) {
+    if (timeout != absl::InfiniteDuration())
+      request.set_timeout_ms(CeilToMs(
+          request.has_timeout_ms() ? std::max(end - absl::Now(), absl::ZeroDuration()) : timeout));
+    return AttemptUnary(connection, method, request, options, id, response);
+  }));
   return response;
 }
 
 // Hands each message to `consume`, which returns a status.
 template <typename Request, typename Response, typename Consume>
-absl::Status CallStream(Connection& connection,
-                        StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
-                        const Request& request, const CallOptions& options,
-                        const Consume& consume) {
-  TD_RETURN_IF_ERROR(CheckRequest(request));
-  Call call(connection, options);
+absl::Status AttemptStream(Connection& connection,
+                           StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
+                           const Request& request, const CallOptions& options,
+                           const Consume& consume) {
+  Call call(connection, options, {});
   const auto rpc = (connection.stub().*method)(call.context(), request, call.queue());
   rpc->StartCall(&call);
   connection.CountSent(request.ByteSizeLong());
@@ -98,34 +149,58 @@ absl::Status CallStream(Connection& connection,
   return call.Outcome(status);
 }
 
-// Receives a value. `on_first` sees the first message.
+template <typename Request, typename Response>
+absl::StatusOr<std::vector<Response>> Collect(
+    Connection& connection, StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
+    const Request& request, const CallOptions& options) {
+  TD_RETURN_IF_ERROR(CheckRequest(request));
+  std::vector<Response> replies;
+  TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kReads, [&](const RequestId&) {
+    replies.clear();
+    return AttemptStream(connection, method, request, options, [&](Response& response) {
+      replies.push_back(std::move(response));
+      return absl::OkStatus();
+    });
+  }));
+  return replies;
+}
+
+// Receives a value. `on_first` sees the first message of each attempt.
 template <typename Request, typename Response>
 absl::StatusOr<Value> Download(
     Connection& connection, StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
     const Request& request, const DownloadOptions& options,
-    std::type_identity_t<std::function<void(const Response&)>> on_first = {}) {
-  ValueReader reader(options.device);
-  TD_RETURN_IF_ERROR(CallStream(
-      connection, method, request, options.call, [&](Response& response) -> absl::Status {
-        if (on_first) std::exchange(on_first, nullptr)(response);
-        TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
-        if (options.call.on_progress)
-          options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
+    const std::type_identity_t<std::function<void(const Response&)>>& on_first = {}) {
+  TD_RETURN_IF_ERROR(CheckRequest(request));
+  Value value;
+  TD_RETURN_IF_ERROR(
+      Retry(connection, options.call, Effect::kReads, [&](const RequestId&) -> absl::Status {
+        ValueReader reader(options.device);
+        bool first = true;
+        TD_RETURN_IF_ERROR(AttemptStream(
+            connection, method, request, options.call, [&](Response& response) -> absl::Status {
+              if (std::exchange(first, false) && on_first) on_first(response);
+              TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
+              if (options.call.on_progress)
+                options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
+              return absl::OkStatus();
+            }));
+        TD_ASSIGN_OR_RETURN(value, reader.Finish());
         return absl::OkStatus();
       }));
-  return reader.Finish();
+  return value;
 }
 
-// Sends `value`, with the fields of `request` in the first message.
 template <typename Request, typename Response>
-absl::StatusOr<Response> Upload(Connection& connection,
-                                std::unique_ptr<grpc::ClientAsyncWriter<Request>> (Stub::*method)(
-                                    grpc::ClientContext*, Response*, grpc::CompletionQueue*),
-                                Request request, const Value& value, const CallOptions& options) {
-  TD_RETURN_IF_ERROR(CheckRequest(request));
+using UploadMethod = std::unique_ptr<grpc::ClientAsyncWriter<Request>> (Stub::*)(
+    grpc::ClientContext*, Response*, grpc::CompletionQueue*);
+
+template <typename Request, typename Response>
+absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response> method,
+                           Request request, const Value& value, const CallOptions& options,
+                           const RequestId& id, Response& response) {
   TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
-  Call call(connection, options);
-  Response response;
+  Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.
   const auto rpc = (connection.stub().*method)(call.context(), &response, call.queue());
   rpc->StartCall(&call);
@@ -161,7 +236,19 @@ absl::StatusOr<Response> Upload(Connection& connection,
   rpc->Finish(&status, &call);
   call.Wait();
   connection.CountReceived(response.ByteSizeLong());
-  TD_RETURN_IF_ERROR(call.Outcome(status));
+  return call.Outcome(status);
+}
+
+// Sends `value`, with the fields of `request` in the first message.
+template <typename Request, typename Response>
+absl::StatusOr<Response> Upload(Connection& connection, UploadMethod<Request, Response> method,
+                                const Request& request, const Value& value,
+                                const CallOptions& options) {
+  TD_RETURN_IF_ERROR(CheckRequest(request));
+  Response response;
+  TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kWrites, [&](const RequestId& id) {
+    return AttemptUpload(connection, method, request, value, options, id, response);
+  }));
   return response;
 }
 

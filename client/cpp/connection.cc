@@ -13,8 +13,9 @@ constexpr absl::Duration kBackgroundTimeout = absl::Seconds(10);
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs / 2);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", kKeepaliveMs / 2);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kKeepaliveMs / 2);  // The connect timeout.
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // By default, a server that comes back could go unnoticed for two minutes.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
@@ -56,8 +57,20 @@ void Connection::WaitForBackground(absl::Duration timeout) {
       absl::Condition(+[](int* calls) { return *calls == 0; }, &background_calls_), timeout);
 }
 
-Connection::Connection(std::string address)
-    : address_(std::move(address)), stub_(v1::TensorDictService::NewStub(OpenChannel(address_))) {}
+Connection::Connection(std::string address, const ClientOptions& options)
+    : address_(std::move(address)),
+      options_(options),
+      stub_(v1::TensorDictService::NewStub(OpenChannel(address_))) {}
+
+std::string Connection::instance_id() {
+  const absl::MutexLock lock(mu_);
+  return instance_id_;
+}
+
+void Connection::set_instance_id(std::string id) {
+  const absl::MutexLock lock(mu_);
+  instance_id_ = std::move(id);
+}
 
 Connection::Lease Connection::Keep(const v1::Result& result) {
   const absl::MutexLock lock(mu_);

@@ -21,10 +21,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Keeps a result alive until it is destroyed, and then releases it without waiting.
   using Lease = std::shared_ptr<void>;
 
-  explicit Connection(std::string address);
+  Connection(std::string address, const ClientOptions& options);
 
   const std::string& address() const { return address_; }
   Stub& stub() const { return *stub_; }
+
+  absl::Duration retry_for() const { return options_.retry_for; }
+
+  // The server instance that was last seen; empty if none.
+  std::string instance_id() ABSL_LOCKS_EXCLUDED(mu_);
+  void set_instance_id(std::string id) ABSL_LOCKS_EXCLUDED(mu_);
 
   Lease Keep(const v1::Result& result) ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -42,12 +48,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Release(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   const std::string address_;
+  const ClientOptions options_;
   const std::unique_ptr<Stub> stub_;
   std::atomic<int64_t> sent_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;
 
   absl::Mutex mu_;
   absl::flat_hash_set<std::string> kept_ ABSL_GUARDED_BY(mu_);
+  std::string instance_id_ ABSL_GUARDED_BY(mu_);
   int background_calls_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Duration result_ttl_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<grpc::Alarm> renewal_ ABSL_GUARDED_BY(mu_);  // Null while nothing is kept.

@@ -43,7 +43,7 @@ void SetDestination(std::string_view name, const Options& options, Request& requ
   request.set_name(name);
   SetExpectedVersion(options, request);
   if (options.ttl == absl::InfiniteDuration()) return;
-  request.set_ttl_ms(absl::ToInt64Milliseconds(absl::Ceil(options.ttl, absl::Milliseconds(1))));
+  request.set_ttl_ms(CeilToMs(options.ttl));
 }
 
 }  // namespace tdserve

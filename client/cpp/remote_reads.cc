@@ -60,6 +60,9 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message) {
           .stack_dim = message.stack_dim(),
           .device = message.device(),
           .is_locked = message.locked(),
+          .first_row_id =
+              message.has_first_row_id() ? std::optional(message.first_row_id()) : std::nullopt,
+          .max_rows = message.has_max_rows() ? std::optional(message.max_rows()) : std::nullopt,
           .tensor_bytes = message.tensor_bytes(),
           .expires_in = message.has_expires_in_ms() ? absl::Milliseconds(message.expires_in_ms())
                                                     : absl::InfiniteDuration()};
@@ -92,20 +95,17 @@ absl::StatusOr<TensorDictInfo> RemoteTensorDict::Stat(const CallOptions& call) c
 }
 
 absl::StatusOr<Description> RemoteTensorDict::Describe(const CallOptions& call) const {
-  Description description;
-  c10::Device device = c10::kCPU;
-  const auto consume = [&](const v1::DescribeResponse& response) -> absl::Status {
-    if (response.has_info()) {
-      description.info = FromProto(response.info());
-      device = DeviceNamed(description.info.device);
-    }
-    for (const v1::EntryInfo& entry : response.entries()) {
+  TD_ASSIGN_OR_RETURN(const std::vector<v1::DescribeResponse> replies,
+                      Collect(*handle_->connection, &Stub::PrepareAsyncDescribe,
+                              handle_->Reading<v1::DescribeRequest>(), call));
+  if (replies.empty()) return Malformed("the server sent no description");
+  Description description{FromProto(replies.front().info())};
+  const c10::Device device = DeviceNamed(description.info.device);
+  for (const v1::DescribeResponse& reply : replies) {
+    for (const v1::EntryInfo& entry : reply.entries()) {
       TD_ASSIGN_OR_RETURN(description.entries.emplace_back(), FromProto(entry, device));
     }
-    return absl::OkStatus();
-  };
-  TD_RETURN_IF_ERROR(CallStream(*handle_->connection, &Stub::PrepareAsyncDescribe,
-                                handle_->Reading<v1::DescribeRequest>(), call, consume));
+  }
   return description;
 }
 
@@ -118,13 +118,12 @@ absl::StatusOr<std::vector<NestedKey>> RemoteKeysView::List(const CallOptions& c
   auto request = handle.Reading<v1::KeysRequest>();
   *request.mutable_filter() = ToProto(options_);
   request.set_sort(options_.sort);
+  TD_ASSIGN_OR_RETURN(const std::vector<v1::KeysResponse> replies,
+                      Collect(*handle.connection, &Stub::PrepareAsyncKeys, request, call));
   std::vector<NestedKey> keys;
-  TD_RETURN_IF_ERROR(CallStream(*handle.connection, &Stub::PrepareAsyncKeys, request, call,
-                                [&](const v1::KeysResponse& response) {
-                                  for (const v1::Key& key : response.keys())
-                                    keys.push_back(FromProto(key));
-                                  return absl::OkStatus();
-                                }));
+  for (const v1::KeysResponse& reply : replies) {
+    for (const v1::Key& key : reply.keys()) keys.push_back(FromProto(key));
+  }
   return keys;
 }
 
@@ -188,6 +187,25 @@ absl::StatusOr<Padded> RemoteTensorDict::FetchPadded(PadOptions options,
   TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, TensorDict>(value));
   TD_ASSIGN_OR_RETURN(TensorDict lengths, pair.second.To(c10::kCPU));
   return Padded{std::move(pair.first), std::move(lengths)};
+}
+
+absl::StatusOr<Sampled> RemoteTensorDict::Sample(int64_t count,
+                                                 const SampleOptions& options) const {
+  auto request = handle_->Reading<v1::SampleRequest>();
+  request.set_count(count);
+  request.set_without_replacement(!options.replacement);
+  if (options.seed) request.set_seed(*options.seed);
+  request.set_with_ids(options.with_ids);
+  TD_ASSIGN_OR_RETURN(const Value value, Download(*handle_->connection, &Stub::PrepareAsyncSample,
+                                                  request, options.download));
+  if (!options.with_ids) {
+    TD_ASSIGN_OR_RETURN(TensorDict rows, AsTensorDict(value));
+    return Sampled{std::move(rows)};
+  }
+  TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, at::Tensor>(value));
+  return CatchErrors([&]() -> absl::StatusOr<Sampled> {
+    return Sampled{std::move(pair.first), HostValues(pair.second.cpu()).vec()};
+  });
 }
 
 absl::StatusOr<RemoteGrouped> RemoteTensorDict::GroupBy(const NestedKey& key,

@@ -161,14 +161,14 @@ absl::StatusOr<uint64_t> RemoteTensorDict::Set(const NestedKey& key, const Value
   TD_ASSIGN_OR_RETURN(auto request, Writing<v1::SetRequest>(*handle_, write));
   *request.mutable_key() = ToProto(key);
   return VersionOf(
-      Upload(*handle_->connection, &Stub::PrepareAsyncSet, std::move(request), value, write.call));
+      Upload(*handle_->connection, &Stub::PrepareAsyncSet, request, value, write.call));
 }
 
 absl::StatusOr<uint64_t> RemoteTensorDict::Update(const TensorDict& other,
                                                   const WriteOptions& write) const {
   TD_ASSIGN_OR_RETURN(auto request, Writing<v1::UpdateRequest>(*handle_, write));
-  return VersionOf(Upload(*handle_->connection, &Stub::PrepareAsyncUpdate, std::move(request),
-                          other, write.call));
+  return VersionOf(
+      Upload(*handle_->connection, &Stub::PrepareAsyncUpdate, request, other, write.call));
 }
 
 absl::StatusOr<uint64_t> RemoteTensorDict::Delete(const NestedKey& key,
@@ -177,6 +177,37 @@ absl::StatusOr<uint64_t> RemoteTensorDict::Delete(const NestedKey& key,
   *request.mutable_key() = ToProto(key);
   return VersionOf(
       CallUnary(*handle_->connection, &Stub::PrepareAsyncDeleteKey, request, write.call));
+}
+
+absl::StatusOr<uint64_t> RemoteTensorDict::SetRows(const RowIndex& rows, const TensorDict& values,
+                                                   const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::SetRowsRequest>(*handle_, write));
+  *request.mutable_rows() = ToProto(ViewStep(rows));
+  return VersionOf(
+      Upload(*handle_->connection, &Stub::PrepareAsyncSetRows, request, values, write.call));
+}
+
+absl::StatusOr<UpdatedRows> RemoteTensorDict::UpdateRows(absl::Span<const int64_t> ids,
+                                                         const TensorDict& values,
+                                                         const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::UpdateRowsRequest>(*handle_, write));
+  request.mutable_ids()->Assign(ids.begin(), ids.end());
+  TD_ASSIGN_OR_RETURN(
+      const v1::UpdateRowsResponse response,
+      Upload(*handle_->connection, &Stub::PrepareAsyncUpdateRows, request, values, write.call));
+  return UpdatedRows{response.version(), response.skipped_count()};
+}
+
+absl::StatusOr<RemoteTensorDict> RemoteTensorDict::Take(int64_t count,
+                                                        const TakeOptions& options) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::TakeRequest>(*handle_, {}));
+  request.set_count(count);
+  if (options.save_as) request.set_save_as(*options.save_as);
+  TD_ASSIGN_OR_RETURN(const v1::TakeResponse response,
+                      CallWaiting(*handle_->connection, &Stub::PrepareAsyncTake, request,
+                                  options.timeout, options.call));
+  return response.has_result() ? handle_->ToResult(response.result())
+                               : Handle::ToName(handle_->connection, request.save_as());
 }
 
 absl::Status RemoteTensorDict::Lock(const CallOptions& call) const {

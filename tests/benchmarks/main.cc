@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <map>
+#include <thread>
 
 #include <ATen/Context.h>
 #include <ATen/ops/randint.h>
@@ -95,6 +96,68 @@ void Ragged(const std::string& device) {
   }
 }
 
+// The milliseconds of one call, as the mean of enough calls to take in the rare expensive ones.
+std::vector<double> MeanMs(const std::vector<std::function<bool()>>& calls) {
+  constexpr int kCalls = 1000;
+  std::vector<std::function<void()>> batches;
+  batches.reserve(calls.size());
+  for (const auto& call : calls) {
+    batches.emplace_back([&] {
+      for (int i = 0; i < kCalls; ++i) Require(call(), "a call");
+    });
+  }
+  std::vector<double> ms = MedianMs(batches, 5);
+  for (double& batch : ms) batch /= kCalls;
+  return ms;
+}
+
+void Buffers(const std::string& device) {
+  const ServerProcess server(device);
+  const Client& client = server.client;
+  const TensorDict thousand = Rollouts(1000, /*lazy=*/false);
+  const TensorDict eight = Rollouts(8, /*lazy=*/false);
+  for (int i = 0; i < 1200; ++i) {
+    Require(client.Append("small", thousand, {.max_rows = 10'000}).ok() &&
+                client.Append("large", thousand, {.max_rows = 1'000'000}).ok(),
+            "append");
+  }
+  const std::vector<double> ms = MeanMs({[&] { return client.Append("small", eight).ok(); },
+                                         [&] { return client.Append("large", eight).ok(); },
+                                         [&] { return client["small"].Sample(256).ok(); },
+                                         [&] { return client["large"].Sample(256).ok(); }});
+  absl::PrintF("\n%-16s %12s %12s %8s\n", "full buffer", "10,000 rows", "1,000,000", "ratio");
+  absl::PrintF("%-16s %9.3f ms %9.3f ms %8.2f\n", "append 8", ms[0], ms[1], ms[1] / ms[0]);
+  absl::PrintF("%-16s %9.3f ms %9.3f ms %8.2f\n", "sample 256", ms[2], ms[3], ms[3] / ms[2]);
+}
+
+void Waiters(const std::string& device) {
+  constexpr int64_t kWaiters = 1000;
+  const ServerProcess idle(device);
+  const ServerProcess busy(device);
+  const TensorDict eight = Rollouts(8, /*lazy=*/false);
+  // Half wait on the very name that is being written, so each write looks at their conditions.
+  const Client waiting = Client::Connect(busy.process.address()).value();
+  std::vector<std::jthread> waiters;
+  waiters.reserve(kWaiters);
+  for (int64_t i = 0; i < kWaiters; ++i) {
+    waiters.emplace_back([&, i](const std::stop_token& stop) {
+      waiting
+          .Wait(i % 2 == 0 ? "td" : absl::StrCat("absent", i),
+                {.min_rows = 100, .call = {.stop_token = stop}})
+          .IgnoreError();
+    });
+  }
+  while (busy.client.GetStatus().value().waiter_count < kWaiters) std::this_thread::yield();
+  const std::vector<double> ms =
+      MeanMs({[&] { return idle.client.Put("td", eight).ok(); },
+              [&] { return busy.client.Put("td", eight).ok(); },
+              [&] { return idle.client["td"].GetTensor("reward").ok(); },
+              [&] { return busy.client["td"].GetTensor("reward").ok(); }});
+  absl::PrintF("\n%-16s %12s %12s %8s\n", "waiters", "none", "1,000", "ratio");
+  absl::PrintF("%-16s %9.3f ms %9.3f ms %8.2f\n", "tiny put", ms[0], ms[1], ms[1] / ms[0]);
+  absl::PrintF("%-16s %9.3f ms %9.3f ms %8.2f\n", "tiny get", ms[2], ms[3], ms[3] / ms[2]);
+}
+
 void Large(const std::string& device) {
   constexpr int64_t kBytes = 3072 * kMiB;
   const auto sum = [](const at::Tensor& bytes) {
@@ -117,9 +180,12 @@ void Large(const std::string& device) {
 }
 
 int Main(int argc, char** argv) {
-  const std::map<std::string, void (*)(const std::string&)> benchmarks = {
-      {"transfer", Transfer}, {"ragged", Ragged}, {"large", Large}};
-  std::vector<std::string> chosen = {"transfer", "ragged"};
+  const std::map<std::string, void (*)(const std::string&)> benchmarks = {{"transfer", Transfer},
+                                                                          {"ragged", Ragged},
+                                                                          {"buffers", Buffers},
+                                                                          {"waiters", Waiters},
+                                                                          {"large", Large}};
+  std::vector<std::string> chosen = {"transfer", "ragged", "buffers", "waiters"};
   std::string device = "cpu";
   bool serve = false;
   CLI::App app("Measures tdserve on loopback.", "./run bench");

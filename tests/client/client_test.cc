@@ -196,7 +196,8 @@ TEST(Connection, AServerThatIsDownOrSilentFailsTheCall) {
   ASSERT_EQ(getsockname(listener, reinterpret_cast<sockaddr*>(&address), &length), 0);
   const std::string target = absl::StrCat("127.0.0.1:", ntohs(address.sin_port));
 
-  const absl::Status refused = Client::Connect(target)->Put("td", Sample()).status();
+  const absl::Status refused =
+      Client::Connect(target, {.retry_for = absl::Milliseconds(50)})->Put("td", Sample()).status();
   EXPECT_TRUE(absl::IsUnavailable(refused));
   EXPECT_THAT(refused.message(), testing::HasSubstr(target));
 

@@ -143,3 +143,22 @@ def test_a_long_transfer_draws_a_progress_bar_on_a_terminal_only(cpu_server, put
     assert "get [###" in drawn
     assert "of 16.0 MiB" in drawn
     assert drawn.endswith("\r\x1b[K")
+
+
+def test_rows_are_appended_awaited_sampled_and_taken(cpu_server, tmp_path):
+    save_file({"x": torch.arange(3)}, tmp_path / "rows")
+    cpu_server.tdctl("append", "queue", tmp_path / "rows", "--max-rows", "5")
+    appended = cpu_server.tdctl("append", "queue", tmp_path / "rows").stdout
+    assert appended == "added 3 rows from id 3; there are now 5\n"
+    assert "[5]" in cpu_server.tdctl("wait", "queue", "--min-rows", "5").stdout
+    late = cpu_server.tdctl("wait", "queue", "--min-rows", "6", "--timeout", "10ms", check=False)
+    assert "timed out after 10ms" in late.stderr
+    cpu_server.tdctl("take", "queue", "2", "--save-as", "work")
+    cpu_server.tdctl("sample", "work", "2", tmp_path / "out", "--without-replacement")
+    assert sorted(load_file(tmp_path / "out")["x"].tolist()) == [1, 2]
+
+
+def test_an_in_place_split_saves_its_parts_and_leaves_the_rest(cpu_server, put_file):
+    put_file("whole", {"a": torch.ones(1), "b": torch.ones(1), "c": torch.ones(1)})
+    cpu_server.tdctl("split-keys", "whole", "--part", "ca=c", "--part", "ca=a", "--inplace")
+    assert [cpu_server.tdctl("keys", name).stdout for name in ["ca", "whole"]] == ["c\na\n", "b\n"]

@@ -195,6 +195,31 @@ TEST_P(Operations, ScopedFlattenKeepsKeysThatHoldTheSeparator) {
               Dict({{{"a", "c"}, Scalar(2)}, {{"a", "d"}, Scalar(11)}, {"x.y", Scalar(10)}}));
 }
 
+TEST_P(Operations, TheWriteBackNeverOverwritesALeafWithANewKey) {
+  const TensorDict source = Dict({{{"obs", "pixels"}, Scalar(1)}});
+  const auto td = Make(source);
+  for (const char* name : {"obs", "obs.pixels.mask"}) {
+    EXPECT_ERROR(
+        td->WithFlattenedKeys([&](Subject& flat) { return flat.Set(name, Scalar(2)); }, "."),
+        kKeyConflict, "obs");
+  }
+  EXPECT_SAME(td->Content(), source);
+}
+
+TEST_P(Operations, TheWriteBackLeavesUntouchedMembersTheirDtypes) {
+  const TensorDict mixed = Stack({Dict({{"x", Longs({1})}}), Dict({{"x", Floats({0.5})}})});
+  const auto td = Make(Dict({{"n", mixed}}, {2}));
+  ASSERT_OK(td->WithFlattenedKeys([](Subject& flat) { return flat.Set("z", Longs({1, 2})); }, "."));
+  EXPECT_SAME(td->Content(), Dict({{"n", mixed}, {"z", Longs({1, 2})}}, {2}));
+}
+
+TEST_P(Operations, PaddingHandlesDenseMembersBesideJaggedOnesAndRefusesTwoToThe63) {
+  const auto td =
+      Make(Stack({Dict({{"t", Jagged({{1}, {2, 3}})}}), Dict({{"t", Counting({2, 3})}})}));
+  EXPECT_SAME(td->Pad({}).value().lengths, Dict({{"t", Longs({1, 2, 3, 3}).view({2, 2})}}));
+  EXPECT_ERROR(td->Pad({.value = 0x1p63}), kIncompatible, "does not fit int64");
+}
+
 TEST_P(Operations, ScopedFormsWorkOnLazyStacks) {
   const auto td = Make(Stack({Dict({{"a.x", Longs({1})}}), Dict({{"a.x", Longs({2, 3})}})}));
   ASSERT_OK(td->WithUnflattenedKeys(

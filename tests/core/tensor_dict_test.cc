@@ -87,6 +87,23 @@ TEST_P(Local, BulkCopyMatchesCopyingPieceByPiece) {
   }
 }
 
+TEST(BulkCopy, OneOddRangeDoesNotMultiplyTheScratchMemory) {
+  std::vector<int64_t> offsets;
+  std::vector<int64_t> reversed;
+  for (int64_t row = 0; row < 8192; ++row) {
+    offsets.push_back(row == 0 ? 0 : (row + 1) * 4096);
+    reversed.push_back(8191 - row);
+  }
+  offsets.insert(offsets.begin() + 1, 4095);
+  const at::Tensor values = at::zeros({offsets.back()}, at::kBool);
+  const TensorDict td = Dict({{"x", JaggedTensor::Create(values, Longs(offsets)).value()}}, {8192})
+                            .To(SimDevice())
+                            .value();
+  sim::SetCapacity(sim::AllocatedBytes() + (128 << 20));
+  EXPECT_OK(td.Index(RowIndex::Rows(reversed)));
+  sim::SetCapacity(sim::kDefaultCapacity);
+}
+
 TEST(TensorDict, TypedGettersTellMissingFromWrongKind) {
   const TensorDict td = Dict({{{"n", "x"}, Scalar(1)}});
   EXPECT_ERROR(td.GetTensor("q"), kKeyNotFound, R"(key "q" not found)");
@@ -119,6 +136,7 @@ TEST(TensorDict, IndexTensorsPickRows) {
   EXPECT_SAME(pick(Scalar(1)), Scalar(6));
   EXPECT_SAME(pick(Longs({1, 0}).to(at::kInt)), Longs({6, 5}));
   EXPECT_SAME(pick(Longs({1, 0}).to(at::kBool)), Longs({5}));
+  EXPECT_SAME(pick(Longs({1, 0}).to(at::kByte)), Longs({5}));
 }
 
 TEST(TensorDict, OrderSurvivesManyInsertionsAndRemovals) {

@@ -102,6 +102,9 @@ TEST_P(Safetensors, AFailedSaveKeepsTheOldFile) {
   EXPECT_ERROR(SaveSafetensors(Dict({{"s", NonTensor::Shared("\xff")}}), path()), kInvalidValue,
                "UTF-8");
   EXPECT_SAME(LoadSafetensors(path()), old);
+  std::filesystem::permissions(path(), std::filesystem::perms::owner_all);
+  ASSERT_OK(SaveSafetensors(old, path()));
+  EXPECT_EQ(std::filesystem::status(path()).permissions(), std::filesystem::perms::owner_all);
   EXPECT_ERROR(SaveSafetensors(old, path().parent_path()), kInvalidValue, "not a regular file");
   EXPECT_TRUE(absl::IsNotFound(LoadSafetensors(path().parent_path() / "absent").status()));
 }

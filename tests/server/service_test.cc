@@ -151,6 +151,35 @@ TEST_P(Service, APaddedResultPastTheBudgetIsRefusedBeforeItIsAllocated) {
   EXPECT_OK(td.GetJagged("x"));
 }
 
+TEST_P(Service, TheReadHeadroomIsNotLostToSavedResultsOrNeededForStrings) {
+  const TestServer small(GetParam(), {.max_bytes = 8000});
+  const NonTensor text = NonTensor::Shared(std::string(2000, 'x'));
+  const RemoteTensorDict strings = small.Put(Dict({{"s", text}}), "strings");
+  const RemoteTensorDict td = small.Put(Dict({{"x", Counting({875})}}, {875}));
+  EXPECT_SAME(strings.Get("s"), text);
+  EXPECT_ERROR(td.Index(RowIndex::Rows({0, 1})).Snapshot()->SaveAs("kept"), kOutOfMemory,
+               "writes may use");
+}
+
+TEST_P(Service, RepeatingLongStringsPastTheBudgetIsRefusedBeforeTheyAreCopied) {
+  const NonTensor text = NonTensor::Shared(std::string(10 << 20, 'x'));
+  const RowIndex many = RowIndex::Rows(std::vector<int64_t>(1'000'000));
+  const TensorDict member = Dict({{"s", text}}, {1'000'000});
+  EXPECT_ERROR(Put(Stack({member})).Get("s"), kOutOfMemory, "non-tensor data");
+  EXPECT_ERROR(Put(Stack({member})).Index(many).Fetch(), kOutOfMemory, "non-tensor data");
+  EXPECT_ERROR(Put(Dict({{"s", NonTensor::Stack({text[0]})}}, {1})).Index(many).Fetch(),
+               kOutOfMemory, "non-tensor data");
+  EXPECT_ERROR(client().Append("rows", member), kOutOfMemory, "non-tensor data");
+}
+
+TEST_P(Service, AViewOfJaggedRowsIsDescribedWithItsRealSizes) {
+  const RemoteTensorDict td = Put(Dict({{"x", Jagged({{1, 2}, {3, 4, 5}})}}, {2}));
+  for (const RowIndex& rows : {RowIndex(Slice{}), RowIndex::Rows({0, 1})}) {
+    EXPECT_EQ(td.Index(rows).Describe()->info.tensor_bytes, 40);
+    EXPECT_EQ(td.Index(rows).Index(1).Describe()->entries.at(0).shape, Shape{3});
+  }
+}
+
 TEST_P(Service, ExpiryFreesMemory) {
   FakeClock clock;
   const TestServer timed(GetParam(), {.clock = clock.AsFunction()});

@@ -1,28 +1,13 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
-
-#include <absl/time/clock.h>
 
 #include "tdserve/client.h"
 #include "tdserve/server.h"
+#include "tests/support/fake_clock.h"
 #include "tests/support/testing.h"
 
 namespace tdserve {
-
-// A clock that moves only when told to.
-class FakeClock {
- public:
-  std::function<absl::Time()> AsFunction() {
-    return [this] { return start_ + absl::Milliseconds(elapsed_ms_.load()); };
-  }
-  void Advance(absl::Duration duration) { elapsed_ms_ += absl::ToInt64Milliseconds(duration); }
-
- private:
-  absl::Time start_ = absl::Now();
-  std::atomic<int64_t> elapsed_ms_ = 0;
-};
 
 // A real server on a free loopback port, and a client of it.
 class TestServer {

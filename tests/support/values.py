@@ -18,7 +18,7 @@ def plain(value):
         return "shared", tuple(value.batch_size), repr(value.data)
     if isinstance(value, LazyStackedTensorDict):
         members = [plain(member) for member in value.tensordicts]
-        return "stack", tuple(value.batch_size), value.names, value.stack_dim, members
+        return "stack", tuple(value.batch_size), members and value.names, value.stack_dim, members
     if isinstance(value, TensorDictBase):
         entries = [(name, plain(entry)) for name, entry in value.items()]
         return "dict", tuple(value.batch_size), list(value.names), entries

@@ -33,7 +33,8 @@ class RowIndex {
   // The rows where `mask`, which has one element per row, is true.
   static RowIndex Mask(std::vector<bool> mask) { return RowIndex(Variant(std::move(mask))); }
 
-  // An integer tensor of rank 0 or 1, or a bool tensor of rank 1; otherwise kIndexOutOfRange.
+  // An integer tensor of rank 0 or 1, or a bool or uint8 mask of rank 1; otherwise
+  // kIndexOutOfRange.
   static absl::StatusOr<RowIndex> FromTensor(const at::Tensor& index);
 
   const Variant& variant() const { return data_; }

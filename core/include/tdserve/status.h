@@ -25,6 +25,7 @@ enum class Reason : uint8_t {
   kMalformed,        // INVALID_ARGUMENT: a message or file breaks its format.
   kLimitExceeded,    // RESOURCE_EXHAUSTED.
   kOutOfMemory,      // RESOURCE_EXHAUSTED: past the memory budget, or the device is full.
+  kUnknownOutcome,   // ABORTED: a write was retried after the server had restarted.
   kInternal,         // INTERNAL.
 };
 

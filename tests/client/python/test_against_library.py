@@ -158,6 +158,10 @@ def split_differs(td, key_sets, options):
     return (
         is_ragged(td)
         or any(map(overlap, listed))
+        or (
+            isinstance(td, LazyStackedTensorDict)
+            and sum(map(len, map(set, listed))) > len(set(named))
+        )
         or (options["strict"] and any(runs_through(td, key, torch.is_tensor) for key in named))
         or (
             options["reproduce_struct"]
@@ -186,12 +190,24 @@ def differs(td, method, args, options):
         case "get":
             entry = entry_at(td, args[0])
             return "as_padded_tensor" in options and torch.is_tensor(entry) and entry.dim() == 0
+        case "flatten_keys":
+            joined = {args[0].join(key) for key in td.keys(True) if isinstance(key, tuple)}
+            return options["inplace"] and any(
+                isinstance(entry_at(td, [name]), TensorDict) for name in joined
+            )
+        case "set":
+            holders = [entry_at(td, keys[0][:depth]) for depth in range(1, len(keys[0]))]
+            return isinstance(td, LazyStackedTensorDict) and any(
+                isinstance(one, TensorDict) and one.batch_dims >= td.batch_dims for one in holders
+            )
         case "select":
             return overlap(keys)
         case "split_keys":
             return split_differs(td, args, options)
         case "unflatten_keys":
-            return moves_into_deeper_batch(td)
+            return moves_into_deeper_batch(td) or (
+                overlap(keys) and any(is_non_tensor(entry) for entry in td.values())
+            )
         case "__getitem__":
             return not list(td.keys(include_nested=True, leaves_only=True))
     return False

@@ -94,7 +94,8 @@ def test_other_indices_are_index_errors_and_iteration_ends(put):
         with pytest.raises(IndexError):
             remote[index]
     assert [row["uid"] for row in remote] == ["b", "a", "b"]
-    assert remote[torch.tensor([True, False, True])]["uid"] == ["b", "b"]
+    for dtype in [torch.bool, torch.uint8]:
+        assert remote[torch.tensor([1, 0, 1], dtype=dtype)]["uid"] == ["b", "b"]
 
 
 def test_the_keys_view_is_lazy_and_is_leaf_takes_a_class(put):
@@ -147,6 +148,18 @@ def test_a_with_block_writes_back_unless_it_fails_or_meets_another_write(put):
     with pytest.raises(tdserve.VersionConflictError):
         edit(lambda: remote.update({"other": 3}))
     assert list(remote.keys()) == ["a.b", "a.d", "other"]
+
+
+def test_a_with_block_on_an_in_place_call_keeps_the_result(put):
+    result = put({"a.b": 1}).snapshot()
+    with result.unflatten_keys(inplace=True) as nested:
+        assert nested is result
+    assert list(result.keys()) == ["a"]
+
+
+def test_endless_timeouts_do_not_expire(server):
+    with tdserve.connect(server.address, timeout=float("inf"), idle_timeout=1e10) as client:
+        assert client.put("endless", {"x": 1})["x"] == 1
 
 
 def test_a_state_dict_goes_through_unflatten_and_flatten(put):

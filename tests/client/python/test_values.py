@@ -7,9 +7,11 @@ import pytest
 import torch
 from tensordict import (
     LazyStackedTensorDict,
+    MetaData,
     NonTensorData,
     NonTensorStack,
     TensorDict,
+    UnbatchedTensor,
     lazy_stack,
     tensorclass,
 )
@@ -98,8 +100,14 @@ def test_a_tensorclass_a_dict_and_numpy_arrays_are_accepted(put):
     data = {"rev": np.arange(2)[::-1], "big": np.arange(2, dtype=">i4"), ("n", "frozen"): frozen}
     data |= {"uid": np.array(["a", "b"]), "note": "text"}
     expected = {"rev": torch.tensor([1, 0]), "big": torch.arange(2).int()}
-    expected |= {"n": {"frozen": torch.ones(2)}, "uid": ["a", "b"], "note": "text"}
+    expected |= {("n", "frozen"): torch.ones(2), "uid": ["a", "b"], "note": "text"}
     assert_same(put(data, batch_size=[2]).fetch(), TensorDict(expected, [2]))
+
+
+def test_metadata_travels_as_one_value_and_put_leaves_the_callers_tensors_resizable(put):
+    tensor = torch.zeros(2)
+    assert put(TensorDict(m=MetaData("hi"), x=tensor, batch_size=[2]))["m"] == "hi"
+    assert tensor.resize_(100).shape == (100,)
 
 
 def test_a_jagged_tensor_with_holes_sends_only_its_rows(put):
@@ -127,6 +135,7 @@ class Color(enum.IntEnum):
         lambda: NonTensorData(data="\ud800"),
         lambda: NonTensorData(data=Color.RED),
         lambda: NonTensorData(data=torch.ones(1)),
+        lambda: UnbatchedTensor(torch.ones(2)),
     ],
 )
 def test_a_value_that_cannot_travel_is_a_type_error_that_names_its_key(client, make):
@@ -168,6 +177,8 @@ def test_fetch_fills_out_whole_or_not_at_all(put):
         remote.fetch(out=out.exclude("j"))
     with pytest.raises(RuntimeError, match=r"\('n', 'b'\): out holds torch.float64"):
         remote.fetch(out={"a": a, "n": {"b": b.double()}})
+    with pytest.raises(RuntimeError, match="expanded"):
+        remote.fetch(out={"a": a, "n": {"b": torch.zeros(()).expand(2, 2)}})
     assert a.tolist() == [0, 0]
     assert remote.fetch(out=out) is out
     assert (a.tolist(), b.tolist()) == ([1, 1], [[1, 1], [1, 1]])

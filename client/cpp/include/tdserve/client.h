@@ -12,6 +12,18 @@ namespace tdserve {
 
 class Connection;
 
+struct ClientOptions {
+  // A call that finds the server unavailable, or loses its connection, is tried again for this
+  // long; at most a minute. A write applies once however often it is tried.
+  absl::Duration retry_for = absl::Seconds(8);
+};
+
+struct Appended {
+  uint64_t version = 0;
+  int64_t row_count = 0;  // That the name now has.
+  int64_t first_id = 0;   // Of the added rows; the others count up from it.
+};
+
 struct ServerStatus {
   struct Memory {
     std::string device;
@@ -23,6 +35,7 @@ struct ServerStatus {
   std::vector<Memory> memory;  // The server's device first.
   int64_t name_count = 0;
   int64_t result_count = 0;
+  int64_t waiter_count = 0;
 };
 
 // The serialised size of the messages of all calls so far, without renewals and releases.
@@ -43,12 +56,22 @@ class Client {
  public:
   // HOST:PORT or unix:PATH. Connects on the first call, which fails with UNAVAILABLE if the server
   // is down, and reconnects by itself.
-  static absl::StatusOr<Client> Connect(std::string_view address);
+  static absl::StatusOr<Client> Connect(std::string_view address,
+                                        const ClientOptions& options = {});
 
   // Uploads `td`, from any device, and replaces what `name` held. Its tensors must not be written
   // to until this returns. A local lock is not uploaded.
   absl::StatusOr<RemoteTensorDict> Put(std::string_view name, const TensorDict& td,
                                        const PutOptions& options = {}) const;
+
+  // Adds the rows of `td`, or the members of a lazy stack, creating the name if need be.
+  // kIncompatible, naming the key, unless they have the stored keys, dtypes and trailing shapes.
+  absl::StatusOr<Appended> Append(std::string_view name, const TensorDict& td,
+                                  const AppendOptions& options = {}) const;
+
+  // Waits for `name` to reach a state, and returns that very version, pinned.
+  absl::StatusOr<RemoteTensorDict> Wait(std::string_view name,
+                                        const WaitOptions& options = {}) const;
 
   // A handle to `name`, which need not exist yet. Makes no call.
   RemoteTensorDict operator[](std::string_view name) const;

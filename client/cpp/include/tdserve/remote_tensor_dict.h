@@ -26,6 +26,8 @@ struct TensorDictInfo {
   int64_t stack_dim = 0;
   std::string device;  // On the server.
   bool is_locked = false;
+  std::optional<int64_t> first_row_id;  // Unset for a view that picks rows.
+  std::optional<int64_t> max_rows;
   int64_t tensor_bytes = 0;  // Only from Describe and Client::List.
   absl::Duration expires_in = absl::InfiniteDuration();
 };
@@ -35,9 +37,19 @@ struct Description {
   std::vector<EntryInfo> entries;
 };
 
+struct Sampled {
+  TensorDict rows;
+  std::vector<int64_t> ids;
+};
+
+struct UpdatedRows {
+  uint64_t version = 0;
+  int64_t skipped_count = 0;  // Ids whose rows had been dropped.
+};
+
 // A handle to a tensordict on a server. Methods mean what those of TensorDict mean, and fail with
-// the same reasons. Only the getters and Fetch download data; every other read returns metadata or
-// another handle.
+// the same reasons. Only the getters, Fetch and Sample download data; every other read returns
+// metadata or another handle.
 //
 // A handle is one of three things:
 //  - A name, from Client. It sees the newest version at each call.
@@ -81,6 +93,9 @@ class RemoteTensorDict {
   absl::StatusOr<Padded> FetchPadded(PadOptions options = {},
                                      const DownloadOptions& download = {}) const;
 
+  // Draws rows uniformly, gathering them on the server's device.
+  absl::StatusOr<Sampled> Sample(int64_t count, const SampleOptions& options = {}) const;
+
   // Predicates run here, on the description of one version.
   absl::StatusOr<std::vector<RemoteTensorDict>> SplitKeys(const std::vector<KeySet>& sets,
                                                           const SplitKeysOptions& options = {},
@@ -111,6 +126,18 @@ class RemoteTensorDict {
   absl::StatusOr<uint64_t> FlattenKeysInPlace(std::string_view separator = ".",
                                               const WriteOptions& write = {}) const;
 
+  // Overwrite, in some rows, the entries that `values` has. These must be stored, with the same
+  // dtypes and shapes; only a jagged row may change its length. kIndexOutOfRange for a row, or an
+  // id, that has never existed.
+  absl::StatusOr<uint64_t> SetRows(const RowIndex& rows, const TensorDict& values,
+                                   const WriteOptions& write = {}) const;
+  absl::StatusOr<UpdatedRows> UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values,
+                                         const WriteOptions& write = {}) const;
+
+  // Waits until there are `count` rows, and removes and returns the first that many. No two calls
+  // get the same row.
+  absl::StatusOr<RemoteTensorDict> Take(int64_t count, const TakeOptions& options = {}) const;
+
   // The last part is this handle. With a predicate, kVersionConflict if the name changes meanwhile.
   absl::StatusOr<std::vector<RemoteTensorDict>> SplitKeysInPlace(
       const std::vector<KeySet>& sets, const SplitKeysOptions& options = {},
@@ -122,7 +149,8 @@ class RemoteTensorDict {
   absl::Status WithFlattenedKeys(const Editor& edit, std::string_view separator = ".",
                                  const CallOptions& call = {}) const;
 
-  // For all clients. A lock blocks changes of keys and Put, but not Client::Delete or expiry.
+  // For all clients. A lock blocks changes of keys, Put, Append and Take, but not writes to rows,
+  // Client::Delete or expiry.
   absl::Status Lock(const CallOptions& call = {}) const;
   absl::Status Unlock(const CallOptions& call = {}) const;
 

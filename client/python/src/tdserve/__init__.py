@@ -1,6 +1,6 @@
 """Client for tdserve, a server that keeps TensorDicts in GPU memory."""
 
-from tdserve._client import Client, MemoryUse, ServerStatus, connect
+from tdserve._client import Appended, Client, MemoryUse, ServerStatus, connect
 from tdserve._errors import (
     DeadlineExceededError,
     Error,
@@ -9,13 +9,15 @@ from tdserve._errors import (
     ReadOnlyError,
     ResourceExhaustedError,
     UnavailableError,
+    UnknownOutcomeError,
     VersionConflictError,
 )
 from tdserve._groups import Groups
 from tdserve._keys import KeysView
-from tdserve._remote import RemoteTensorDict, group_by
+from tdserve._remote import RemoteTensorDict, UpdatedRows, group_by
 
 __all__ = [
+    "Appended",
     "Client",
     "DeadlineExceededError",
     "Error",
@@ -29,6 +31,8 @@ __all__ = [
     "ResourceExhaustedError",
     "ServerStatus",
     "UnavailableError",
+    "UnknownOutcomeError",
+    "UpdatedRows",
     "VersionConflictError",
     "connect",
     "group_by",

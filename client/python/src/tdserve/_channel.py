@@ -20,8 +20,9 @@ SERVICE = "/tdserve.v1.TensorDictService/"
 _KEEPALIVE_MS = 10_000  # The server refuses pings that come twice as often.
 _OPTIONS = (
     ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
-    ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS // 2),
+    ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS // 2),
+    ("grpc.min_reconnect_backoff_ms", _KEEPALIVE_MS // 2),  # The connect timeout.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),

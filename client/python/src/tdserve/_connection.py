@@ -1,27 +1,51 @@
-"""The three shapes of call. Each takes its method's name from the type of its response."""
+"""The shapes of call, with retries. Each takes its method's name from the type of its response."""
 
 import contextlib
+import math
+import random
 import threading
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from tdserve._channel import SERVICE, Channel, Watched, check_not_forked
 from tdserve._encode import Encoded
-from tdserve._errors import DeadlineExceededError, Error, from_rpc_error
+from tdserve._errors import (
+    DeadlineExceededError,
+    Error,
+    UnavailableError,
+    UnknownOutcomeError,
+    from_rpc_error,
+)
 from tdserve._proto import service as pb
 
 _Response = TypeVar("_Response", bound=Message)
+_T = TypeVar("_T")
+_Headers: TypeAlias = tuple[tuple[str, str], ...]
+
+_ONLY_READ = (pb.StatResponse, pb.ListResponse, pb.ContainsKeyResponse, pb.GetStatusResponse)
+_FIRST_BACKOFF_SECONDS = 0.01
+_MAX_BACKOFF_SECONDS = 1.0
+_SETTLED_SECONDS = 6.0  # Longer than a failing connect.
+_FOREVER_SECONDS = 1e8  # gRPC takes much longer timeouts for expired ones.
+_jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
 
 
 @dataclass(frozen=True)
 class Settings:
     address: str
-    timeout: float | None
+    timeout: float
     idle_timeout: float
+    retry_for: float
+
+
+def to_ms(seconds: float | None) -> int | None:
+    return None if seconds is None or seconds > _FOREVER_SECONDS else math.ceil(seconds * 1000)
 
 
 class Connection:
@@ -32,6 +56,7 @@ class Connection:
         self._lock = threading.Lock()
         self._channel: Channel | None = None
         self._closed = False
+        self._instance_id = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.settings,)
@@ -56,37 +81,118 @@ class Connection:
             return self._channel
 
     def unary(self, request: Message, response_type: type[_Response]) -> _Response:
-        return self._unary(request.SerializeToString(), response_type)
+        data = request.SerializeToString()
+        return self._retry(
+            lambda headers, timeout: self._unary(data, response_type, headers, timeout),
+            writes=response_type not in _ONLY_READ,
+        )
+
+    def wait(
+        self,
+        request: pb.WaitRequest | pb.TakeRequest,
+        timeout: float | None,
+        response_type: type[_Response],
+    ) -> _Response:
+        """The server keeps the time, so that a call cannot time out here after succeeding there."""
+        start = time.monotonic()
+
+        def attempt(headers: _Headers, _: float) -> _Response:
+            if (ms := to_ms(timeout)) is not None:
+                elapsed_ms = int((time.monotonic() - start) * 1000)
+                request.timeout_ms = (
+                    max(ms - elapsed_ms, 0) if request.HasField("timeout_ms") else ms
+                )
+            return self._call(request.SerializeToString(), response_type, headers, math.inf)
+
+        return self._retry(attempt, writes=True, waits=True)
 
     def upload(self, request: Message, value: Encoded, response_type: type[_Response]) -> _Response:
         """Sends `value`, with the fields of `request` in the first message."""
-        messages = value.messages(request.SerializeToString())
-        if value.fits_one_message:  # The same on the wire, without a sending thread.
-            return self._unary(next(messages), response_type)
-        method = self.channel().grpc.stream_unary(_path(response_type))
-        with self._watching() as watched:
-            call = method.future(_noting(messages, watched), timeout=self.settings.timeout)
-            watched.cancel = call.cancel
-            return response_type.FromString(call.result())
 
-    @contextlib.contextmanager
-    def stream(self, request: Message, response_type: type[Message]) -> Iterator[Iterator[bytes]]:
-        """Gives the reply's serialised messages. Leaving the block early cancels the call."""
-        method = self.channel().grpc.unary_stream(_path(response_type))
-        with self._watching() as watched:
-            call = method(request.SerializeToString(), timeout=self.settings.timeout)
-            watched.cancel = call.cancel
-            yield _noting(call, watched)
+        def attempt(headers: _Headers, timeout: float) -> _Response:
+            messages = value.messages(request.SerializeToString())
+            if value.fits_one_message:  # The same on the wire, without a sending thread.
+                return self._unary(next(messages), response_type, headers, timeout)
+            method = self.channel().grpc.stream_unary(_path(response_type))
+            with self._watching() as watched:
+                call = method.future(_noting(messages, watched), _for_grpc(timeout), headers)
+                watched.cancel = call.cancel
+                return response_type.FromString(call.result())
+
+        return self._retry(attempt, writes=True)
+
+    def stream(
+        self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
+    ) -> _T:
+        """Has `read` consume the reply's serialised messages, anew for each attempt."""
+
+        def attempt(_: _Headers, timeout: float) -> _T:
+            method = self.channel().grpc.unary_stream(_path(response_type))
+            with self._watching() as watched:
+                call = method(request.SerializeToString(), _for_grpc(timeout))
+                watched.cancel = call.cancel
+                return read(_noting(call, watched))
+
+        return self._retry(attempt, writes=False)
 
     def collect(self, request: Message, response_type: type[_Response]) -> list[_Response]:
-        with self.stream(request, response_type) as messages:
-            return [response_type.FromString(message) for message in messages]
+        return self.stream(
+            request, response_type, lambda raw: [*map(response_type.FromString, raw)]
+        )
 
-    def _unary(self, request: bytes, response_type: type[_Response]) -> _Response:
+    def _retry(
+        self, attempt: Callable[[_Headers, float], _T], *, writes: bool, waits: bool = False
+    ) -> _T:
+        """Each attempt gets its headers and the seconds that are left."""
+        deadline = math.inf if waits else time.monotonic() + self.settings.timeout
+        give_up = math.inf
+        backoff = _FIRST_BACKOFF_SECONDS
+        headers: _Headers = ()
+        while True:
+            start = time.monotonic()
+            is_first = not headers
+            try:
+                if writes and is_first:
+                    instance = self._instance(deadline - start)
+                    headers = (
+                        ("tdserve-request-id", uuid.uuid4().hex),
+                        ("tdserve-instance", instance),
+                    )
+                return attempt(headers, deadline - start)
+            except UnknownOutcomeError:
+                self._instance_id = ""
+                if not is_first:
+                    raise
+                headers = ()  # The server restarted before this call began: nothing was applied.
+            except UnavailableError:
+                self._instance_id = ""
+                now = time.monotonic()
+                # A wait that had settled in meets a new outage, not the old one.
+                if give_up == math.inf or (waits and now - start > _SETTLED_SECONDS):
+                    give_up = now + self.settings.retry_for
+                if now >= give_up or now + backoff >= deadline:
+                    raise
+            time.sleep(backoff * _jitter.uniform(0.5, 1))
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+
+    def _instance(self, timeout: float) -> str:
+        instance = (
+            self._instance_id or self._unary(b"", pb.GetStatusResponse, (), timeout).instance_id
+        )
+        self._instance_id = instance
+        return instance
+
+    def _unary(
+        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+    ) -> _Response:
+        return self._call(request, response_type, headers, min(timeout, self.settings.idle_timeout))
+
+    def _call(
+        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+    ) -> _Response:
         method = self.channel().grpc.unary_unary(_path(response_type))
-        timeout = min(self.settings.timeout or float("inf"), self.settings.idle_timeout)
         try:
-            return response_type.FromString(method(request, timeout=timeout))
+            return response_type.FromString(method(request, _for_grpc(timeout), headers))
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
 
@@ -126,6 +232,10 @@ class Lease:
 
 def _path(response_type: type[Message]) -> str:
     return SERVICE + response_type.__name__.removesuffix("Response")
+
+
+def _for_grpc(timeout: float) -> float | None:
+    return None if timeout > _FOREVER_SECONDS else timeout
 
 
 def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:

@@ -1,7 +1,7 @@
 """Rebuilds a tensordict, or one entry, from the messages of a download."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -50,33 +50,33 @@ class JaggedMaker:
 class Received:
     """A value's entries, with the data of each in memory of its own."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        messages: Iterable[bytes],
+        response_type: type[_Response],
+        on_first: Callable[[_Response], object],
+    ) -> None:
         self.entries: list[pb.Entry] = []
         self.buffers: dict[int, np.ndarray[Any, Any]] = {}  # By offset in the payload.
         self._entry_count = 0
         self._payload_bytes = 0
         self._position = 0
         self._unfilled: list[tuple[int, memoryview]] = []  # The last comes first.
-
-    def read(self, messages: Iterable[bytes], response_type: type[_Response]) -> _Response:
-        """Consumes a whole stream, and returns its first message."""
-        first = None
         for message in messages:
             payload = _framing.bare_payload(message)
             if payload is None:
                 response = response_type()
                 response.ParseFromString(message)
-                if first is None:
-                    first = response
+                if not self._entry_count:
+                    on_first(response)
                     self._entry_count = response.value.entry_count
                     self._payload_bytes = response.value.payload_bytes
                 self._add_entries(response.value.entries)
                 payload = memoryview(response.value.payload)
             self._fill(payload)
         declared = (self._entry_count, self._payload_bytes)
-        if first is None or (len(self.entries), self._position) != declared or self._unfilled:
+        if not self.entries or (len(self.entries), self._position) != declared or self._unfilled:
             raise Error("the server's reply was cut off")
-        return first
 
     def _add_entries(self, entries: Sequence[pb.Entry]) -> None:
         self.entries += entries

@@ -1,11 +1,18 @@
 """Turns a tensordict, or one entry, into the messages of an upload."""
 
+import ctypes
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDictBase,
+    UnbatchedTensor,
+)
 
 from tdserve import _framing, _non_tensor
 from tdserve._inputs import Path, key_of, unwrap
@@ -72,6 +79,8 @@ class Encoded:
             self._add_tensordicts(entry, column, path)
             return
         try:
+            if any(isinstance(value, UnbatchedTensor) for value in column):
+                raise TypeError("an UnbatchedTensor cannot be sent: every entry follows the batch")
             if not isinstance(first, torch.Tensor):
                 self._add_non_tensors(entry, column)
             elif first.is_nested:
@@ -86,8 +95,10 @@ class Encoded:
     def _add_tensordicts(self, entry: pb.Entry, column: Sequence[Any], path: Path) -> None:
         index = len(self._entries) - 1
         first = column[0]
-        if any(name is not None for name in first.names):
-            entry.dim_names.extend(pb.DimName(name=name) for name in first.names)
+        # tensordict 0.14 cannot tell the names of a stack without members.
+        names = first.names if getattr(first, "tensordicts", True) else []
+        if any(name is not None for name in names):
+            entry.dim_names.extend(pb.DimName(name=name) for name in names)
         if isinstance(first, LazyStackedTensorDict):
             entry.kind = pb.KIND_LAZY_STACK
             entry.shape.extend(first.batch_size)
@@ -164,12 +175,12 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
         return _ZEROS[:0]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; pass a plain tensor")
-    try:
-        array = tensor.numpy()
-    except (RuntimeError, TypeError):  # Another device, a gradient, or a dtype that NumPy lacks.
-        flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        array = flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
-    return array.ravel().view("uint8").data
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Tensor.numpy() lacks some dtypes, and would make the caller's storage unresizable for good.
+    array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor
+    return memoryview(array).cast("B")
 
 
 def _set_shape(entry: pb.Entry, shapes: Sequence[Sequence[int]]) -> None:

@@ -33,6 +33,10 @@ class DeadlineExceededError(Error, TimeoutError):
     """The call ran out of time."""
 
 
+class UnknownOutcomeError(Error):
+    """The server restarted during a write, which may or may not have been applied before."""
+
+
 class ForkError(Error, RuntimeError):
     """gRPC cannot be used in a process that was forked after gRPC had started."""
 
@@ -46,6 +50,7 @@ _BY_REASON: dict[str, type[Exception]] = {
     "WRONG_TYPE": TypeError,
     "INCOMPATIBLE": RuntimeError,
     "LOCKED": RuntimeError,
+    "UNKNOWN_OUTCOME": UnknownOutcomeError,
     "READ_ONLY": ReadOnlyError,
     "VERSION_CONFLICT": VersionConflictError,
 }

@@ -1,6 +1,7 @@
 """What a RemoteTensorDict refers to, and how indices become steps of a view."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,7 +14,9 @@ from tdserve._errors import ReadOnlyError
 from tdserve._proto import service as pb
 
 Device: TypeAlias = torch.device | str | int | None
-_Download = TypeVar("_Download", pb.GetResponse, pb.FetchResponse, pb.GroupByResponse)
+_Download = TypeVar(
+    "_Download", pb.GetResponse, pb.FetchResponse, pb.GroupByResponse, pb.SampleResponse
+)
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -59,14 +62,18 @@ class Handle:
         return self.to_result(self.connection.unary(request, pb.SnapshotResponse).result)
 
     def download(
-        self, request: Any, response_type: type[_Download], device: Device
-    ) -> tuple[_Download, Any]:
-        """Returns the reply's first message and its value."""
+        self,
+        request: Any,
+        response_type: type[_Download],
+        device: Device,
+        on_first: Callable[[_Download], object] = lambda _: None,
+    ) -> Any:
+        """Returns the reply's value. `on_first` sees the first message of each attempt."""
         target = None if device is None else torch.device(device)
-        received = Received()
-        with self.connection.stream(request, response_type) as messages:
-            first = received.read(messages, response_type)
-        return first, Builder(received, target).build()
+        received = self.connection.stream(
+            request, response_type, lambda messages: Received(messages, response_type, on_first)
+        )
+        return Builder(received, target).build()
 
 
 def _restore(connection: Connection, view: bytes) -> Handle:
@@ -80,6 +87,8 @@ def row_step(index: Any) -> pb.Step:
     if isinstance(index, slice):
         start, stop, step = (_clamped(bound) for bound in (index.start, index.stop, index.step))
         return pb.Step(slice=pb.Step.Slice(start=start, stop=stop, step=step))
+    if isinstance(index, torch.Tensor) and index.dtype == torch.uint8:  # A mask, to torch.
+        return row_step(index.bool())
     if not isinstance(index, tuple):
         rows = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
         if rows.ndim == 1 and rows.dtype.kind == "b":

@@ -10,6 +10,9 @@ from tensordict import (
     NonTensorStack,
     TensorDict,
     TensorDictBase,
+    UnbatchedTensor,
+    is_leaf_nontensor,
+    is_non_tensor,
     is_tensorclass,
 )
 
@@ -47,6 +50,10 @@ def unwrap(value: Any) -> Any:
         value
     ):
         return value
+    if is_non_tensor(value):  # MetaData.
+        return NonTensorData(data=value.data, batch_size=value.batch_size)
+    if isinstance(value, UnbatchedTensor):  # A tensorclass in some releases; refused later.
+        return value
     # to_tensordict() would copy the tensors, and fail on a ragged stack.
     inner = value._tensordict.copy()
     for name, field in value._non_tensordict.items():
@@ -75,6 +82,15 @@ def as_tensordict(data: Any, batch_size: Sequence[int] | None = None) -> TensorD
     if isinstance(data, Mapping):
         return _from_mapping(data, batch_size or (), ())
     raise TypeError(f"expected a tensordict, a tensorclass or a dict, got {type(data).__name__}")
+
+
+def as_rows(data: Any) -> TensorDictBase:
+    """As `as_tensordict`; a dict has as many rows as its first tensor or list."""
+    rows = as_tensordict(data)
+    if not isinstance(data, TensorDictBase) and not rows.batch_dims:
+        leaves = rows.values(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
+        rows.batch_size = next((leaf.shape[:1] for leaf in leaves if leaf.shape), torch.Size())
+    return rows
 
 
 def _from_mapping(data: Mapping[Any, Any], batch_size: Sequence[int], path: Path) -> TensorDict:

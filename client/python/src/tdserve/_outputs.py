@@ -57,6 +57,11 @@ def _destinations(out: Any, fetched: Any, path: Path) -> Iterator[tuple[Any, str
             yield from _destinations(target, source, (*path, name))
         elif _form(target) != _form(source):
             raise RuntimeError(f"key {key!r}: out holds {_form(target)}, expected {_form(source)}")
+        elif not target.is_nested and any(
+            stride == 0 and size > 1
+            for stride, size in zip(target.stride(), target.shape, strict=True)
+        ):
+            raise RuntimeError(f"key {key!r}: out holds an expanded tensor, which cannot be filled")
         else:
             yield holder, name, target, source
 

@@ -56,6 +56,14 @@ class Reader:
     def is_locked(self) -> bool:
         return self._handle.stat().locked
 
+    @property
+    def row_ids(self) -> range:
+        """The ids of the rows that are there now."""
+        info = self._handle.stat()
+        if not info.HasField("first_row_id"):
+            raise ValueError("a view that picks rows has no ids")
+        return range(info.first_row_id, info.first_row_id + next(iter(info.batch_size), 0))
+
     def __len__(self) -> int:
         return next(iter(self.batch_size), 0)
 
@@ -120,7 +128,7 @@ class Reader:
                 raise RuntimeError(f"layout must be torch.jagged or torch.strided, got {layout}")
             strided = layout == torch.strided
             request.form = pb.FORM_STRIDED_NESTED_TENSOR if strided else pb.FORM_JAGGED_TENSOR
-        _, value = self._handle.download(request, pb.GetResponse, device)
+        value = self._handle.download(request, pb.GetResponse, device)
         return default if value is None and default is not _NO_DEFAULT else value
 
     def fetch(
@@ -150,12 +158,36 @@ class Reader:
             raise ValueError("return_lengths needs as_padded_tensor")
         padding = _padding(padding_side, padding_value) if as_padded_tensor else None
         request = pb.FetchRequest(view=self._handle.view, padding=padding)
-        _, value = self._handle.download(request, pb.FetchResponse, device)
+        value = self._handle.download(request, pb.FetchResponse, device)
         fetched, lengths = value if as_padded_tensor else (value, None)
         if out is not None:
             _outputs.fill(out, fetched)
             fetched = out
         return (fetched, lengths) if return_lengths else fetched
+
+    def sample(
+        self,
+        n: int,
+        *,
+        replacement: bool = True,
+        seed: int | None = None,
+        return_ids: bool = False,
+        device: Device = None,
+    ) -> Any:
+        """Downloads `n` rows, drawn uniformly and gathered on the server's device.
+
+        The same seed draws the same positions from the same number of rows. With `return_ids` it
+        also returns a tensor of the rows' ids, for `update_rows`.
+        """
+        request = pb.SampleRequest(
+            view=self._handle.view,
+            count=n,
+            without_replacement=not replacement,
+            seed=None if seed is None else seed % 2**64,
+            with_ids=return_ids,
+        )
+        value = self._handle.download(request, pb.SampleResponse, device)
+        return tuple(value) if return_ids else value
 
 
 def _padding(side: str, value: float) -> pb.Padding:

@@ -1,7 +1,7 @@
 """RemoteTensorDict: views, operations that give other handles, and writes."""
 
-import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, overload
 
@@ -9,6 +9,7 @@ import torch
 from tensordict import NonTensorStack
 
 from tdserve import _key_sets
+from tdserve._connection import to_ms
 from tdserve._encode import Encoded
 from tdserve._groups import Groups
 from tdserve._handle import Handle, row_step
@@ -18,11 +19,17 @@ from tdserve._proto import service as pb
 from tdserve._reader import Reader
 
 
+@dataclass(frozen=True)
+class UpdatedRows:
+    version: int
+    skipped_count: int  # Ids whose rows had been dropped.
+
+
 class RemoteTensorDict(Reader):
     """A handle to a tensordict on a server, with the methods of `tensordict.TensorDict`.
 
-    `get`, `remote[key]` and `fetch` download data; every other read returns metadata or another
-    handle. A handle is one of three things:
+    `get`, `remote[key]`, `fetch` and `sample` download data; every other read returns metadata or
+    another handle. A handle is one of three things:
 
     - A name, from a client. It sees the newest version at each call.
     - A result, from `split_keys`, `unflatten_keys`, `flatten_keys`, `group_by` or `snapshot`. It
@@ -167,6 +174,7 @@ class RemoteTensorDict(Reader):
         response_type: Any = pb.FlattenKeysResponse if flatten else pb.UnflattenKeysResponse
         result = source.connection.unary(request, response_type).result
         if inplace:
+            self._on_exit = self._on_exit or _do_nothing  # A `with` block must not release it.
             return self
         write_back = pb.WriteBackRequest(
             source=source.view,
@@ -180,9 +188,13 @@ class RemoteTensorDict(Reader):
     def group_by(self, key: NestedKey) -> tuple[torch.Tensor | list[Any], Groups]:
         """Returns the sorted distinct values of an entry, and a handle to each one's rows."""
         request = pb.GroupByRequest(view=self._handle.view, key=key_message(key))
-        first, (values, offsets) = self._handle.download(request, pb.GroupByResponse, None)
-        rows = RemoteTensorDict(self._handle.to_result(first.rows))
-        indices = RemoteTensorDict(self._handle.to_result(first.indices))
+        results: list[Handle] = []
+
+        def keep(first: pb.GroupByResponse) -> None:
+            results[:] = map(self._handle.to_result, (first.rows, first.indices))
+
+        values, offsets = self._handle.download(request, pb.GroupByResponse, None, keep)
+        rows, indices = map(RemoteTensorDict, results)
         if isinstance(values, NonTensorStack):
             values = [_hashable(value) for value in values.tolist()]
         return values, Groups(rows, offsets, indices)
@@ -202,8 +214,54 @@ class RemoteTensorDict(Reader):
         self._handle.connection.upload(request, Encoded(as_entry(item, path), path), pb.SetResponse)
         return self
 
-    def __setitem__(self, key: NestedKey, item: Any) -> None:
-        self.set(key, item)
+    def __setitem__(self, index: Any, item: Any) -> None:
+        if is_key(index):
+            self.set(index, item)
+        else:
+            self.set_rows(index, item)
+
+    def set_rows(
+        self, rows: Any, values: Any, *, expected_version: int | None = None
+    ) -> "RemoteTensorDict":
+        """`remote[rows] = values`: overwrites, in those rows, the entries that `values` has.
+
+        They must be stored, with the same dtypes and shapes; only a jagged row may change length.
+        """
+        name = self._handle.writable_name()
+        request = pb.SetRowsRequest(
+            name=name, rows=row_step(rows), expected_version=expected_version
+        )
+        self._handle.connection.upload(request, Encoded(as_tensordict(values)), pb.SetRowsResponse)
+        return self
+
+    def update_rows(
+        self, ids: Any, values: Any, *, expected_version: int | None = None
+    ) -> UpdatedRows:
+        """As `set_rows`, by the ids that `append` and `sample` give. Dropped rows are skipped."""
+        request = pb.UpdateRowsRequest(
+            name=self._handle.writable_name(),
+            ids=ids.tolist() if hasattr(ids, "tolist") else ids,
+            expected_version=expected_version,
+        )
+        value = Encoded(as_tensordict(values))
+        reply = self._handle.connection.upload(request, value, pb.UpdateRowsResponse)
+        return UpdatedRows(reply.version, reply.skipped_count)
+
+    def take(
+        self, n: int, *, timeout: float | None = None, save_as: str | None = None
+    ) -> "RemoteTensorDict":
+        """Waits for `n` rows, and removes and returns the first `n`. No two calls get the same row.
+
+        The rows are a result, and so are lost if this process dies, unless `save_as` names them.
+        Raises TimeoutError after `timeout` seconds.
+        """
+        source = self._handle
+        request = pb.TakeRequest(name=source.writable_name(), count=n, save_as=save_as)
+        reply = source.connection.wait(request, timeout, pb.TakeResponse)
+        saved = not reply.HasField("result")
+        return RemoteTensorDict(
+            source.to_name(request.save_as) if saved else source.to_result(reply.result)
+        )
 
     def update(
         self, input_dict_or_td: Any, *, expected_version: int | None = None
@@ -228,7 +286,7 @@ class RemoteTensorDict(Reader):
         self.del_(key)
 
     def lock_(self) -> "RemoteTensorDict":
-        """Blocks key changes and `put` for all clients; in a `with` block, until it ends."""
+        """Blocks key changes, put, append and take; in a `with` block, until it ends."""
         return self._set_lock(True)
 
     def unlock_(self) -> "RemoteTensorDict":
@@ -247,8 +305,8 @@ def group_by(
     return tensordict.group_by(key)
 
 
-def to_ms(seconds: float | None) -> int | None:
-    return None if seconds is None else math.ceil(seconds * 1000)
+def _do_nothing(_: bool) -> None:
+    pass
 
 
 def _write_back(source: Handle, request: pb.WriteBackRequest, succeeded: bool) -> None:

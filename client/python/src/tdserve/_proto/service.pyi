@@ -97,7 +97,7 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +108,8 @@ class TensorDictInfo(_message.Message):
     LOCKED_FIELD_NUMBER: _ClassVar[int]
     TENSOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_IN_MS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -118,7 +120,9 @@ class TensorDictInfo(_message.Message):
     locked: bool
     tensor_bytes: int
     expires_in_ms: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ...) -> None: ...
+    first_row_id: int
+    max_rows: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value")
@@ -525,12 +529,132 @@ class SetLockResponse(_message.Message):
     was_locked: bool
     def __init__(self, was_locked: _Optional[bool] = ...) -> None: ...
 
+class AppendRequest(_message.Message):
+    __slots__ = ("name", "expected_version", "max_rows", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    expected_version: int
+    max_rows: int
+    value: _value_pb2.ValueChunk
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., max_rows: _Optional[int] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+
+class AppendResponse(_message.Message):
+    __slots__ = ("version", "row_count", "first_id")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROW_COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    row_count: int
+    first_id: int
+    def __init__(self, version: _Optional[int] = ..., row_count: _Optional[int] = ..., first_id: _Optional[int] = ...) -> None: ...
+
+class WaitRequest(_message.Message):
+    __slots__ = ("name", "newer_than", "min_rows", "timeout_ms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NEWER_THAN_FIELD_NUMBER: _ClassVar[int]
+    MIN_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    newer_than: int
+    min_rows: int
+    timeout_ms: int
+    def __init__(self, name: _Optional[str] = ..., newer_than: _Optional[int] = ..., min_rows: _Optional[int] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class WaitResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ("view", "count", "without_replacement", "seed", "with_ids")
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    WITH_IDS_FIELD_NUMBER: _ClassVar[int]
+    view: View
+    count: int
+    without_replacement: bool
+    seed: int
+    with_ids: bool
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., without_replacement: _Optional[bool] = ..., seed: _Optional[int] = ..., with_ids: _Optional[bool] = ...) -> None: ...
+
+class SampleResponse(_message.Message):
+    __slots__ = ("version", "value")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    value: _value_pb2.ValueChunk
+    def __init__(self, version: _Optional[int] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+
+class TakeRequest(_message.Message):
+    __slots__ = ("name", "count", "save_as", "timeout_ms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SAVE_AS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    count: int
+    save_as: str
+    timeout_ms: int
+    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., save_as: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class TakeResponse(_message.Message):
+    __slots__ = ("result", "version")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    version: int
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+
+class SetRowsRequest(_message.Message):
+    __slots__ = ("name", "expected_version", "rows", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    expected_version: int
+    rows: Step
+    value: _value_pb2.ValueChunk
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., rows: _Optional[_Union[Step, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+
+class SetRowsResponse(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
+class UpdateRowsRequest(_message.Message):
+    __slots__ = ("name", "expected_version", "ids", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    expected_version: int
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    value: _value_pb2.ValueChunk
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+
+class UpdateRowsResponse(_message.Message):
+    __slots__ = ("version", "skipped_count")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    skipped_count: int
+    def __init__(self, version: _Optional[int] = ..., skipped_count: _Optional[int] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("server_version", "memory", "name_count", "result_count")
+    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count")
     class Memory(_message.Message):
         __slots__ = ("device", "used_bytes", "max_bytes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -544,8 +668,12 @@ class GetStatusResponse(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     NAME_COUNT_FIELD_NUMBER: _ClassVar[int]
     RESULT_COUNT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
+    WAITER_COUNT_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     memory: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Memory]
     name_count: int
     result_count: int
-    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ...) -> None: ...
+    instance_id: str
+    waiter_count: int
+    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ...) -> None: ...

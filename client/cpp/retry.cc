@@ -1,0 +1,67 @@
+#include <condition_variable>
+#include <mutex>
+#include <random>
+
+#include "client/cpp/call.h"
+#include "core/names.h"
+
+namespace tdserve {
+namespace {
+
+constexpr absl::Duration kFirstBackoff = absl::Milliseconds(10);
+constexpr absl::Duration kSettledAfter = absl::Seconds(6);  // Longer than a failing connect.
+constexpr absl::Duration kMaxBackoff = absl::Seconds(1);
+
+// Between half of `backoff` and all of it, so that clients which failed together part.
+void Sleep(absl::Duration backoff, const CallOptions& options) {
+  thread_local std::minstd_rand random(std::random_device{}());
+  const absl::Duration pause = std::min(backoff * std::uniform_real_distribution(0.5, 1.0)(random),
+                                        options.deadline - absl::Now());
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, options.stop_token,
+                                         absl::ToChronoMicroseconds(pause), [] { return false; });
+}
+
+absl::StatusOr<std::string> InstanceOf(Connection& connection, const CallOptions& options) {
+  if (std::string known = connection.instance_id(); !known.empty()) return known;
+  v1::GetStatusResponse status;
+  TD_RETURN_IF_ERROR(AttemptUnary(connection, &Stub::PrepareAsyncGetStatus, v1::GetStatusRequest(),
+                                  options, {}, status));
+  connection.set_instance_id(status.instance_id());
+  return status.instance_id();
+}
+
+}  // namespace
+
+absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
+                   absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
+  RequestId id{.id = effect == Effect::kReads ? "" : RandomId()};
+  const auto try_once = [&]() -> absl::Status {
+    const bool is_first = id.instance_id.empty();
+    if (is_first && !id.id.empty()) {
+      TD_ASSIGN_OR_RETURN(id.instance_id, InstanceOf(connection, options));
+    }
+    absl::Status status = attempt(id);
+    const bool restarted = ReasonOf(status) == Reason::kUnknownOutcome;
+    if (restarted || absl::IsUnavailable(status)) connection.set_instance_id("");
+    if (!restarted || !is_first) return status;
+    // The server restarted before this call began, so no attempt of it can have been applied.
+    TD_ASSIGN_OR_RETURN(id.instance_id, InstanceOf(connection, options));
+    return attempt(id);
+  };
+
+  absl::Time give_up = absl::InfiniteFuture();
+  for (absl::Duration backoff = kFirstBackoff;; backoff = std::min(backoff * 2, kMaxBackoff)) {
+    const absl::Time start = absl::Now();
+    absl::Status status = try_once();
+    const absl::Time now = absl::Now();
+    // A wait that had settled in meets a new outage, not the old one.
+    const bool new_outage = effect == Effect::kWaitsAndWrites && now - start > kSettledAfter;
+    if (give_up == absl::InfiniteFuture() || new_outage) give_up = now + connection.retry_for();
+    if (!absl::IsUnavailable(status) || now >= give_up) return status;
+    Sleep(backoff, options);
+  }
+}
+
+}  // namespace tdserve
