@@ -1,5 +1,7 @@
 #include "client/cpp/connection.h"
 
+#include <cstdlib>
+
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
@@ -10,7 +12,16 @@ namespace {
 
 constexpr absl::Duration kBackgroundTimeout = absl::Seconds(10);
 
+// glibc gives freed memory back to the system, to be faulted in again for the next message, until
+// it has seen one large block freed; that makes a download half as slow again. Unlike mallopt, this
+// leaves alone a program that has set its own thresholds.
+void KeepFreedBuffers() {
+  void* volatile block = std::malloc(size_t{31} << 20);
+  std::free(block);
+}
+
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  KeepFreedBuffers();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs / 2);
