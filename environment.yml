@@ -12,6 +12,7 @@ dependencies:
   - cli11=2.7
   - nlohmann_json=3.12
   - xxhash=0.8
+  - prometheus-cpp=1.3
   # Build
   - gxx_linux-64=15
   - cmake=4
@@ -30,9 +31,12 @@ dependencies:
   - pytest=9
   - hypothesis=6
   - pip
-  # Lint. clang-22 holds the built-in headers that clang-tidy parses with.
-  - clang-tools=22.1
+  - openssl=3
+  # Sanitizers and fuzzing
   - clang-22=22.1
+  - compiler-rt22=22.1
+  # Lint
+  - clang-tools=22.1
   - buf=1.66
   - shellcheck=0.11
   - ruff=0.16

@@ -2,17 +2,20 @@ add_library(tdserve_client
   cpp/call.cc
   cpp/client.cc
   cpp/connection.cc
+  cpp/credentials.cc
+  cpp/placement.cc
   cpp/remote_reads.cc
   cpp/remote_writes.cc
   cpp/retry.cc)
 add_library(tdserve::client ALIAS tdserve_client)
 tdserve_configure(tdserve_client)
 target_include_directories(tdserve_client PUBLIC cpp/include ../proto/include)
-target_link_libraries(tdserve_client PUBLIC tdserve::core PRIVATE tdserve_proto)
+target_link_libraries(tdserve_client PUBLIC tdserve::core PRIVATE tdserve_proto OpenSSL::Crypto)
 target_precompile_headers(tdserve_client PRIVATE ${TDSERVE_RPC_HEADERS})
 
 if(TDSERVE_BUILD_TOOLS)
-  add_executable(tdctl cli/commands.cc cli/main.cc cli/progress_bar.cc cli/render.cc)
+  add_executable(tdctl
+    cli/commands.cc cli/main.cc cli/progress_bar.cc cli/render.cc cli/server_commands.cc)
   tdserve_configure(tdctl)
   target_link_libraries(tdctl PRIVATE tdserve::client CLI11::CLI11 nlohmann_json::nlohmann_json)
 

@@ -10,6 +10,7 @@ add_library(tdserve_core
   join.cc
   keys.cc
   leaves.cc
+  limits.cc
   lookup.cc
   memory.cc
   names.cc

@@ -73,7 +73,8 @@ class Conformer {
     node.batch_size[0] = RowCount(more);
     TD_RETURN_IF_ERROR(
         ForEachPair(more, model, [&](const Found& found, const Value& stored) -> absl::Status {
-          const bool nest = stored.kind() == Kind::kJaggedTensor && found.entry == nullptr;
+          const bool nest = stored.kind() == Kind::kJaggedTensor && found.entry == nullptr &&
+                            found.stack->stack_dim() == 0;
           TD_ASSIGN_OR_RETURN(
               Value value,
               WithContext(Materialize(found, nest ? GetAs::kJaggedTensor : GetAs::kStored),
@@ -84,7 +85,7 @@ class Conformer {
             TD_RETURN_IF_ERROR(CheckForm(value, stored, /*row_dims=*/1, /*with_sizes=*/true));
           }
           if (const auto* data = value.get_if<NonTensor>()) {
-            TD_RETURN_IF_ERROR(CheckNonTensorBytes(
+            TD_RETURN_IF_ERROR(CheckMetadataRoom(
                 CopiedBytes(*data, 0, c10::multiply_integers(data->batch_size()))));
           }
           node.entries.Put(path_.back(), std::move(value));
@@ -135,8 +136,8 @@ class Conformer {
     std::vector<TensorDict> members;
     for (int64_t row = 0; row < RowCount(more); ++row) {
       TD_ASSIGN_OR_RETURN(members.emplace_back(), more.Index(row));
-      if (model_row_ >= 0)
-        TD_RETURN_IF_ERROR(CheckMember(members.back(), model.members()[model_row_]));
+      TD_RETURN_IF_ERROR(CheckMember(
+          members.back(), model_row_ >= 0 ? model.members()[model_row_] : members.front()));
     }
     return members.empty() ? JoinRows({model}, {}) : Restack(model, std::move(members), 0);
   }
@@ -168,11 +169,8 @@ absl::StatusOr<Value> MakeLeaf(const Value& sample, int64_t capacity, const Valu
 
 void FillLeaf(const Value& room, int64_t end, const Value& more) {
   if (const auto* values = room.get_if<NonTensor>()) {
-    const auto& source = more.get<NonTensor>();
-    auto* next = const_cast<NonTensorValue*>(values->values().data()) +
-                 (end * RowElements(source.batch_size()));
-    const int64_t count = c10::multiply_integers(source.batch_size());
-    for (int64_t i = 0; i < count; ++i) next[i] = source[i];
+    NonTensorAccess::Overwrite(*values, end * RowElements(values->batch_size()),
+                               more.get<NonTensor>());
     return;
   }
   const int64_t start = DataRows(room, 0, end);

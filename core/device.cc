@@ -73,9 +73,17 @@ absl::StatusOr<c10::Device> OpenDevice(std::string_view name) {
   return CatchErrors([&]() -> absl::StatusOr<c10::Device> {
     TD_ASSIGN_OR_RETURN(const c10::Device device, FindDevice(name));
     // Starts the allocator, and shows now rather than in the first call that kernels run.
-    at::zeros({1}, at::TensorOptions(device)).cpu();
+    TD_RETURN_IF_ERROR(CheckDeviceWorks(device));
     return device;
   });
+}
+
+absl::Status CheckDeviceWorks(c10::Device device) {
+  const absl::Status status = CatchErrors([&] {
+    at::zeros({1}, at::TensorOptions(device)).cpu();
+    return absl::OkStatus();
+  });
+  return ReasonOf(status) == Reason::kOutOfMemory ? absl::OkStatus() : status;
 }
 
 int64_t MemoryOf(c10::Device device) {

@@ -1,6 +1,7 @@
 #include "core/downloader.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -153,16 +154,30 @@ absl::Cord Downloader::Next() {
     position_ = start + range.bytes;
     const std::string_view bytes(static_cast<const char*>(range.storage.data()) + range.from,
                                  range.bytes);
-    if (range.bytes < kMinReferencedBytes) {
+    const bool staged = current_.buffer && range.storage.is_alias_of(current_.buffer->storage());
+    if (staged || range.bytes < kMinReferencedBytes) {
       packed += bytes;
       continue;
     }
     cord.Append(std::exchange(packed, {}));
-    cord.Append(
-        absl::MakeCordFromExternal(bytes, [storage = range.storage, buffer = current_.buffer] {}));
+    cord.Append(absl::MakeCordFromExternal(bytes, [storage = range.storage] {}));
   }
+  if (current_.ranges.empty()) current_ = {};
   cord.Append(std::move(packed));
   return cord;
+}
+
+void Downloader::Pause() {
+  for (Window* window : {&current_, &ahead_}) {
+    if (!window->buffer) continue;
+    window->batch->Wait();
+    const at::Tensor pageable = at::empty({kChunkBytes}, at::kByte);
+    std::memcpy(pageable.mutable_data_ptr(), window->buffer->const_data_ptr(), kChunkBytes);
+    for (Range& range : window->ranges) {
+      if (range.storage.is_alias_of(window->buffer->storage())) range.storage = pageable.storage();
+    }
+    window->buffer.reset();
+  }
 }
 
 }  // namespace tdserve

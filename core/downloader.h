@@ -17,7 +17,8 @@ namespace tdserve {
 // Reads tensors on any device as one stream of row-major bytes on the host, a chunk at a time.
 // Large host tensors are not copied: the chunks refer to them and keep them alive. Each kChunkBytes
 // from an accelerator take one transfer, however many tensors they cover, and the next is under way
-// while the caller sends these. Dropping it waits for that one.
+// while the caller sends these. Dropping it waits for that one. No chunk refers to a pinned buffer,
+// which a receiver could otherwise hold for as long as it likes.
 class Downloader {
  public:
   // Puts `tensors`, which have one dtype, one after the other at `offset`, which must be at least
@@ -29,6 +30,9 @@ class Downloader {
 
   // The next bytes, at most kChunkBytes. Throws what libtorch throws.
   absl::Cord Next();
+
+  // Gives up the pinned buffers until the next call of Next. Throws what libtorch throws.
+  void Pause();
 
  private:
   struct Range {

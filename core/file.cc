@@ -1,6 +1,7 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,6 +27,32 @@ absl::StatusOr<File> File::OpenForReading(const std::filesystem::path& path) {
   if (!S_ISREG(info.st_mode)) return Error(Reason::kInvalidValue, "not a regular file");
   file.size_ = info.st_size;
   return file;
+}
+
+absl::StatusOr<std::string> File::Read(const std::filesystem::path& path, int64_t max_bytes) {
+  TD_ASSIGN_OR_RETURN(const File file, OpenForReading(path));
+  if (file.size() > max_bytes) return Malformed("it has more than ", max_bytes, " bytes");
+  std::string text(file.size(), '\0');
+  TD_RETURN_IF_ERROR(file.ReadAt(0, absl::MakeSpan(text)));
+  return text;
+}
+
+absl::StatusOr<File> File::LockFolder(const std::filesystem::path& path) {
+  std::error_code error;
+  if (std::filesystem::create_directories(path, error)) {
+    TD_ASSIGN_OR_RETURN(const File parent, Open(path / "..", O_RDONLY | O_DIRECTORY));
+    TD_RETURN_IF_ERROR(parent.Sync());
+  }
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot create");
+  // A file, because NFS locks only what is open for writing.
+  TD_ASSIGN_OR_RETURN(File file, Open(path / "lock", O_RDWR | O_CREAT));
+  if (flock(file.descriptor_, LOCK_EX | LOCK_NB) == 0) return file;
+  return errno == EWOULDBLOCK ? absl::AlreadyExistsError("another server is using it")
+                              : absl::ErrnoToStatus(errno, "cannot lock");
+}
+
+bool File::IsLeftover(std::string_view name) {
+  return name.starts_with(".tdserve-") && name.ends_with(".tmp");
 }
 
 absl::Status File::Replace(const std::filesystem::path& path,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,17 @@ class File {
  public:
   // Only regular files.
   static absl::StatusOr<File> OpenForReading(const std::filesystem::path& path);
+
+  // All of a regular file of at most `max_bytes`.
+  static absl::StatusOr<std::string> Read(const std::filesystem::path& path,
+                                          int64_t max_bytes = 1 << 20);
+
+  // Creates the folder if need be, and holds it against other openers until the File goes or the
+  // process ends. ALREADY_EXISTS if one holds it.
+  static absl::StatusOr<File> LockFolder(const std::filesystem::path& path);
+
+  // Whether a file of this name is one that Replace had not finished.
+  static bool IsLeftover(std::string_view name);
 
   // Has `write` fill a new file beside `path`, makes it durable and renames it to `path`. On
   // failure, what was at `path` stays.

@@ -141,13 +141,14 @@ absl::StatusOr<Grouping> GroupNonTensor(const NonTensor& key) {
   const int64_t rows = key.batch_size()[0];
   const c10::IntArrayRef row_shape = c10::IntArrayRef(key.batch_size()).slice(1);
   const int64_t width = c10::multiply_integers(row_shape);
-  if (width == 0 || width > kMaxExpandedValues) {
+  TD_RETURN_IF_ERROR(CountNonTensorValues(row_shape).status());
+  if (width == 0) {
     return Error(Reason::kIncompatible, "cannot group by rows of shape ", FormatShape(row_shape));
   }
   if (AnyValue(key.values(), [](const auto& value) { return FamilyOf(value) == Family::kMap; })) {
     return Error(Reason::kWrongType, "maps cannot be hashed or sorted");
   }
-  if (!key.is_stack()) TD_RETURN_IF_ERROR(CheckNonTensorBytes(CopiedBytes(key, 0, width)));
+  if (!key.is_stack()) TD_RETURN_IF_ERROR(CheckMetadataRoom(CopiedBytes(key, 0, width)));
   TD_ASSIGN_OR_RETURN(at::Tensor indices, Allocate({rows}, at::kLong, at::kCPU));
   const absl::Span<int64_t> order(indices.mutable_data_ptr<int64_t>(), rows);
   std::iota(order.begin(), order.end(), 0);

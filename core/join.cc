@@ -115,7 +115,7 @@ class Joiner {
     for (const RowRun& run : runs_) {
       bytes +=
           CopiedBytes(column[run.source]->get<NonTensor>(), run.start * width, run.count * width);
-      TD_RETURN_IF_ERROR(CheckNonTensorBytes(bytes));
+      TD_RETURN_IF_ERROR(CheckMetadataRoom(bytes));
     }
     std::vector<NonTensorValue> values;
     values.reserve(count);

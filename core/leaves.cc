@@ -29,6 +29,15 @@ size_t BytesOf(const NonTensorValue& value) {
   return bytes;
 }
 
+// The deleter of a NonTensor's values, which it holds. That lets std::get_deleter find their
+// charge.
+struct ValueOwner {
+  void operator()(const NonTensorValue* /*first*/) const {}
+
+  std::vector<NonTensorValue> values;
+  MetadataCharge charge;
+};
+
 }  // namespace
 
 double CopiedBytes(const NonTensor& data, int64_t first, int64_t count) {
@@ -116,20 +125,22 @@ std::string NonTensorValue::ToString() const {
 }
 
 NonTensor NonTensor::Shared(NonTensorValue value, Shape batch_size) {
-  NonTensor shared;
-  shared.values_ = std::make_shared<const NonTensorValue>(std::move(value));
-  shared.count_ = 1;
-  shared.batch_size_ = std::move(batch_size);
-  return shared;
+  std::vector<NonTensorValue> one;
+  one.push_back(std::move(value));
+  return NonTensorAccess::Part(Stack(std::move(one)), 0, std::move(batch_size), /*is_stack=*/false);
 }
 
 NonTensor NonTensor::Stack(std::vector<NonTensorValue> values) {
-  const auto owner = std::make_shared<std::vector<NonTensorValue>>(std::move(values));
+  ValueOwner owner{std::move(values)};
+  size_t bytes = 0;
+  for (const NonTensorValue& value : owner.values) bytes += BytesOf(value);
+  owner.charge.Add(static_cast<int64_t>(bytes));
   NonTensor stack;
-  stack.values_ = {owner, owner->data()};
-  stack.count_ = owner->size();
-  stack.batch_size_ = {std::ssize(*owner)};
+  stack.count_ = owner.values.size();
+  stack.batch_size_ = {std::ssize(owner.values)};
   stack.is_stack_ = true;
+  const NonTensorValue* first = owner.values.data();
+  stack.values_ = {first, std::move(owner)};
   return stack;
 }
 
@@ -150,6 +161,14 @@ NonTensor NonTensorAccess::Part(const NonTensor& source, int64_t first, Shape ba
   part.count_ = part.is_stack_ ? c10::multiply_integers(batch_size) : 1;
   part.batch_size_ = std::move(batch_size);
   return part;
+}
+
+void NonTensorAccess::Overwrite(const NonTensor& target, int64_t first, const NonTensor& source) {
+  ValueOwner& owner = *std::get_deleter<ValueOwner>(target.values_);
+  const int64_t count = c10::multiply_integers(source.batch_size());
+  owner.charge.Add(
+      static_cast<int64_t>(CopiedBytes(source, 0, count) - CopiedBytes(target, first, count)));
+  for (int64_t i = 0; i < count; ++i) owner.values[first + i] = source[i];
 }
 
 absl::Status CheckOffsets(c10::IntArrayRef offsets, int64_t total) {

@@ -26,6 +26,14 @@ void AskForHugePages(void* data, size_t bytes) {
 
 }  // namespace
 
+absl::Status MemoryBudget::Pool::Refusal(int64_t bytes, std::string_view what, Use use,
+                                         int64_t share) const {
+  return Error(Reason::kOutOfMemory, FormatBytes(bytes), " more would exceed the budget of ", what,
+               ": ", FormatBytes(used_bytes), " are in use and ",
+               use == Use::kWrite ? "writes" : "reads", " may use ", FormatBytes(share), " (", flag,
+               ")");
+}
+
 // Bytes taken from a pool, and the memory that they pay for.
 class MemoryBudget::Charge {
  public:
@@ -42,12 +50,7 @@ class MemoryBudget::Charge {
     const int64_t limit = pool->max_bytes - (use == Use::kWrite ? pool->max_bytes / 8 : 0);
     int64_t used = pool->used_bytes;
     do {
-      if (bytes > limit - used) {
-        return Error(Reason::kOutOfMemory, FormatBytes(bytes), " more would exceed the budget of ",
-                     device.str(), ": ", FormatBytes(used), " are in use and ",
-                     use == Use::kWrite ? "writes" : "reads", " may use ", FormatBytes(limit),
-                     " (--max-bytes)");
-      }
+      if (bytes > limit - used) return pool->Refusal(bytes, device.str(), use, limit);
     } while (!pool->used_bytes.compare_exchange_weak(used, used + bytes));
     return std::make_unique<Charge>(pool, bytes);
   }
@@ -72,9 +75,14 @@ MemoryBudget::Scope::Scope(const MemoryBudget& budget, Use use)
 
 MemoryBudget::Scope::~Scope() { current_scope = outer_; }
 
-MemoryBudget::MemoryBudget(int64_t max_host_bytes, int64_t max_accelerator_bytes) {
+MemoryBudget::MemoryBudget(int64_t max_host_bytes, int64_t max_accelerator_bytes,
+                           int64_t max_metadata_bytes) {
   host_->max_bytes = max_host_bytes;
+  host_->flag = max_accelerator_bytes > 0 ? "--max-host-bytes" : "--max-bytes";
   accelerator_->max_bytes = max_accelerator_bytes;
+  accelerator_->flag = "--max-bytes";
+  metadata_->max_bytes = max_metadata_bytes;
+  metadata_->flag = "--max-metadata-bytes";
 }
 
 const std::shared_ptr<MemoryBudget::Pool>& MemoryBudget::PoolOf(c10::Device device) const {
@@ -106,12 +114,36 @@ absl::Status MemoryBudget::CheckWithinWriteShare(c10::Device device) const {
   return Charge::Take(PoolOf(device), Use::kWrite, 0, device).status();
 }
 
-absl::Status CheckNonTensorBytes(double bytes) {
+absl::Status CheckMetadataRoom(double bytes) {
   if (current_scope == nullptr) return absl::OkStatus();
-  const int64_t budget = current_scope->budget_.max_bytes(c10::kCPU);
-  if (bytes <= static_cast<double>(budget)) return absl::OkStatus();
-  return Error(Reason::kOutOfMemory, FormatBytes(static_cast<int64_t>(std::min(bytes, 1e18))),
-               " of non-tensor data would exceed the host's budget of ", FormatBytes(budget));
+  const MemoryBudget::Pool& pool = *current_scope->budget_.metadata_;
+  const int64_t share = pool.max_bytes / (current_scope->use_ == MemoryBudget::Use::kWrite ? 2 : 1);
+  if (bytes <= static_cast<double>(share - pool.used_bytes)) return absl::OkStatus();
+  return pool.Refusal(static_cast<int64_t>(std::min(bytes, 1e18)), "keys and non-tensor data",
+                      current_scope->use_, share);
+}
+
+MetadataCharge& MetadataCharge::operator=(MetadataCharge other) noexcept {
+  std::swap(pool_, other.pool_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+MetadataCharge::~MetadataCharge() {
+  if (pool_) pool_->used_bytes -= bytes_;
+}
+
+void MetadataCharge::Add(int64_t bytes) {
+  if (bytes > 0 && current_scope != nullptr) {
+    if (absl::Status room = CheckMetadataRoom(static_cast<double>(bytes)); !room.ok())
+      throw absl::BadStatusOrAccess(std::move(room));
+    if (!pool_) {
+      pool_ = current_scope->budget_.metadata_;
+      bytes += std::exchange(bytes_, 0);
+    }
+  }
+  if (pool_) pool_->used_bytes += bytes;
+  bytes_ += bytes;
 }
 
 at::Tensor ViewOf(const c10::Storage& storage, c10::ScalarType dtype, int64_t offset,

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string_view>
+#include <utility>
 
 #include <ATen/core/Tensor.h>
 #include <absl/status/statusor.h>
@@ -10,10 +12,12 @@
 namespace tdserve {
 
 // Counts the bytes of every storage that Allocate makes under one of its Scopes, for as long as
-// anything holds that storage. Host and accelerator memory are counted apart. Thread-safe.
+// anything holds that storage. Host and accelerator memory are counted apart, and so is metadata:
+// see MetadataCharge. Thread-safe.
 class MemoryBudget {
  public:
   // Writes may fill seven eighths of a budget and reads all of it, so a full store can be read.
+  // Of the budget for metadata they may fill half, because a download copies what it sends.
   enum class Use : uint8_t { kWrite, kRead };
 
   // Charges this thread's allocations to a budget while it lives.
@@ -26,25 +30,35 @@ class MemoryBudget {
 
    private:
     friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
-    friend absl::Status CheckNonTensorBytes(double);
+    friend absl::Status CheckMetadataRoom(double);
+    friend class MetadataCharge;
 
     const MemoryBudget& budget_;
     Use use_;
     const Scope* outer_;
   };
 
-  MemoryBudget(int64_t max_host_bytes, int64_t max_accelerator_bytes);
+  // `max_accelerator_bytes` is 0 where there is none.
+  MemoryBudget(int64_t max_host_bytes, int64_t max_accelerator_bytes,
+               int64_t max_metadata_bytes = INT64_MAX);
 
   int64_t max_bytes(c10::Device device) const;
   int64_t used_bytes(c10::Device device) const;
+  int64_t max_metadata_bytes() const { return metadata_->max_bytes; }
+  int64_t used_metadata_bytes() const { return metadata_->used_bytes; }
 
   // kOutOfMemory if reads have gone past what writes may use.
   absl::Status CheckWithinWriteShare(c10::Device device) const;
 
  private:
   friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
+  friend absl::Status CheckMetadataRoom(double);
+  friend class MetadataCharge;
   class Charge;
   struct Pool {
+    absl::Status Refusal(int64_t bytes, std::string_view what, Use use, int64_t share) const;
+
+    std::string_view flag;
     int64_t max_bytes = 0;
     std::atomic<int64_t> used_bytes = 0;
   };
@@ -54,6 +68,27 @@ class MemoryBudget {
   // Shared with the storages, which may outlive the budget.
   std::shared_ptr<Pool> host_ = std::make_shared<Pool>();
   std::shared_ptr<Pool> accelerator_ = std::make_shared<Pool>();
+  std::shared_ptr<Pool> metadata_ = std::make_shared<Pool>();
+};
+
+// An estimate of the host memory that its owner takes for keys, shapes or non-tensor data. It
+// counts against the budget of the Scope in which it first grows. Like an allocator, growing or
+// copying it throws if there is no room; CatchErrors makes that kOutOfMemory.
+class MetadataCharge {
+ public:
+  MetadataCharge() = default;
+  MetadataCharge(const MetadataCharge& other) { Add(other.bytes_); }
+  MetadataCharge(MetadataCharge&& other) noexcept
+      : pool_(std::move(other.pool_)), bytes_(std::exchange(other.bytes_, 0)) {}
+  MetadataCharge& operator=(MetadataCharge other) noexcept;
+  ~MetadataCharge();
+
+  int64_t bytes() const { return bytes_; }
+  void Add(int64_t bytes);
+
+ private:
+  std::shared_ptr<MemoryBudget::Pool> pool_;
+  int64_t bytes_ = 0;
 };
 
 // An uninitialised contiguous tensor. kOutOfMemory, before anything is allocated, if the current
@@ -61,9 +96,9 @@ class MemoryBudget {
 absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
                                     c10::Device device);
 
-// For non-tensor data, which is not counted: kOutOfMemory if this much alone would exceed the
-// current Scope's budget for the host. Repeating a long string must not exhaust the machine.
-absl::Status CheckNonTensorBytes(double bytes);
+// kOutOfMemory unless the current Scope's budget has room for this much more metadata. It lets a
+// call be refused before it builds something large.
+absl::Status CheckMetadataRoom(double bytes);
 
 // A tensor over `storage`, made without the dispatcher. `offset` counts elements; empty `strides`
 // mean contiguous. The caller checks the bounds.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/limits.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -13,6 +14,10 @@ namespace {
 constexpr size_t kMaxScannedItems = 8;
 
 }  // namespace
+
+int64_t EntryMap::WeightOf(std::string_view name) {
+  return static_cast<int64_t>(sizeof(Item) + sizeof(c10::TensorImpl) + (2 * name.size()));
+}
 
 size_t EntryMap::PositionOf(std::string_view name) const {
   if (items_.size() > kMaxScannedItems) {
@@ -38,6 +43,7 @@ void EntryMap::Put(std::string_view name, Value value) {
     *existing = std::move(value);
     return;
   }
+  charge_.Add(WeightOf(name));
   items_.push_back({std::string(name), std::move(value)});
   ++size_;
   if (items_.size() == kMaxScannedItems + 1 || items_.size() > (2 * size_) + kMaxScannedItems) {
@@ -50,6 +56,7 @@ void EntryMap::Put(std::string_view name, Value value) {
 Value EntryMap::Take(std::string_view name) {
   Value* value = Find(name);
   if (value == nullptr) return {};
+  charge_.Add(-WeightOf(name));
   positions_.erase(name);
   --size_;
   return std::exchange(*value, Value());
@@ -60,6 +67,14 @@ void EntryMap::Reindex() {
   positions_.clear();
   if (items_.size() <= kMaxScannedItems) return;
   for (size_t i = 0; i < items_.size(); ++i) positions_.emplace(items_[i].name, i);
+}
+
+TensorDict Access::Make(Node node) {
+  // An empty tensordict is free, so that making one never throws.
+  size_t bytes = node.members.size() * (sizeof(TensorDict) + sizeof(Node));
+  for (const auto& name : node.names) bytes += sizeof(name) + (name ? name->size() : 0);
+  node.charge.Add(static_cast<int64_t>(bytes) - node.charge.bytes());
+  return TensorDict(std::make_shared<Node>(std::move(node)));
 }
 
 Node& Access::Write(TensorDict& td) {
@@ -135,19 +150,18 @@ absl::Status CheckUnlocked(const TensorDict& td) {
 }
 
 absl::Status CheckName(std::string_view name) {
-  if (name.size() > kMaxNameBytes) {
-    return Error(Reason::kLimitExceeded, "name ", Quote(name), " has ", name.size(),
-                 " bytes; the limit is ", kMaxNameBytes);
-  }
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_key_bytes, std::ssize(name), "bytes in a key's name"));
   if (!IsUtf8(name)) return Error(Reason::kInvalidValue, "name ", Quote(name), " is not UTF-8");
   return absl::OkStatus();
 }
 
 absl::Status CheckKey(const NestedKey& key) {
   if (key.empty()) return Error(Reason::kKeyNotFound, "a key needs at least one name");
-  if (key.size() <= kMaxDepth) return absl::OkStatus();
-  return Error(Reason::kLimitExceeded, "a key has ", key.size(), " names; the limit is ",
-               kMaxDepth);
+  return CheckDepth(key.size());
+}
+
+absl::Status CheckDepth(size_t levels) {
+  return CheckLimit(&Limits::max_key_depth, static_cast<int64_t>(levels), "levels of nesting");
 }
 
 absl::Status KeyNotFound(const NestedKey& key) {

@@ -31,6 +31,9 @@ class EntryMap {
     Value value;  // None marks a removed item.
   };
 
+  // About the host memory that an item takes, with its tensor's header.
+  static int64_t WeightOf(std::string_view name);
+
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
 
@@ -58,6 +61,7 @@ class EntryMap {
   std::vector<Item> items_;
   absl::flat_hash_map<std::string, size_t> positions_;  // Unused while there are few items.
   size_t size_ = 0;
+  MetadataCharge charge_;
 };
 
 struct TensorDict::Node {
@@ -73,6 +77,8 @@ struct TensorDict::Node {
   int64_t stack_dim = 0;
   std::optional<std::string> stack_dim_name;
   std::vector<TensorDict> members;
+
+  MetadataCharge charge;  // For the members and the dimension names.
 };
 
 struct Access {
@@ -80,7 +86,7 @@ struct Access {
 
   static const Node& Read(const TensorDict& td) { return *td.node_; }
   static Node& Write(TensorDict& td);
-  static TensorDict Make(Node node) { return TensorDict(std::make_shared<Node>(std::move(node))); }
+  static TensorDict Make(Node node);
   static bool Identical(const TensorDict& a, const TensorDict& b) { return a.node_ == b.node_; }
 };
 using Node = Access::Node;
@@ -91,6 +97,10 @@ struct NonTensorAccess {
   // The values of `source` from `first` on, without copying: one if `batch_size` is empty or
   // `is_stack` is false, otherwise one per element.
   static NonTensor Part(const NonTensor& source, int64_t first, Shape batch_size, bool is_stack);
+
+  // Copies each element of `source` to the whole stack `target`, from `first` on, where nobody
+  // reads.
+  static void Overwrite(const NonTensor& target, int64_t first, const NonTensor& source);
 };
 
 // About the bytes that copies of `count` elements of `data`, from `first` on, would take. A double,
@@ -149,6 +159,7 @@ absl::Status LockedError();
 absl::Status CheckUnlocked(const TensorDict& td);
 absl::Status CheckName(std::string_view name);
 absl::Status CheckKey(const NestedKey& key);
+absl::Status CheckDepth(size_t levels);
 absl::Status KeyNotFound(const NestedKey& key);
 
 }  // namespace tdserve

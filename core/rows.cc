@@ -6,6 +6,7 @@
 #include <ATen/ops/index_select.h>
 
 #include "core/join.h"
+#include "core/limits.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -202,6 +203,7 @@ absl::StatusOr<Rows> Rows::Resolve(const RowIndex& index, int64_t rows) {
       TD_ASSIGN_OR_RETURN(row, ResolveRow(row, rows));
     }
   }
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(list), "rows in an index"));
   return Rows(HostTensor(list));
 }
 

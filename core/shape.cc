@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "core/errors.h"
+#include "core/limits.h"
+#include "core/memory.h"
 #include "core/text.h"
-#include "tdserve/status.h"
+#include "tdserve/non_tensor.h"
 
 namespace tdserve {
 namespace {
@@ -41,10 +44,7 @@ constexpr auto kDtypes = std::to_array<DtypeRow>({
 }  // namespace
 
 absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape) {
-  if (shape.size() > kMaxRank) {
-    return Error(Reason::kLimitExceeded, "a shape has ", shape.size(), " dimensions; the limit is ",
-                 kMaxRank);
-  }
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_rank, std::ssize(shape), "dimensions"));
   int64_t span = 1;  // Zeros count as one, as they do in strides.
   bool empty = false;
   for (const int64_t size : shape) {
@@ -60,10 +60,18 @@ absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape) {
 }
 
 absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size) {
-  absl::StatusOr<int64_t> count = CountElements(batch_size);
-  if (!count.ok() || *count <= kMaxExpandedValues) return count;
-  return Error(Reason::kLimitExceeded, "this would make ", *count,
-               " non-tensor values; the limit is ", kMaxExpandedValues);
+  TD_ASSIGN_OR_RETURN(const int64_t count, CountElements(batch_size));
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_non_tensor_values, count, "non-tensor values"));
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(static_cast<double>(count) * sizeof(NonTensorValue)));
+  return count;
+}
+
+absl::Status CheckBatchSize(c10::IntArrayRef batch_size) {
+  int64_t span = 1;
+  for (const int64_t size : batch_size) {
+    if (__builtin_mul_overflow(span, std::max<int64_t>(size, 1), &span)) span = INT64_MAX;
+  }
+  return CheckLimit(&Limits::max_batch_size, span, "elements in a batch");
 }
 
 bool StartsWith(c10::IntArrayRef shape, c10::IntArrayRef prefix) {

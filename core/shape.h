@@ -13,19 +13,16 @@
 
 namespace tdserve {
 
-// Bounds of the data model. They keep recursion shallow and any one entry within a message.
-inline constexpr size_t kMaxRank = 32;
-inline constexpr size_t kMaxDepth = 64;  // Levels of nesting and of stacking.
-inline constexpr size_t kMaxNameBytes = 4096;
-// The most non-tensor values that one call may make, and the most rows that it may draw or write.
-inline constexpr int64_t kMaxExpandedValues = int64_t{1} << 26;
-
 // The product of `shape`. kInvalidValue for a negative size, or if the bytes or strides of a tensor
-// of that shape could overflow; kLimitExceeded past kMaxRank.
+// of that shape could overflow; kLimitExceeded past max_rank.
 absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape);
 
-// As CountElements, and kLimitExceeded past kMaxExpandedValues.
+// As CountElements, and kLimitExceeded past max_non_tensor_values or kOutOfMemory without room
+// for that many.
 absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size);
+
+// kLimitExceeded past max_batch_size. Sizes below 1 count as 1.
+absl::Status CheckBatchSize(c10::IntArrayRef batch_size);
 
 inline Shape WithRows(Shape shape, int64_t rows) {
   shape[0] = rows;

@@ -107,7 +107,7 @@ absl::StatusOr<Value> StackNonTensors(const Found& found) {
                      "cannot stack non-tensor stacks of different batch sizes; index the members");
       }
       TD_RETURN_IF_ERROR(
-          CheckNonTensorBytes(bytes += CopiedBytes(member.entry->get<NonTensor>(), 0, 1)));
+          CheckMetadataRoom(bytes += CopiedBytes(member.entry->get<NonTensor>(), 0, 1)));
       values.push_back(member.entry->get<NonTensor>()[0]);
     }
     return NonTensor::Stack(std::move(values));
@@ -116,7 +116,7 @@ absl::StatusOr<Value> StackNonTensors(const Found& found) {
   found.ForEachEntry([&](const Value& entry) {
     bytes += CopiedBytes(entry.get<NonTensor>(), 0, c10::multiply_integers(ShapeOf(entry)));
   });
-  TD_RETURN_IF_ERROR(CheckNonTensorBytes(bytes));
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(bytes));
   values.resize(count);
   ForEachStacked(found, Region::Contiguous(*shape), [&](const Value& entry, const Region& to) {
     const int64_t elements = c10::multiply_integers(to.sizes);

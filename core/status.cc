@@ -36,6 +36,9 @@ constexpr auto kReasons = std::to_array<ReasonRow>({
     {Reason::kLimitExceeded, "LIMIT_EXCEEDED", Code::kResourceExhausted},
     {Reason::kOutOfMemory, "OUT_OF_MEMORY", Code::kResourceExhausted},
     {Reason::kUnknownOutcome, "UNKNOWN_OUTCOME", Code::kAborted},
+    {Reason::kUnauthenticated, "UNAUTHENTICATED", Code::kUnauthenticated},
+    {Reason::kPermissionDenied, "PERMISSION_DENIED", Code::kPermissionDenied},
+    {Reason::kCheckpointFailed, "CHECKPOINT_FAILED", Code::kFailedPrecondition},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 
@@ -73,6 +76,8 @@ absl::Status WithContext(const absl::Status& status, std::string_view context) {
 absl::Status StatusFromCurrentException() {
   try {
     throw;
+  } catch (const absl::BadStatusOrAccess& error) {
+    return error.status();
   } catch (const c10::OutOfMemoryError& error) {
     return Error(Reason::kOutOfMemory, error.what_without_backtrace());
   } catch (const c10::Error& error) {

@@ -3,11 +3,13 @@
 #include "core/table.h"
 
 #include <algorithm>
+#include <atomic>
 #include <random>
 
 #include "core/block.h"
 #include "core/get.h"
 #include "core/group_by.h"
+#include "core/limits.h"
 #include "core/shape.h"
 
 namespace tdserve {
@@ -41,7 +43,27 @@ void Draw(const Table::Sampling& sampling, int64_t rows, int64_t* picks) {
   }
 }
 
+// Of a lazy stack by row, only the members from `begin` up to `end` count.
+void VisitStoragesOf(const TensorDict& td, size_t begin, size_t end,
+                     absl::FunctionRef<void(const c10::Storage&)> visit) {
+  const auto members = td.is_lazy_stack() && td.stack_dim() == 0
+                           ? td.members().subspan(begin, end - begin)
+                           : td.members();
+  for (const TensorDict& member : members) VisitStoragesOf(member, 0, SIZE_MAX, visit);
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    if (IsTensor(value.kind())) visit(DataOf(value).storage());
+    if (const auto* jagged = value.get_if<JaggedTensor>()) visit(jagged->offsets().storage());
+    if (const auto* nested = value.get_if<TensorDict>())
+      VisitStoragesOf(*nested, begin, end, visit);
+  }
+}
+
 }  // namespace
+
+uint64_t Table::Block::NewStamp() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
 
 absl::StatusOr<TensorDict> Table::Block::Visible() const {
   if (begin == 0 && end == RowCount(td)) return td;
@@ -101,7 +123,7 @@ Table Table::Sliced(int64_t start, int64_t count) const {
   for (const Block& block : blocks_) {
     const int64_t begin = std::clamp(block.begin + start, block.begin, block.end);
     const int64_t end = std::clamp(block.begin + start + count, block.begin, block.end);
-    if (begin < end) slice.blocks_.push_back({block.td, begin, end});
+    if (begin < end) slice.blocks_.push_back({block.td, begin, end, block.stamp});
     start -= block.rows();
   }
   if (slice.blocks_.empty())
@@ -114,6 +136,7 @@ absl::StatusOr<Table> Table::Share() const {
   shared.last_is_open_ = false;
   shared.max_rows_.reset();
   shared.first_id_ = first_id_.value_or(0);
+  for (Block& block : shared.blocks_) block.stamp = Block::NewStamp();  // It may be a view.
   Block& last = shared.blocks_.back();
   if (last.end < RowCount(last.td)) {
     TD_ASSIGN_OR_RETURN(last.td, last.Visible());
@@ -155,10 +178,7 @@ absl::StatusOr<Table> Table::PickRows(const RowIndex& index, const LeafFilter& w
 }
 
 absl::StatusOr<Table> Table::View(absl::Span<const ViewStep> steps, const Demand& demand) const {
-  const auto picks_rows = [](const ViewStep& step) {
-    return std::holds_alternative<RowIndex>(step);
-  };
-  const bool keeps_ids = std::ranges::none_of(steps, picks_rows);
+  const bool keeps_ids = std::ranges::none_of(steps, PicksRows);
   Table view = *this;
   for (; !steps.empty() && !view.IsPlain(); steps.remove_prefix(1)) {
     if (const auto* index = std::get_if<RowIndex>(&steps.front())) {
@@ -218,9 +238,22 @@ absl::StatusOr<Grouped> Table::GroupBy(const NestedKey& key) const {
   return GroupWith(with_key, key, [&](Rows& order) { return Gather(order, {}); });
 }
 
-absl::StatusOr<Table::Sampled> Table::Sample(const Sampling& sampling) const {
+void Table::VisitStorages(absl::FunctionRef<void(const c10::Storage&)> visit) const {
+  for (const Block& block : blocks_)
+    VisitStoragesOf(block.td, block.begin, IsPlain() ? SIZE_MAX : block.end, visit);
+}
+
+absl::StatusOr<Table::Sampled> Table::Sample(const Sampling& sampling,
+                                             absl::Span<const ViewStep> steps) const {
+  // Narrowing a lazy stack takes time for each member, so only the drawn ones are narrowed.
+  if (!steps.empty() &&
+      (!HasLazyStacks() || rows() == 0 || std::ranges::any_of(steps, PicksRows))) {
+    TD_ASSIGN_OR_RETURN(const Table view, View(steps, Demand::Everything()));
+    return view.Sample(sampling);
+  }
   TD_RETURN_IF_ERROR(CheckHasRows("sample"));
-  const int64_t most = sampling.replacement && rows() > 0 ? kMaxExpandedValues : rows();
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, sampling.count, "rows to draw"));
+  const int64_t most = sampling.replacement && rows() > 0 ? INT64_MAX : rows();
   if (sampling.count < 0 || sampling.count > most) {
     return Error(Reason::kInvalidValue, "cannot sample ", sampling.count, " of ", rows(), " rows",
                  sampling.replacement ? "" : " without replacement");
@@ -229,7 +262,10 @@ absl::StatusOr<Table::Sampled> Table::Sample(const Sampling& sampling) const {
   Draw(sampling, rows(), picks.mutable_data_ptr<int64_t>());
   Rows picked(picks);
   Sampled sampled;
-  TD_ASSIGN_OR_RETURN(sampled.rows, Gather(picked, {}));
+  const Demand all = Demand::Everything();
+  TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, all));
+  TD_ASSIGN_OR_RETURN(sampled.rows, Gather(picked, wanted));
+  TD_ASSIGN_OR_RETURN(sampled.rows, ApplyView(std::move(sampled.rows), steps, all));
   if (first_id_) {
     for (const int64_t row : HostValues(picks)) sampled.ids.push_back(*first_id_ + row);
   }
@@ -248,8 +284,11 @@ absl::StatusOr<std::vector<Table>> Table::Map(BlockOperation operation,
   for (const Block& block : source.blocks_) {
     TensorDict part;
     if (operand != nullptr) {
-      const Table same_rows =
+      Table same_rows =
           source.blocks_.size() == 1 ? *operand : operand->Sliced(start, block.rows());
+      // Blocks that shared one storage would keep all of it until the last of them is dropped.
+      if (source.blocks_.size() > 1 && operand->blocks_.size() == 1)
+        TD_RETURN_IF_ERROR(same_rows.Compact(0, 1));
       TD_ASSIGN_OR_RETURN(part, same_rows.Join(Demand::Everything()));
     }
     TD_ASSIGN_OR_RETURN(TensorDict visible, block.Visible());

@@ -35,8 +35,25 @@ class Table {
   using BlockOperation =
       absl::FunctionRef<absl::StatusOr<std::vector<TensorDict>>(TensorDict, const TensorDict&)>;
 
+  // Rows `begin` up to `end` of `td`. Those before have been dropped; those after, which only an
+  // open last block has, hold nothing valid yet.
+  struct Block {
+    static uint64_t NewStamp();
+    int64_t rows() const { return end - begin; }
+    absl::StatusOr<TensorDict> Visible() const;
+
+    TensorDict td;
+    int64_t begin = 0;
+    int64_t end = 0;
+    // Blocks with equal stamps agree in every row that both have.
+    uint64_t stamp = NewStamp();
+  };
+
   Table() : Table(TensorDict()) {}
   explicit Table(TensorDict td);
+  // At least one block. They must have the same keys and forms, and each must end with its `td`.
+  Table(std::vector<Block> blocks, int64_t first_id, std::optional<int64_t> max_rows)
+      : blocks_(std::move(blocks)), first_id_(first_id), max_rows_(max_rows) {}
 
   // 0 without a batch dimension, or if the members of a lazy stack differ in it.
   int64_t rows() const;
@@ -47,7 +64,10 @@ class Table {
 
   std::optional<int64_t> max_rows() const { return max_rows_; }
   std::optional<c10::Device> device() const { return blocks_.front().td.device(); }
-  size_t block_count() const { return blocks_.size(); }
+  const std::vector<Block>& blocks() const { return blocks_; }
+
+  // kIncompatible, saying that it cannot `verb` it, unless it has a number of rows.
+  absl::Status CheckHasRows(std::string_view verb) const;
 
   // Reading; in table.cc.
 
@@ -71,8 +91,13 @@ class Table {
   int64_t TensorBytes() const;
   absl::StatusOr<Grouped> GroupBy(const NestedKey& key) const;
 
-  // Uniformly. A seed picks the same rows everywhere, and the cost follows the count.
-  absl::StatusOr<Sampled> Sample(const Sampling& sampling) const;
+  // Calls `visit` with the storage of each tensor, perhaps more than once.
+  void VisitStorages(absl::FunctionRef<void(const c10::Storage&)> visit) const;
+
+  // Uniformly, from the view that `steps` make. A seed picks the same rows everywhere, and the cost
+  // follows the count.
+  absl::StatusOr<Sampled> Sample(const Sampling& sampling,
+                                 absl::Span<const ViewStep> steps = {}) const;
 
   // Runs an operation on keys block by block. `operand`, if any, has as many rows as this. The
   // outcomes keep the ids.
@@ -102,16 +127,6 @@ class Table {
   absl::StatusOr<int64_t> UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values);
 
  private:
-  // Rows `begin` up to `end` of `td`. Those before have been dropped; those after, which only an
-  // open last block has, hold nothing valid yet.
-  struct Block {
-    int64_t rows() const { return end - begin; }
-    absl::StatusOr<TensorDict> Visible() const;
-
-    TensorDict td;
-    int64_t begin = 0;
-    int64_t end = 0;
-  };
   // Row `from` of the new values goes to row `to` of the table.
   struct RowMove {
     int64_t from;
@@ -120,7 +135,7 @@ class Table {
 
   bool IsPlain() const;
   bool HasLazyStacks() const { return HasLazyStack(blocks_.front().td); }
-  absl::Status CheckHasRows(std::string_view verb) const;
+  int64_t LiveWeight() const;
   std::vector<TensorDict> Sources() const;
   std::vector<RowRun> RunsOf(c10::IntArrayRef rows) const;
   Table Sliced(int64_t start, int64_t count) const;

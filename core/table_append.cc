@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/block.h"
+#include "core/limits.h"
 #include "core/shape.h"
 #include "core/table.h"
 
@@ -15,7 +16,8 @@ namespace {
 
 constexpr size_t kMaxBlocks = 64;
 
-// A new block has room for a quarter as many rows as are stored, but at least for this much...
+// A new block has room for a quarter as many rows as are stored, or twice as many as the last one
+// got if that is fewer, but at least for this much...
 constexpr int64_t kMinBlockBytes = int64_t{1} << 20;
 constexpr int64_t kMinBlockRows = 1024;
 // ...and for at most this share of a bound.
@@ -51,8 +53,9 @@ absl::Status Table::AddRows(const TensorDict& more) {
   if (!last_is_open_ || !HasRoom(blocks_.back().td, blocks_.back().end, more)) {
     TD_RETURN_IF_ERROR(CloseLastBlock());
     const int64_t row_bytes = std::max(tdserve::TensorBytes(more), WeightOfBlock(more)) / count;
-    int64_t capacity = std::max(
-        rows() / 4, std::min(kMinBlockRows, kMinBlockBytes / std::max<int64_t>(row_bytes, 1)));
+    int64_t capacity =
+        std::max(std::min(rows() / 4, 2 * blocks_.back().end),
+                 std::min(kMinBlockRows, kMinBlockBytes / std::max<int64_t>(row_bytes, 1)));
     if (max_rows_) capacity = std::min(capacity, *max_rows_ / kBlocksPerBound);
     Block block{more, 0, count};  // As many rows as a block would hold are one already.
     if (count < capacity) {
@@ -67,7 +70,14 @@ absl::Status Table::AddRows(const TensorDict& more) {
   if (!last_is_open_) return absl::OkStatus();
   Fill(blocks_.back().td, blocks_.back().end, more);
   blocks_.back().end += count;
-  return absl::OkStatus();
+  // A block without a row to spare is read whole, so its jagged leaves must lose their spare room.
+  return blocks_.back().end == RowCount(blocks_.back().td) ? CloseLastBlock() : absl::OkStatus();
+}
+
+int64_t Table::LiveWeight() const {
+  int64_t live = 0;
+  for (const Block& block : blocks_) live += WeightOfRows(block.td, block.begin, block.end);
+  return live;
 }
 
 absl::Status Table::DropFront(int64_t count) {
@@ -84,8 +94,7 @@ absl::Status Table::Tidy() {
         std::ranges::min(std::views::iota(size_t{0}, blocks_.size() - 2), {}, pair_rows), 2));
   }
   if (rows() != max_rows_) return absl::OkStatus();
-  int64_t live = 0;
-  for (const Block& block : blocks_) live += WeightOfRows(block.td, block.begin, block.end);
+  const int64_t live = LiveWeight();
   if (WeightOfRows(blocks_.front().td, 0, blocks_.front().begin) > live / 5)
     TD_RETURN_IF_ERROR(Compact(0, 1));
   const Block& last = blocks_.back();
@@ -110,6 +119,9 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
   const Block& last = next.blocks_.back();
   TD_RETURN_IF_ERROR(CheckStackedByRow(last.td));
   TD_ASSIGN_OR_RETURN(const TensorDict conformed, Conform(more, last.td, last.end - 1));
+  TD_RETURN_IF_ERROR(CheckBatchSize(
+      WithRows(conformed.batch_size(),
+               std::min(rows() + RowCount(more), next.max_rows_.value_or(INT64_MAX)))));
   TD_RETURN_IF_ERROR(CountElements({first_id_.value_or(0) + rows() + RowCount(more)}).status());
 
   TD_RETURN_IF_ERROR(
@@ -125,9 +137,21 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
 
 absl::StatusOr<Table> Table::TakeFront(int64_t count) {
   TD_RETURN_IF_ERROR(CheckStackedByRow(blocks_.front().td));
-  TD_ASSIGN_OR_RETURN(Table taken, Sliced(0, count).Share());
+  Table taken = Sliced(0, count);
   Table left = *this;
   TD_RETURN_IF_ERROR(left.DropFront(count));
+  // Neither side should keep a block of which it uses little. Without memory for a copy, it does.
+  const auto is_sparse = [](const Table& table, int64_t held) {
+    return held > 2 * table.LiveWeight();
+  };
+  if (is_sparse(taken, WeightOfBlock(taken.blocks_.back().td)))
+    taken.Compact(0, taken.blocks_.size()).IgnoreError();
+  const Block& front = left.blocks_.front();
+  if (const int64_t dropped = WeightOfRows(front.td, 0, front.begin);
+      dropped > kMinBlockBytes && is_sparse(left, dropped)) {
+    left.Compact(0, 1).IgnoreError();
+  }
+  TD_ASSIGN_OR_RETURN(taken, taken.Share());
   *this = std::move(left);
   return taken;
 }

@@ -4,6 +4,7 @@
 
 #include "core/block.h"
 #include "core/get.h"
+#include "core/limits.h"
 #include "core/lookup.h"
 #include "core/shape.h"
 #include "core/table.h"
@@ -63,7 +64,7 @@ class RowWriter {
     if (!found)
       return Error(Reason::kKeyNotFound, "it is not stored; add it to all rows with set first");
     const Value& stored = *found->entry;
-    const bool nest = stored.kind() == Kind::kJaggedTensor;
+    const bool nest = stored.kind() == Kind::kJaggedTensor && ComesByRow(key);
     TD_ASSIGN_OR_RETURN(Value value,
                         values_.Get(key, {.as = nest ? GetAs::kJaggedTensor : GetAs::kStored}));
     TD_ASSIGN_OR_RETURN(value, Matching(value, stored, WithRows(ShapeOf(stored), value_rows_)));
@@ -97,6 +98,12 @@ class RowWriter {
     at::Tensor source;
   };
 
+  // False if the new values' members, which lists and nesting follow, are not their rows.
+  bool ComesByRow(const NestedKey& key) const {
+    const std::optional<Found> found = Find(values_, key.parts());
+    return !found || found->stack == nullptr || found->stack->stack_dim() == 0;
+  }
+
   absl::Status PrepareTensor(Value& entry, BlockMoves& moves, const at::Tensor& value) {
     at::Tensor& target = *entry.get_if<at::Tensor>();
     if (target.use_count() > 1 || target.storage().use_count() > 1 || !IsPlain(target)) {
@@ -110,7 +117,8 @@ class RowWriter {
 
   absl::Status PrepareMembers(TensorDict& block, BlockMoves& moves, const NestedKey& key,
                               size_t depth) {
-    TD_ASSIGN_OR_RETURN(const Value column, values_.Get(key, {.as = GetAs::kList}));
+    TD_ASSIGN_OR_RETURN(const Value column,
+                        values_.Get(key, {.as = ComesByRow(key) ? GetAs::kList : GetAs::kStored}));
     const auto* list = column.get_if<Value::List>();
     const bool shared = column.kind() == Kind::kNonTensorData;
     if (!shared &&
@@ -182,6 +190,7 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
     }
     // With no row to write, the first block still checks the values.
     if (!to.empty() || (start == 0 && moves.empty())) {
+      if (!to.empty()) block.stamp = Block::NewStamp();
       BlockMoves in_block{Rows(HostTensor(from)), Rows(HostTensor(to))};
       for (const NestedKey& key : keys) {
         const absl::Status status =
@@ -200,10 +209,7 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
 absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
   TD_ASSIGN_OR_RETURN(Rows picked, Rows::Resolve(index, rows()));
-  if (picked.size() > kMaxExpandedValues) {
-    return Error(Reason::kLimitExceeded, "a write picks ", picked.size(), " rows; the limit is ",
-                 kMaxExpandedValues);
-  }
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, picked.size(), "rows to write"));
   std::vector<RowMove> moves;
   for (const int64_t row : picked.OnHost()) moves.push_back({std::ssize(moves), row});
   if (!std::holds_alternative<int64_t>(index.variant()))
@@ -214,6 +220,7 @@ absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values) {
 
 absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(ids), "rows to write"));
   const int64_t first = first_id_.value_or(0);
   const int64_t end = first + rows();
   std::vector<RowMove> moves;

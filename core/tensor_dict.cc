@@ -7,6 +7,7 @@
 #include <absl/container/flat_hash_set.h>
 #include <absl/strings/str_join.h>
 
+#include "core/limits.h"
 #include "core/lookup.h"
 #include "core/node.h"
 #include "core/rows.h"
@@ -47,12 +48,6 @@ size_t DepthOf(const TensorDict& td) {
     if (const auto* nested = value.get_if<TensorDict>()) below = std::max(below, DepthOf(*nested));
   }
   return below + 1;
-}
-
-absl::Status CheckDepth(size_t depth) {
-  if (depth <= kMaxDepth) return absl::OkStatus();
-  return Error(Reason::kLimitExceeded, "tensordicts would nest ", depth, " deep; the limit is ",
-               kMaxDepth);
 }
 
 // Gives the leading dimensions of `td`, and of all it holds, those of `leading` that are set.
@@ -295,7 +290,8 @@ absl::StatusOr<TensorDict> TensorDict::LazyStack(std::vector<TensorDict> members
                    FormatShape(member.batch_size()));
     }
   }
-  if (stack_dim < -rank - 1 || stack_dim > rank || std::cmp_greater_equal(rank, kMaxRank)) {
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_rank, rank + 1, "dimensions"));
+  if (stack_dim < -rank - 1 || stack_dim > rank) {
     return Error(Reason::kIncompatible, "cannot stack members with ", rank,
                  " batch dimensions along dimension ", stack_dim);
   }

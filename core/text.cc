@@ -5,6 +5,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <utf8_validity.h>
 
 namespace tdserve {
@@ -28,6 +30,13 @@ size_t PrintableLength(std::string_view text) {
 }  // namespace
 
 bool IsUtf8(std::string_view text) { return utf8_range::IsStructurallyValid(text); }
+
+std::vector<std::string_view> TrimmedLines(std::string_view text) {
+  std::vector<std::string_view> lines =
+      absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n');
+  for (std::string_view& line : lines) line = absl::StripAsciiWhitespace(line);
+  return lines;
+}
 
 std::string Escape(std::string_view text) {
   std::string escaped;

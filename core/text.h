@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <c10/util/ArrayRef.h>
 
@@ -12,6 +13,9 @@
 namespace tdserve {
 
 bool IsUtf8(std::string_view text);
+
+// The lines of a text file, without a byte order mark and the space around each.
+std::vector<std::string_view> TrimmedLines(std::string_view text);
 
 // Replaces control characters and invalid UTF-8 with \xNN.
 std::string Escape(std::string_view text);

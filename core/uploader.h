@@ -19,7 +19,7 @@ class Uploader {
   // May overwrite the padding, under kAlignment bytes, between this write and the last.
   void Write(const c10::Storage& storage, int64_t offset, std::string_view bytes);
 
-  // Returns when all bytes have arrived.
+  // Returns when all bytes have arrived, and gives up the staging buffers. More writes may follow.
   void Finish();
 
  private:

@@ -22,6 +22,8 @@ struct ExcludeStep {
 // One step from a tensordict to the part of it that a caller wants.
 using ViewStep = std::variant<DescendStep, RowIndex, SelectStep, ExcludeStep>;
 
+inline bool PicksRows(const ViewStep& step) { return std::holds_alternative<RowIndex>(step); }
+
 // What the caller will read of a view's result. Other leaves keep their keys, dtypes and shapes,
 // but are not gathered, and their values must not be used.
 struct Demand {

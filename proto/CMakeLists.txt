@@ -15,10 +15,12 @@ add_custom_target(tdserve_generated DEPENDS ${outputs})
 
 add_library(tdserve_proto
   assemble.cc
+  checksum.cc
   convert.cc
   disassemble.cc
   non_tensor_codec.cc
   safetensors.cc
+  tls.cc
   transport.cc
   value_stream.cc
   ${outputs})
@@ -28,5 +30,5 @@ target_include_directories(tdserve_proto SYSTEM PUBLIC ${generated} PRIVATE ${XX
 target_include_directories(tdserve_proto PUBLIC include)
 target_link_libraries(tdserve_proto
   PUBLIC tdserve::core gRPC::grpc++ protobuf::libprotobuf
-  PRIVATE nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+  PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
 target_precompile_headers(tdserve_proto PRIVATE ${TDSERVE_RPC_HEADERS})

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/node.h"
 #include "core/shape.h"
 #include "core/text.h"
@@ -105,15 +106,20 @@ absl::StatusOr<Assembler> Assembler::Create(std::vector<v1::Entry> entries) {
   assembler.entries_ = std::move(entries);
   assembler.plans_.resize(assembler.entries_.size());
   int64_t instances = 0;
+  double metadata_bytes = 0;
   for (int index = 0; index < std::ssize(assembler.entries_); ++index) {
     TD_RETURN_IF_ERROR(assembler.InContext(assembler.PlanPlace(index), index));
     instances += assembler.plans_[index].instances;
-    if (instances > kMaxInstances) {
-      return Error(Reason::kLimitExceeded, "the value has more than ", kMaxInstances,
-                   " entries, counting those of every member");
-    }
+    TD_RETURN_IF_ERROR(
+        CheckLimit(&Limits::max_entries, instances, "entries, with those of every member,"));
     TD_RETURN_IF_ERROR(assembler.InContext(assembler.PlanData(index), index));
+    const v1::Entry& entry = assembler.entries_[index];
+    metadata_bytes +=
+        static_cast<double>(assembler.plans_[index].instances * EntryMap::WeightOf(entry.key()));
+    if (IsNonTensor(assembler.plans_[index].kind))
+      metadata_bytes += static_cast<double>(entry.data().length());
   }
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(metadata_bytes));
   return assembler;
 }
 
@@ -137,9 +143,7 @@ absl::Status Assembler::PlanPlace(int index) {
   }
   // A list at the root wraps several whole values.
   plan.depth = entry.parent() == 0 && parent.kind == Kind::kList ? 0 : parent.depth + 1;
-  if (plan.depth + (IsTensorDict(plan.kind) ? 1 : 0) > kMaxDepth) {
-    return Error(Reason::kLimitExceeded, "entries nest more than ", kMaxDepth, " deep");
-  }
+  TD_RETURN_IF_ERROR(CheckDepth(plan.depth + (IsTensorDict(plan.kind) ? 1 : 0)));
   parent.children.push_back(index);
   return CheckName(entry.key());
 }
@@ -150,8 +154,11 @@ absl::Status Assembler::PlanData(int index) {
   plan.first_buffer = buffers_.size();
   const int64_t length = entry.data().length();
   if (length < 0) return Malformed("its data has a negative length");
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_rank, entry.shape_size(), "dimensions"));
   if (IsTensor(plan.kind)) {
     TD_ASSIGN_OR_RETURN(plan.dtype, FromProto(entry.dtype()));
+  } else {
+    TD_RETURN_IF_ERROR(CheckBatchSize(DeclaredShape(entry)));
   }
   if (plan.kind == Kind::kJaggedTensor) {
     TD_RETURN_IF_ERROR(RaggedDim(entry).status());
@@ -270,6 +277,7 @@ class Assembler::Builder {
     const TensorDictOptions options{.names = FromProto(entry.dim_names()), .device = device_};
     return ForEachShape(
         entry, plan.instances, [&](const Shape& batch_size, int64_t) -> absl::Status {
+          TD_RETURN_IF_ERROR(CheckBatchSize(batch_size));
           TD_ASSIGN_OR_RETURN(TensorDict td, TensorDict::Create(batch_size, options));
           EntryMap& entries = Access::Write(td).entries;
           entries.Reserve(plan.children.size());
@@ -303,6 +311,7 @@ class Assembler::Builder {
       Access::Write(stack).stack_dim = stack_dim;
     } else {
       TD_ASSIGN_OR_RETURN(stack, TensorDict::LazyStack(std::move(members), stack_dim));
+      TD_RETURN_IF_ERROR(CheckBatchSize(stack.batch_size()));
     }
     if (!entry.dim_names().empty()) {
       DimNames names = FromProto(entry.dim_names());

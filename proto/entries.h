@@ -38,9 +38,6 @@ struct Disassembled {
 // Shares the storage of `value`, and of the `pieces` that its placeholders stand for.
 absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces = {});
 
-// The most tensors, tensordicts and other entries that one value may unfold to.
-inline constexpr int64_t kMaxInstances = int64_t{1} << 23;
-
 // Rebuilds a Value from entries that nobody has checked yet.
 class Assembler {
  public:

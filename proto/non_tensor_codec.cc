@@ -4,8 +4,11 @@
 
 #include <ATen/ops/empty.h>
 #include <google/protobuf/arena.h>
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
 
 #include "core/errors.h"
+#include "core/limits.h"
 #include "core/node.h"
 #include "core/text.h"
 #include "tdserve/v1/value.pb.h"
@@ -16,6 +19,10 @@ namespace {
 // Stock protobuf parsers stop at 100 nested messages, and each level here takes two.
 constexpr int kMaxLevels = 30;
 constexpr size_t kMaxBytes = std::numeric_limits<int32_t>::max();
+
+absl::Status TooLarge() {
+  return Error(Reason::kLimitExceeded, "a non-tensor entry exceeds 2 GiB");
+}
 
 absl::Status CheckText(const std::string& text) {
   if (IsUtf8(text)) return absl::OkStatus();
@@ -104,6 +111,42 @@ absl::StatusOr<NonTensorValue> Decode(const v1::NonTensorValue& message, int lev
   return Malformed("a non-tensor value is of an unknown type");
 }
 
+// The fields of a serialised message and of those in it, as far as it is valid. Two bytes can
+// become a hundred when they are parsed, so this comes first.
+int64_t CountFields(google::protobuf::io::CodedInputStream& input,
+                    const google::protobuf::Descriptor& type) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  int64_t count = 0;
+  for (uint32_t tag = input.ReadTag(); tag != 0; tag = input.ReadTag(), ++count) {
+    const auto* field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+    if (field == nullptr || field->message_type() == nullptr ||
+        Wire::GetTagWireType(tag) != Wire::WIRETYPE_LENGTH_DELIMITED) {
+      const int start = input.CurrentPosition();
+      if (!Wire::SkipField(&input, tag)) break;
+      if (field == nullptr || Wire::GetTagWireType(tag) == Wire::WIRETYPE_START_GROUP)
+        count += input.CurrentPosition() - start;
+      continue;
+    }
+    int length = 0;
+    if (!input.ReadVarintSizeAsInt(&length) || !input.IncrementRecursionDepth()) break;
+    const auto outer = input.PushLimit(length);
+    count += CountFields(input, *field->message_type());
+    input.PopLimit(outer);
+    input.DecrementRecursionDepth();
+  }
+  return count;
+}
+
+absl::Status CheckRoomToDecode(const at::Tensor& bytes) {
+  constexpr double kBytesPerField = sizeof(NonTensorValue);
+  const auto size = static_cast<double>(bytes.nbytes());
+  if (CheckMetadataRoom(size * kBytesPerField).ok()) return absl::OkStatus();
+  google::protobuf::io::CodedInputStream input(bytes.const_data_ptr<uint8_t>(),
+                                               static_cast<int>(bytes.nbytes()));
+  return CheckMetadataRoom(size + (kBytesPerField * static_cast<double>(CountFields(
+                                                        input, *v1::NonTensorList::descriptor()))));
+}
+
 }  // namespace
 
 absl::StatusOr<at::Tensor> EncodeNonTensors(absl::Span<const NonTensor* const> column) {
@@ -111,7 +154,7 @@ absl::StatusOr<at::Tensor> EncodeNonTensors(absl::Span<const NonTensor* const> c
   double copied = 0;
   for (const NonTensor* instance : column) {
     copied += CopiedBytes(*instance, 0, std::ssize(instance->values()));
-    if (column.size() > 1) TD_RETURN_IF_ERROR(CheckNonTensorBytes(copied));
+    if (column.size() > 1) TD_RETURN_IF_ERROR(CheckMetadataRoom(copied));
   }
   google::protobuf::Arena arena;
   auto& list = *google::protobuf::Arena::Create<v1::NonTensorList>(&arena);
@@ -121,20 +164,23 @@ absl::StatusOr<at::Tensor> EncodeNonTensors(absl::Span<const NonTensor* const> c
     }
   }
   const size_t size = list.ByteSizeLong();
-  if (size > kMaxBytes) return Error(Reason::kLimitExceeded, "a non-tensor entry exceeds 2 GiB");
-  // Outside the budget, as the values are, so that a full store can still send them.
+  if (size > kMaxBytes) return TooLarge();
+  // Outside the budget, so that a full store can still send them.
   at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
   if (size > 0) list.SerializeWithCachedSizesToArray(bytes.mutable_data_ptr<uint8_t>());
   return bytes;
 }
 
 absl::StatusOr<std::vector<NonTensorValue>> DecodeNonTensors(const at::Tensor& bytes) {
+  if (bytes.nbytes() > kMaxBytes) return TooLarge();
+  TD_RETURN_IF_ERROR(CheckRoomToDecode(bytes));
   google::protobuf::Arena arena;
   auto& list = *google::protobuf::Arena::Create<v1::NonTensorList>(&arena);
-  if (bytes.nbytes() > kMaxBytes ||
-      !list.ParseFromArray(bytes.const_data_ptr(), static_cast<int>(bytes.nbytes()))) {
+  if (!list.ParseFromArray(bytes.const_data_ptr(), static_cast<int>(bytes.nbytes()))) {
     return Malformed("the non-tensor data is not a valid NonTensorList");
   }
+  TD_RETURN_IF_ERROR(
+      CheckLimit(&Limits::max_non_tensor_values, list.items_size(), "non-tensor values"));
   return DecodeList(list, 0);
 }
 

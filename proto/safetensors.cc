@@ -10,10 +10,8 @@
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
-#include <absl/strings/str_format.h>
 #include <google/protobuf/json/json.h>
 #include <nlohmann/json.hpp>
-#include <xxhash.h>
 
 #include "core/downloader.h"
 #include "core/errors.h"
@@ -22,7 +20,10 @@
 #include "core/shape.h"
 #include "core/text.h"
 #include "core/uploader.h"
+#include "proto/checksum.h"
 #include "proto/entries.h"
+#include "proto/json.h"
+#include "proto/sealed_file.h"
 
 namespace tdserve {
 namespace {
@@ -33,7 +34,6 @@ using Json = nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr int64_t kMaxHeaderBytes = 100'000'000;
-constexpr int kMaxJsonDepth = 16;
 constexpr const char* kMetadata = "__metadata__";
 constexpr const char* kManifest = "tdserve";
 constexpr const char* kManifestChecksum = "tdserve_checksum";
@@ -60,21 +60,6 @@ constexpr auto kFileDtypes = std::to_array<DtypeRow>({
     {at::kFloat8_e5m2fnuz, "F8_E5M2FNUZ"},
     {at::kFloat8_e8m0fnu, "F8_E8M0"},
 });
-
-// XXH3, 64 bits, as 16 hexadecimal digits.
-class Checksum {
- public:
-  Checksum() { XXH3_64bits_reset(state_.get()); }
-  Checksum& Add(std::string_view bytes) {
-    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
-    return *this;
-  }
-  std::string Digest() const { return absl::StrFormat("%016x", XXH3_64bits_digest(state_.get())); }
-
- private:
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
-                                                                  XXH3_freeState};
-};
 
 // A tensor as the header lists it.
 struct Stored {
@@ -124,6 +109,8 @@ class Saver {
     return file.WriteAt(0, header);
   }
 
+  const std::string& seal() const { return seal_; }
+
  private:
   std::string UniqueName(const BufferInfo& buffer) {
     const std::string base = absl::StrCat(KeyOfEntry(parts_.entries, buffer.entry).Join("."),
@@ -146,7 +133,7 @@ class Saver {
   }
 
   // With its length in front.
-  absl::StatusOr<std::string> Header() const {
+  absl::StatusOr<std::string> Header() {
     Json entries = Json::array();
     for (const v1::Entry& entry : parts_.entries) {
       std::string text;
@@ -159,10 +146,9 @@ class Saver {
                                        {"buffers", names_},
                                        {"checksums", checksums_}})
                                      .dump();
+    seal_ = Checksum().Add(manifest).Digest();
     Json header;
-    header[kMetadata] = {{"format", "pt"},
-                         {kManifest, manifest},
-                         {kManifestChecksum, Checksum().Add(manifest).Digest()}};
+    header[kMetadata] = {{"format", "pt"}, {kManifest, manifest}, {kManifestChecksum, seal_}};
     for (size_t i = 0; i < stored_.size(); ++i) {
       const Stored& stored = stored_[i];
       header[names_[i]] = {
@@ -183,22 +169,10 @@ class Saver {
   std::vector<std::string> names_;
   std::vector<Stored> stored_;
   std::vector<std::string> checksums_;
+  std::string seal_;
   absl::flat_hash_set<std::string> taken_ = {kMetadata};
   absl::flat_hash_map<std::string, int64_t> suffixes_;
 };
-
-// Copying and printing JSON recurse, so deep input would overflow the stack.
-bool IsShallow(const Json& json, int levels) {
-  if (!json.is_structured()) return true;
-  return levels > 0 && std::all_of(json.begin(), json.end(),
-                                   [&](const Json& item) { return IsShallow(item, levels - 1); });
-}
-
-absl::StatusOr<Json> ParseObject(const std::string& text, std::string_view what) {
-  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (json.is_object() && IsShallow(json, kMaxJsonDepth)) return json;
-  return Malformed(what, " is not a JSON object");
-}
 
 absl::StatusOr<Shape> ParseSizes(const Json& json) {
   Shape sizes;
@@ -231,7 +205,7 @@ class Loader {
  public:
   Loader(File file, c10::Device device) : file_(std::move(file)), device_(device) {}
 
-  absl::StatusOr<TensorDict> Load() {
+  absl::StatusOr<TensorDict> Load(std::optional<std::string_view> seal) {
     TD_ASSIGN_OR_RETURN(const Json header, ReadHeader());
     for (const auto& [name, json] : header.items()) {
       if (name == kMetadata) continue;
@@ -239,6 +213,7 @@ class Loader {
     }
     TD_RETURN_IF_ERROR(CheckLayout());
     const Json metadata = header.value(kMetadata, Json());
+    if (seal && !metadata.contains(kManifestChecksum)) return Malformed("it has no manifest");
     if (!metadata.contains(kManifest) && !metadata.contains(kManifestChecksum)) return LoadFlat();
     const auto text = metadata.at(kManifest).get<std::string>();
     TD_ASSIGN_OR_RETURN(const Json manifest, ParseObject(text, "the manifest"));
@@ -249,6 +224,8 @@ class Loader {
     if (metadata.at(kManifestChecksum) != Checksum().Add(text).Digest()) {
       return Malformed("the manifest is damaged: its checksum differs");
     }
+    if (seal && metadata.at(kManifestChecksum) != *seal)
+      return Malformed("it is not the file that was saved under this name");
     return LoadWithManifest(manifest);
   }
 
@@ -349,25 +326,35 @@ class Loader {
 
 }  // namespace
 
-absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& path) {
-  const auto save = [&]() -> absl::Status {
+absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path) {
+  const auto save = [&]() -> absl::StatusOr<std::string> {
     TD_ASSIGN_OR_RETURN(Disassembled parts, Disassemble(td));
     Saver saver(std::move(parts));
-    return File::Replace(path, [&](const File& file) { return saver.Write(file); });
+    TD_RETURN_IF_ERROR(File::Replace(path, [&](const File& file) { return saver.Write(file); }));
+    return saver.seal();
   };
   return WithContext(CatchErrors(save), Escape(path.string()));
 }
 
-absl::StatusOr<TensorDict> LoadSafetensors(const std::filesystem::path& path, c10::Device device) {
+absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::Device device,
+                                      std::optional<std::string_view> seal) {
   const auto load = [&]() -> absl::StatusOr<TensorDict> {
     TD_ASSIGN_OR_RETURN(File file, File::OpenForReading(path));
     try {
-      return Loader(std::move(file), device).Load();
+      return Loader(std::move(file), device).Load(seal);
     } catch (const Json::exception& error) {
       return Malformed("its header is invalid: ", Escape(error.what()));
     }
   };
   return WithContext(CatchErrors(load), Escape(path.string()));
+}
+
+absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& path) {
+  return SaveSealed(td, path).status();
+}
+
+absl::StatusOr<TensorDict> LoadSafetensors(const std::filesystem::path& path, c10::Device device) {
+  return LoadSealed(path, device, std::nullopt);
 }
 
 }  // namespace tdserve

@@ -1,5 +1,9 @@
 #include "proto/transport.h"
 
+#include <algorithm>
+
+#include <absl/strings/ascii.h>
+
 #include "core/text.h"
 #include "tdserve/status.h"
 
@@ -12,6 +16,10 @@ constexpr const char* kReasonTrailer = "tdserve-reason";
 constexpr size_t kMaxMessageBytes = 2000;
 
 }  // namespace
+
+bool IsValidToken(std::string_view token) {
+  return !token.empty() && std::ranges::all_of(token, absl::ascii_isgraph);
+}
 
 grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context) {
   if (status.ok()) return grpc::Status::OK;

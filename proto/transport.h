@@ -22,6 +22,12 @@ inline constexpr const char* kRequestIdHeader = "tdserve-request-id";
 inline constexpr const char* kInstanceHeader = "tdserve-instance";
 inline constexpr absl::Duration kOutcomeWindow = absl::Minutes(2);
 
+inline constexpr const char* kAuthorizationHeader = "authorization";
+inline constexpr std::string_view kBearer = "Bearer ";
+
+// Whether `token` can travel in that header: visible ASCII, and not empty.
+bool IsValidToken(std::string_view token);
+
 // Puts the reason in a trailer, and cuts the message to what a trailer can safely carry.
 grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
-#include "core/memory.h"
+#include "core/limits.h"
 
 namespace tdserve {
 namespace {
@@ -55,14 +55,18 @@ absl::Status ValueReader::Add(v1::ValueChunk& chunk) {
           "a value's first chunk must declare its entry_count, at "
           "least 1, and its payload_bytes");
     }
-    if (entry_count_ > kMaxInstances) {
-      return Error(Reason::kLimitExceeded, "the value has ", entry_count_,
-                   " entries; the limit is ", kMaxInstances);
-    }
+    TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_entries, entry_count_, "entries"));
   }
   if (chunk.entries_size() > (assembler_ ? 0 : entry_count_ - std::ssize(entries_))) {
     return Malformed("more than the declared ", entry_count_, " entries arrived");
   }
+  size_t entry_bytes = 0;
+  for (const v1::Entry& entry : chunk.entries())
+    entry_bytes += sizeof(entry) +
+                   (sizeof(int64_t) * (entry.shape_size() + entry.varying_sizes_size())) +
+                   (sizeof(v1::DimName) * entry.dim_names_size()) + entry.ByteSizeLong();
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(static_cast<double>(entry_bytes)));
+  entries_charge_.Add(static_cast<int64_t>(entry_bytes));
   for (v1::Entry& entry : *chunk.mutable_entries()) entries_.push_back(std::move(entry));
   if (std::ssize(entries_) == entry_count_) {
     TD_ASSIGN_OR_RETURN(Assembler assembler, Assembler::Create(std::exchange(entries_, {})));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/downloader.h"
+#include "core/memory.h"
 #include "core/uploader.h"
 #include "proto/entries.h"
 
@@ -23,6 +24,9 @@ class ValueWriter {
   bool done() const { return next_entry_ == entries_.size() && payload_.done(); }
 
   int64_t payload_bytes() const { return payload_.size(); }
+
+  // As Downloader::Pause.
+  void Pause() { payload_.Pause(); }
 
  private:
   ValueWriter() = default;
@@ -48,6 +52,9 @@ class ValueReader {
   int64_t payload_bytes() const { return payload_bytes_; }
   int64_t received_bytes() const { return position_; }
 
+  // Gives up the pinned buffers until the next chunk. Throws what libtorch throws.
+  void Pause() { uploader_.Finish(); }
+
  private:
   absl::Status CheckExtents(const Assembler& assembler) const;
   absl::Status AllocateBuffers(const Assembler& assembler);
@@ -57,6 +64,7 @@ class ValueReader {
   int64_t entry_count_ = 0;
   int64_t payload_bytes_ = 0;
   std::vector<v1::Entry> entries_;
+  MetadataCharge entries_charge_;
   std::optional<Assembler> assembler_;
   std::vector<at::Tensor> buffers_;
   size_t next_buffer_ = 0;

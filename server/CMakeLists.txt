@@ -1,11 +1,20 @@
 add_library(tdserve_server
   call.cc
+  checkpoint_index.cc
+  checkpointer.cc
+  data_folder.cc
+  gate.cc
+  log.cc
+  metrics.cc
+  monitor.cc
+  options.cc
   outcomes.cc
   read_handlers.cc
   row_handlers.cc
   server.cc
   service.cc
   store.cc
+  stream_watch.cc
   worker_pool.cc
   write_handlers.cc)
 add_library(tdserve::server ALIAS tdserve_server)
@@ -13,7 +22,8 @@ tdserve_configure(tdserve_server)
 target_include_directories(tdserve_server PUBLIC include)
 target_link_libraries(tdserve_server
   PUBLIC tdserve::core
-  PRIVATE tdserve_proto gRPC::grpc++_reflection absl::btree)
+  PRIVATE tdserve_proto gRPC::grpc++_reflection absl::btree nlohmann_json::nlohmann_json
+          OpenSSL::Crypto prometheus-cpp::pull)
 target_precompile_headers(tdserve_server PRIVATE ${TDSERVE_RPC_HEADERS})
 
 # Only the program links the health descriptor: a program that embeds the server may have its own.

@@ -1,5 +1,7 @@
 #include "server/call.h"
 
+#include <absl/time/clock.h>
+
 #include "core/names.h"
 #include "core/text.h"
 #include "proto/transport.h"
@@ -9,36 +11,50 @@ namespace {
 
 constexpr size_t kMaxRequestIdBytes = 64;
 
+bool ConcernsTheOperator(const absl::Status& status) {
+  return absl::IsInternal(status) || absl::IsResourceExhausted(status) ||
+         absl::IsUnavailable(status) || absl::IsUnauthenticated(status) ||
+         absl::IsPermissionDenied(status);
+}
+
 }  // namespace
 
 ServerCall::ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
-                       MemoryBudget::Use use)
-    : runtime_(runtime), context_(context), use_(use), request_id_(Header(kRequestIdHeader)) {}
-
-std::string_view ServerCall::Header(const char* name) const {
-  const auto& headers = context_.client_metadata();
-  const auto found = headers.find(name);
-  return found == headers.end() ? std::string_view()
-                                : std::string_view(found->second.data(), found->second.size());
+                       MemoryBudget::Use use, const google::protobuf::Message& request,
+                       Rights needed)
+    : runtime_(runtime),
+      context_(context),
+      method_(runtime.metrics.MethodOf(*request.GetDescriptor())),
+      use_(use),
+      needed_(needed),
+      start_(absl::Now()),
+      request_id_(RequestHeader(context, kRequestIdHeader)) {
+  method_.CountReceived(request.ByteSizeLong());
 }
 
-absl::Status ServerCall::Admit() const {
+absl::Status ServerCall::Admit(Quota* quota) {
+  TD_ASSIGN_OR_RETURN(const Rights rights, runtime_.gate.RightsOf(context_));
+  if (rights < needed_) return ReadOnlyTokenError();
   if (request_id_.size() > kMaxRequestIdBytes) {
     return Malformed("the request id has more than ", kMaxRequestIdBytes, " characters");
   }
-  if (const std::string_view instance = Header(kInstanceHeader);
+  if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
       !instance.empty() && instance != handlers().instance_id()) {
     return Error(Reason::kUnknownOutcome,
                  "the server has restarted, so it cannot tell whether an earlier attempt of this "
                  "call was applied");
   }
   if (runtime_.workers.IsFull())
-    return absl::UnavailableError("the server is overloaded; try again later");
+    return absl::UnavailableError("the server is overloaded (--max-queued-calls); try again later");
+  if (quota == nullptr) return absl::OkStatus();
+  const LimitScope limits(runtime_.limits);
+  TD_ASSIGN_OR_RETURN(slot_, quota->Take());
   return absl::OkStatus();
 }
 
 absl::Status ServerCall::Run(Step step) const {
   if (context_.IsCancelled()) return absl::CancelledError("the call was cancelled");
+  const LimitScope limits(runtime_.limits);
   const MemoryBudget::Scope scope(runtime_.budget, use_);
   return CatchErrors(step);
 }
@@ -60,11 +76,23 @@ bool ServerCall::Recall(google::protobuf::Message& response) const {
   return reply && response.ParseFromString(*reply);
 }
 
-grpc::Status ServerCall::Outcome(const absl::Status& status, std::string_view subject) const {
-  if (status.ok() || subject.empty()) return ToGrpc(status, context_);
-  return ToGrpc(
-      WithContext(status, (IsResult(subject) ? "result " : "tensordict ") + Quote(subject)),
-      context_);
+grpc::Status ServerCall::Outcome(const absl::Status& status, std::string_view subject,
+                                 const google::protobuf::Message* reply) {
+  slot_.reset();
+  method_.CountCall(status.code(), absl::Now() - start_);
+  if (status.ok()) {
+    if (reply != nullptr) method_.CountSent(reply->ByteSizeLong());
+    return grpc::Status::OK;
+  }
+  const absl::Status named =
+      subject.empty()
+          ? status
+          : WithContext(status, (IsResult(subject) ? "result " : "tensordict ") + Quote(subject));
+  if (absl::IsInternal(status)) runtime_.saw_internal_error = true;
+  if (ConcernsTheOperator(status))
+    runtime_.log.WriteSparingly(
+        absl::StrCat(method_.name(), " from ", context_.peer(), " failed: ", named.message()));
+  return ToGrpc(named, context_);
 }
 
 }  // namespace tdserve

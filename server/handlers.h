@@ -7,15 +7,19 @@
 
 #include "core/memory.h"
 #include "core/names.h"
+#include "server/monitor.h"
 #include "server/store.h"
 #include "tdserve/v1/service.pb.h"
 
 namespace tdserve {
 
-// Makes the messages of a streamed reply. Each call fills an empty one and says whether more
-// follow.
 template <typename Response>
-using Producer = absl::AnyInvocable<absl::StatusOr<bool>(Response&)>;
+struct Producer {
+  // Fills an empty message of a streamed reply, and says whether more follow.
+  absl::AnyInvocable<absl::StatusOr<bool>(Response&)> next;
+  // If set, gives up the pinned buffers until then.
+  absl::AnyInvocable<void()> pause;
+};
 
 // What to do with the value that follows a first message.
 template <typename Response>
@@ -37,8 +41,8 @@ struct Awaited {
 // may block, and may throw what libtorch throws.
 class Handlers {
  public:
-  Handlers(Store& store, const MemoryBudget& budget, c10::Device device)
-      : store_(store), budget_(budget), device_(device) {}
+  Handlers(Store& store, const MemoryBudget& budget, c10::Device device, const Monitor& monitor)
+      : store_(store), budget_(budget), device_(device), monitor_(monitor) {}
 
   const std::string& instance_id() const { return instance_id_; }
 
@@ -67,6 +71,8 @@ class Handlers {
   absl::StatusOr<Upload<v1::UpdateResponse>> Update(const v1::UpdateRequest& request);
   absl::StatusOr<v1::DeleteKeyResponse> DeleteKey(const v1::DeleteKeyRequest& request);
   absl::StatusOr<v1::WriteBackResponse> WriteBack(const v1::WriteBackRequest& request);
+  // For a caller that may not write: it succeeds if there is nothing to write back.
+  absl::StatusOr<v1::WriteBackResponse> WriteBackNothing(const v1::WriteBackRequest& request);
   absl::StatusOr<v1::SetLockResponse> SetLock(const v1::SetLockRequest& request);
 
   // In row_handlers.cc. What Wait and Take return refers to their request.
@@ -78,10 +84,13 @@ class Handlers {
   absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const v1::UpdateRowsRequest& request);
 
  private:
+  static absl::StatusOr<std::vector<ViewStep>> StepsOf(const v1::View& view);
+
   // The newest version of the view's name, with the view's content.
   absl::StatusOr<Version> Resolve(const v1::View& view, const Demand& demand);
 
-  absl::StatusOr<v1::Result> AddResult(const Table& content, uint64_t version);
+  absl::StatusOr<v1::Result> AddResult(const Table& content, uint64_t version,
+                                       absl::Duration unused_for = {});
 
   // An upload that commits with `edit(table, value, response)`.
   template <typename Response, typename Request, typename Edit>
@@ -89,9 +98,10 @@ class Handlers {
                                             Edit edit);
 
   // Runs an operation on keys, on a view or in place on its name, and keeps its outcomes as
-  // results. `operand`, if it is not null, is a whole value for the operation.
+  // results, of which there are `parts` beside the last. `operand`, if it is not null, is a whole
+  // value for the operation.
   template <typename Request>
-  absl::StatusOr<v1::SplitKeysResponse> Reorganise(const Request& request,
+  absl::StatusOr<v1::SplitKeysResponse> Reorganise(const Request& request, int parts,
                                                    const v1::ValueChunk* operand,
                                                    Table::BlockOperation operation);
 
@@ -105,6 +115,7 @@ class Handlers {
   Store& store_;
   const MemoryBudget& budget_;
   const c10::Device device_;
+  const Monitor& monitor_;
 };
 
 }  // namespace tdserve

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -9,19 +10,25 @@
 
 #include <CLI/CLI.hpp>
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
+#include <absl/time/clock.h>
 
+#include "core/limits.h"
 #include "core/text.h"
 #include "tdserve/server.h"
 
 namespace {
 
+std::string VariableOf(std::string_view flag) {
+  return "TDSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}}));
+}
+
 // Adds --name, which is also read from TDSERVE_NAME.
 template <typename T>
 CLI::Option* AddFlag(CLI::App& app, const std::string& name, T& value, const std::string& help) {
-  const std::string variable =
-      "TDSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
-  return app.add_option("--" + name, value, help)->envname(variable)->capture_default_str();
+  return app.add_option("--" + name, value, help)->envname(VariableOf(name))->capture_default_str();
 }
 
 void AddDuration(CLI::App& app, const std::string& name, absl::Duration& value,
@@ -38,29 +45,74 @@ void AddDuration(CLI::App& app, const std::string& name, absl::Duration& value,
 }
 
 void TuneProcess() {
-  // Keep freed memory for the next message: faulting it in again costs more than the copy.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);   // NOLINT(concurrency-mt-unsafe)
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);  // NOLINT(concurrency-mt-unsafe)
+  // Keep freed memory for the next message: faulting it in again costs more than the copy. An
+  // operator's own settings stand.
+  // NOLINTBEGIN(concurrency-mt-unsafe): no thread has started.
+  const char* tunables = std::getenv("GLIBC_TUNABLES");
+  if (tunables == nullptr || !absl::StrContains(tunables, "glibc.malloc.")) {
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  }
   // Idle OpenMP threads would spin on the cores that the network needs.
-  setenv("KMP_BLOCKTIME", "0", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
+  setenv("KMP_BLOCKTIME", "0", /*replace=*/0);
+  // NOLINTEND(concurrency-mt-unsafe)
 }
 
-int Main(int argc, char** argv) {
-  tdserve::ServerOptions options;
-  CLI::App app("Keeps named TensorDicts in device memory and serves them over gRPC.", "tdserve");
-  app.set_version_flag("--version", "tdserve " TDSERVE_VERSION);
+void AddLimits(CLI::App& app, tdserve::Limits& limits) {
+  for (const tdserve::LimitFlag& flag : tdserve::LimitFlags()) {
+    CLI::Option* option =
+        AddFlag(app, std::string(flag.name), limits.*flag.limit, std::string(flag.help));
+    if (flag.range == tdserve::LimitFlag::kSize)
+      option->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))->type_name("SIZE");
+  }
+  AddDuration(app, "idle-timeout", limits.idle_timeout,
+              "How long a stream may wait for its client");
+}
+
+void AddFlags(CLI::App& app, tdserve::ServerOptions& options) {
   AddFlag(app, "listen", options.listen, "HOST:PORT (port 0 picks a free one) or unix:PATH");
+  AddFlag(app, "health-listen", options.health_listen, "Also serve health here, without TLS");
+  AddFlag(app, "metrics-listen", options.metrics_listen, "Serve Prometheus metrics on HOST:PORT");
   AddFlag(app, "device", options.device, "auto, cpu or cuda:N");
-  AddFlag(app, "max-bytes", options.max_bytes,
-          "The device's memory budget, such as 8GiB; 0 follows the device's memory")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->type_name("SIZE");
   AddFlag(app, "workers", options.workers, "Threads that run calls; 0 is one per core, at least 4");
-  AddFlag(app, "max-queued-calls", options.max_queued_calls,
-          "Calls that may wait for a worker before new ones are refused");
   AddDuration(app, "result-ttl", options.result_ttl, "How long a result outlives its last use");
   AddDuration(app, "shutdown-grace", options.shutdown_grace,
               "How long calls get to finish after SIGTERM");
+
+  app.option_defaults()->group("Access");
+  AddFlag(app, "tls-cert", options.tls_cert, "The server's certificate chain")->type_name("PEM");
+  AddFlag(app, "tls-key", options.tls_key, "Its private key")->type_name("PEM");
+  AddFlag(app, "tls-client-ca", options.tls_client_ca, "Demand client certificates signed by these")
+      ->type_name("PEM");
+  AddFlag(app, "auth-tokens", options.auth_tokens,
+          "Lines of 'read-write TOKEN' or 'read-only TOKEN'")
+      ->type_name("FILE");
+  app.add_flag("--insecure", options.insecure, "Listen beyond loopback without authentication")
+      ->envname(VariableOf("insecure"));
+
+  app.option_defaults()->group("Checkpoints");
+  AddFlag(app, "data-dir", options.data_dir, "Restore names from this folder, and save them to it")
+      ->type_name("FOLDER");
+  AddDuration(app, "checkpoint-interval", options.checkpoint_interval,
+              "Between checkpoints; 0 saves only on request and on SIGTERM");
+
+  app.option_defaults()->group("Limits (a SIZE is a count of bytes, or such as 8GiB)");
+  AddLimits(app, options.limits);
+}
+
+void Log(std::string_view line) {
+  std::cerr << absl::StrCat(
+      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", absl::Now(), absl::UTCTimeZone()), line, "\n");
+}
+
+int Main(int argc, char** argv) {
+  tdserve::ServerOptions options{.log = Log, .on_device_failure = [](const absl::Status& cause) {
+                                   Log(tdserve::Escape(cause.message()));
+                                   kill(getpid(), SIGUSR1);
+                                 }};
+  CLI::App app("Keeps named TensorDicts in device memory and serves them over gRPC.", "tdserve");
+  app.set_version_flag("--version", "tdserve " TDSERVE_VERSION);
+  AddFlags(app, options);
   CLI11_PARSE(app, argc, argv);
 
   // Blocked before any thread starts, so that only sigwait sees them.
@@ -68,22 +120,27 @@ int Main(int argc, char** argv) {
   sigemptyset(&stop_signals);
   sigaddset(&stop_signals, SIGTERM);
   sigaddset(&stop_signals, SIGINT);
+  sigaddset(&stop_signals, SIGUSR1);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  // A closed log, or a limit on the size of files, must fail a write and not end the process.
+  for (const int ignored : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(ignored, SIG_IGN);
   TuneProcess();
 
   const auto server = tdserve::Server::Start(options);
   if (!server.ok()) {
-    std::cerr << "tdserve: " << server.status().message() << '\n';
+    std::cerr << "tdserve: " << tdserve::Escape(server.status().message()) << '\n';
     return EXIT_FAILURE;
   }
-  std::cerr << "tdserve: using device " << (*server)->device() << " with a budget of "
-            << tdserve::FormatBytes((*server)->max_bytes()) << '\n';
   std::cout << "listening on " << (*server)->address() << '\n' << std::flush;
 
   int signal = 0;
   sigwait(&stop_signals, &signal);
-  std::cerr << "tdserve: stopping on " << (signal == SIGTERM ? "SIGTERM" : "SIGINT") << '\n';
-  return EXIT_SUCCESS;
+  Log(signal == SIGUSR1   ? "stopping"
+      : signal == SIGTERM ? "stopping on SIGTERM"
+                          : "stopping on SIGINT");
+  if ((*server)->Stop().ok()) return EXIT_SUCCESS;
+  std::_Exit(
+      EXIT_FAILURE);  // The cause has been logged. Freeing a failed device's memory could hang.
 }
 
 }  // namespace

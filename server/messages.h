@@ -26,13 +26,15 @@ absl::StatusOr<Response> WithVersion(const absl::StatusOr<uint64_t>& version) {
 template <typename Response>
 absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& value,
                                                const Pieces& pieces = {}) {
-  TD_ASSIGN_OR_RETURN(std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value, pieces));
-  return [first = std::move(first),
-          writer = std::move(writer)](Response& response) mutable -> absl::StatusOr<bool> {
-    response = std::exchange(first, {});
-    TD_RETURN_IF_ERROR(writer->Next(*response.mutable_value()));
-    return !writer->done();
-  };
+  TD_ASSIGN_OR_RETURN(const std::shared_ptr<ValueWriter> writer,
+                      ValueWriter::Create(value, pieces));
+  return Producer<Response>{
+      [first = std::move(first), writer](Response& response) mutable -> absl::StatusOr<bool> {
+        response = std::exchange(first, {});
+        TD_RETURN_IF_ERROR(writer->Next(*response.mutable_value()));
+        return !writer->done();
+      },
+      [writer] { writer->Pause(); }};
 }
 
 template <typename Response, typename Request, typename Edit>

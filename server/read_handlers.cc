@@ -1,15 +1,16 @@
 #include <algorithm>
 
+#include "core/limits.h"
 #include "server/messages.h"
 
 namespace tdserve {
 namespace {
 
-constexpr int kMaxSteps = 64;
 constexpr int kMaxPageSize = 1000;
 constexpr size_t kListBytesPerMessage = size_t{1} << 20;
 
-absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& version) {
+absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& version,
+                                          absl::Time now) {
   TD_ASSIGN_OR_RETURN(const TensorDict td, version.content.Header());
   v1::TensorDictInfo info;
   info.set_name(name);
@@ -22,9 +23,8 @@ absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& 
   info.set_locked(version.locked);
   if (const auto first_id = version.content.first_id()) info.set_first_row_id(*first_id);
   if (const auto max_rows = version.content.max_rows()) info.set_max_rows(*max_rows);
-  if (version.expires_in != absl::InfiniteDuration()) {
-    info.set_expires_in_ms(absl::ToInt64Milliseconds(version.expires_in));
-  }
+  if (version.expires != absl::InfiniteFuture())
+    info.set_expires_in_ms(absl::ToInt64Milliseconds(version.expires - now));
   return info;
 }
 
@@ -32,8 +32,8 @@ absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& 
 template <typename Response, typename Item, typename Message>
 Producer<Response> StreamItems(Response first, std::vector<Item> items,
                                Repeated<Message>* (Response::*field)()) {
-  return [first = std::move(first), items = std::move(items), field,
-          next = size_t{0}](Response& response) mutable {
+  return {[first = std::move(first), items = std::move(items), field,
+           next = size_t{0}](Response& response) mutable {
     response = std::exchange(first, {});
     for (size_t bytes = 0; next < items.size() && bytes < kListBytesPerMessage; ++next) {
       Message& message = *(response.*field)()->Add();
@@ -41,21 +41,23 @@ Producer<Response> StreamItems(Response first, std::vector<Item> items,
       bytes += message.ByteSizeLong() + 4;
     }
     return next < items.size();
-  };
+  }};
 }
 
 }  // namespace
 
-absl::StatusOr<Version> Handlers::Resolve(const v1::View& view, const Demand& demand) {
-  if (view.steps_size() > kMaxSteps) {
-    return Error(Reason::kLimitExceeded, "the view has ", view.steps_size(),
-                 " steps; the limit is ", kMaxSteps);
-  }
+absl::StatusOr<std::vector<ViewStep>> Handlers::StepsOf(const v1::View& view) {
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_view_steps, view.steps_size(), "steps in a view"));
   std::vector<ViewStep> steps;
   for (const v1::Step& message : view.steps()) {
     TD_ASSIGN_OR_RETURN(ViewStep step, FromProto(message));
     steps.push_back(std::move(step));
   }
+  return steps;
+}
+
+absl::StatusOr<Version> Handlers::Resolve(const v1::View& view, const Demand& demand) {
+  TD_ASSIGN_OR_RETURN(const std::vector<ViewStep> steps, StepsOf(view));
   TD_ASSIGN_OR_RETURN(Version version, store_.Read(view.name()));
   if (!steps.empty()) {
     TD_ASSIGN_OR_RETURN(version.content, version.content.View(steps, demand));
@@ -63,9 +65,10 @@ absl::StatusOr<Version> Handlers::Resolve(const v1::View& view, const Demand& de
   return version;
 }
 
-absl::StatusOr<v1::Result> Handlers::AddResult(const Table& content, uint64_t version) {
+absl::StatusOr<v1::Result> Handlers::AddResult(const Table& content, uint64_t version,
+                                               absl::Duration unused_for) {
   v1::Result result;
-  TD_ASSIGN_OR_RETURN(*result.mutable_name(), store_.AddResult(content, version));
+  TD_ASSIGN_OR_RETURN(*result.mutable_name(), store_.AddResult(content, version, unused_for));
   result.set_version(version);
   result.set_ttl_ms(absl::ToInt64Milliseconds(store_.result_ttl()));
   return result;
@@ -83,7 +86,7 @@ absl::StatusOr<v1::ListResponse> Handlers::List(const v1::ListRequest& request) 
       break;
     }
     v1::TensorDictInfo& info = *response.add_tensordicts();
-    TD_ASSIGN_OR_RETURN(info, InfoOf(name, version));
+    TD_ASSIGN_OR_RETURN(info, InfoOf(name, version, store_.Now()));
     info.set_tensor_bytes(version.content.TensorBytes());
     bytes += info.ByteSizeLong();
   }
@@ -93,7 +96,8 @@ absl::StatusOr<v1::ListResponse> Handlers::List(const v1::ListRequest& request) 
 absl::StatusOr<v1::StatResponse> Handlers::Stat(const v1::StatRequest& request) {
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
   v1::StatResponse response;
-  TD_ASSIGN_OR_RETURN(*response.mutable_info(), InfoOf(request.view().name(), version));
+  TD_ASSIGN_OR_RETURN(*response.mutable_info(),
+                      InfoOf(request.view().name(), version, store_.Now()));
   return response;
 }
 
@@ -101,7 +105,7 @@ absl::StatusOr<Producer<v1::DescribeResponse>> Handlers::Describe(
     const v1::DescribeRequest& request) {
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::MetadataOnly()));
   v1::DescribeResponse first;
-  TD_ASSIGN_OR_RETURN(*first.mutable_info(), InfoOf(request.view().name(), version));
+  TD_ASSIGN_OR_RETURN(*first.mutable_info(), InfoOf(request.view().name(), version, store_.Now()));
   TD_ASSIGN_OR_RETURN(std::vector<EntryInfo> entries, version.content.Describe());
   first.mutable_info()->set_tensor_bytes(version.content.TensorBytes());
   return StreamItems(std::move(first), std::move(entries), &v1::DescribeResponse::mutable_entries);
@@ -159,6 +163,7 @@ absl::StatusOr<Producer<v1::FetchResponse>> Handlers::Fetch(const v1::FetchReque
 }
 
 absl::StatusOr<Producer<v1::GroupByResponse>> Handlers::GroupBy(const v1::GroupByRequest& request) {
+  TD_RETURN_IF_ERROR(store_.CheckRoomForResults(2));
   TD_ASSIGN_OR_RETURN(const Version version, Resolve(request.view(), Demand::Everything()));
   TD_ASSIGN_OR_RETURN(const Grouped grouped, version.content.GroupBy(FromProto(request.key())));
   TD_ASSIGN_OR_RETURN(
@@ -175,6 +180,7 @@ absl::StatusOr<Producer<v1::GroupByResponse>> Handlers::GroupBy(const v1::GroupB
 }
 
 absl::StatusOr<v1::SnapshotResponse> Handlers::Snapshot(const v1::SnapshotRequest& request) {
+  TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
   TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
   v1::SnapshotResponse response;
   TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(version.content, version.number));
@@ -191,22 +197,10 @@ absl::StatusOr<v1::ReleaseResponse> Handlers::Release(const v1::ReleaseRequest& 
   return v1::ReleaseResponse();
 }
 
-absl::StatusOr<v1::GetStatusResponse> Handlers::GetStatus(const v1::GetStatusRequest& /*request*/) {
-  v1::GetStatusResponse response;
-  response.set_server_version(TDSERVE_VERSION);
-  const auto report = [&](c10::Device device) {
-    v1::GetStatusResponse::Memory& memory = *response.add_memory();
-    memory.set_device(device.str());
-    memory.set_used_bytes(budget_.used_bytes(device));
-    memory.set_max_bytes(budget_.max_bytes(device));
-  };
-  report(device_);
-  if (!device_.is_cpu()) report(c10::kCPU);
-  const Store::Counts counts = store_.Count();
+absl::StatusOr<v1::GetStatusResponse> Handlers::GetStatus(const v1::GetStatusRequest& request) {
+  v1::GetStatusResponse response = monitor_.Report();
   response.set_instance_id(instance_id_);
-  response.set_waiter_count(counts.waiters);
-  response.set_name_count(counts.names);
-  response.set_result_count(counts.results);
+  if (request.with_holders()) monitor_.AddHolders(response);
   return response;
 }
 

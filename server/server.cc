@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <thread>
 
-#include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 #include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
@@ -18,16 +17,31 @@
 #include "core/device.h"
 #include "core/text.h"
 #include "proto/transport.h"
+#include "server/address.h"
 #include "server/service.h"
+#include "server/stream_watch.h"
 
 namespace tdserve {
 namespace {
 
-constexpr std::string_view kUnixScheme = "unix:";
+constexpr const char* kServiceName = "tdserve.v1.TensorDictService";
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 
-int64_t DefaultBudget(c10::Device device) {
-  return device.is_cpu() ? MemoryOf(device) / 2 : MemoryOf(device) / 5 * 4;
+MemoryBudget BudgetFor(const Limits& limits, c10::Device device) {
+  const auto or_default = [](int64_t given, int64_t fallback) {
+    return given > 0 ? given : fallback;
+  };
+  const int64_t host = MemoryOf(c10::kCPU);
+  const int64_t metadata = or_default(limits.max_metadata_bytes, host / 4);
+  if (device.is_cpu()) return {or_default(limits.max_bytes, host / 2), 0, metadata};
+  return {or_default(limits.max_host_bytes, host / 2),
+          or_default(limits.max_bytes, MemoryOf(device) / 5 * 4), metadata};
+}
+
+std::string WithPort(const std::string& address, int port) {
+  return address.starts_with(kUnixScheme)
+             ? address
+             : absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
 }
 
 // gRPC unlinks the socket that it is asked to bind, even from under a live server.
@@ -43,60 +57,10 @@ bool UnixSocketIsLive(std::string_view listen) {
   return live;
 }
 
-}  // namespace
-
-absl::Status ServerOptions::Validate() const {
-  const size_t colon = listen.rfind(':');
-  uint32_t port = 0;
-  if (!listen.starts_with(kUnixScheme) &&
-      (colon == 0 || colon == std::string::npos ||
-       !absl::SimpleAtoi(listen.substr(colon + 1), &port) || port > 65535)) {
-    return Error(Reason::kInvalidValue, "cannot listen on ", Quote(listen),
-                 ": expected HOST:PORT or unix:PATH");
-  }
-  if (max_bytes < 0 || workers < 0 || workers > 4096 || max_queued_calls < 1) {
-    return Error(Reason::kInvalidValue,
-                 "max_bytes must not be negative, workers must be from 0 to 4096, and "
-                 "max_queued_calls must be positive");
-  }
-  if (result_ttl < absl::Milliseconds(100) || result_ttl > absl::Hours(24 * 365)) {
-    return Error(Reason::kInvalidValue, "result_ttl must be from 100ms to a year");
-  }
-  return absl::OkStatus();
-}
-
-class Server::Impl {
- public:
-  Impl(const ServerOptions& options, c10::Device device)
-      : device_(device),
-        shutdown_grace_(options.shutdown_grace),
-        max_bytes_(options.max_bytes > 0 ? options.max_bytes : DefaultBudget(device)),
-        budget_(device.is_cpu() ? max_bytes_ : DefaultBudget(c10::kCPU), max_bytes_),
-        store_({.result_ttl = options.result_ttl, .clock = options.clock}),
-        outcomes_(kOutcomeWindow, options.clock ? options.clock : absl::Now),
-        handlers_(store_, budget_, device),
-        workers_(options.workers > 0
-                     ? options.workers
-                     : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
-                 options.max_queued_calls),
-        service_(MakeService({handlers_, store_, outcomes_, workers_, budget_})),
-        sweeper_([this] {
-          while (!stopping_.WaitForNotificationWithTimeout(kSweepInterval)) {
-            store_.RemoveExpired();
-            outcomes_.RemoveExpired();
-          }
-        }) {}
-
-  ~Impl() {
-    stopping_.Notify();
-    if (!server_) return;
-    server_->GetHealthCheckService()->Shutdown();
-    server_->Shutdown(absl::ToChronoTime(absl::Now() + shutdown_grace_));
-  }
-  Impl(const Impl&) = delete;
-  Impl& operator=(const Impl&) = delete;
-
-  absl::Status Listen(const std::string& listen) {
+// A gRPC server with the standard services, and `service` if that is not null.
+struct Listener {
+  absl::Status Start(const std::string& listen,
+                     std::shared_ptr<grpc::ServerCredentials> credentials, grpc::Service* service) {
     [[maybe_unused]] static const bool standard_services = [] {
       grpc::EnableDefaultHealthCheckService(true);
       grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -104,52 +68,163 @@ class Server::Impl {
     }();
     int port = 0;
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(listen, grpc::InsecureServerCredentials(), &port);
-    builder.RegisterService(service_.get());
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    builder.AddListeningPort(listen, std::move(credentials), &port);
+    if (service != nullptr) {
+      builder.RegisterService(service);
+      builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    }
     // Otherwise two servers could share a port, each holding some of the names.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                                kKeepaliveMs / 2);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-    if (!UnixSocketIsLive(listen)) server_ = builder.BuildAndStart();
-    if (!server_) {
+    if (!UnixSocketIsLive(listen)) server = builder.BuildAndStart();
+    if (!server) {
       return absl::UnavailableError(
           absl::StrCat("cannot listen on ", Escape(listen),
                        ": it is in use, or not an address of this machine"));
     }
-    server_->GetHealthCheckService()->SetServingStatus("tdserve.v1.TensorDictService", true);
-    address_ = listen.starts_with(kUnixScheme)
-                   ? listen
-                   : absl::StrCat(listen.substr(0, listen.rfind(':') + 1), port);
+    server->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+    address = WithPort(listen, port);
     return absl::OkStatus();
+  }
+
+  void ReportNotServing() const {
+    if (server) server->GetHealthCheckService()->Shutdown();
+  }
+
+  void Stop(absl::Duration grace) {
+    if (server) server->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+    server.reset();
+  }
+
+  std::unique_ptr<grpc::Server> server;
+  std::string address;
+};
+
+}  // namespace
+
+class Server::Impl {
+ public:
+  Impl(const ServerOptions& options, c10::Device device, Gate gate)
+      : options_(options),
+        device_(device),
+        gate_(std::move(gate)),
+        budget_(BudgetFor(options.limits, device)),
+        log_(options.log),
+        store_({.result_ttl = options.result_ttl, .clock = options.clock}),
+        outcomes_(kOutcomeWindow, [this] { return store_.Now(); }),
+        checkpointer_(store_, log_),
+        monitor_(store_, budget_, device, quotas_, checkpointer_),
+        metrics_(monitor_),
+        handlers_(store_, budget_, device, monitor_),
+        workers_(options.workers > 0
+                     ? options.workers
+                     : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
+                 options.limits.max_queued_calls),
+        service_(
+            MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, streams_, quotas_,
+                         log_, saw_internal_error_, gate_, metrics_, budget_, options_.limits})) {}
+
+  ~Impl() { Stop().IgnoreError(); }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  absl::Status Start() {
+    log_.Write("tdserve ", TDSERVE_VERSION, " is using device ", device_.str(),
+               " with a budget of ", FormatBytes(budget_.max_bytes(device_)));
+    if (!options_.data_dir.empty()) {
+      const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRead);
+      const bool periodic = options_.checkpoint_interval > absl::ZeroDuration();
+      TD_RETURN_IF_ERROR(
+          checkpointer_.Start(options_.data_dir, device_,
+                              periodic ? options_.checkpoint_interval : absl::InfiniteDuration()));
+    }
+    if (!options_.metrics_listen.empty()) {
+      TD_ASSIGN_OR_RETURN(const int port, metrics_.Listen(options_.metrics_listen));
+      metrics_address_ = WithPort(options_.metrics_listen, port);
+      log_.Write("serving metrics on ", metrics_address_);
+    }
+    TD_RETURN_IF_ERROR(main_.Start(options_.listen, gate_.credentials(), service_.get()));
+    if (!options_.health_listen.empty()) {
+      TD_RETURN_IF_ERROR(
+          health_.Start(options_.health_listen, grpc::InsecureServerCredentials(), nullptr));
+      log_.Write("serving health on ", health_.address);
+    }
+    if (!IsLoopback(options_.listen) && options_.tls_cert.empty())
+      log_.Write("warning: without --tls-cert, data and tokens cross the network unencrypted");
+    sweeper_ = std::jthread([this] {
+      while (!stopping_.WaitForNotificationWithTimeout(kSweepInterval)) Sweep();
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Stop() {
+    if (stopping_.HasBeenNotified()) return absl::OkStatus();
+    stopping_.Notify();
+    if (sweeper_.joinable()) sweeper_.join();
+    const bool was_serving = main_.server != nullptr;
+    main_.ReportNotServing();
+    health_.ReportNotServing();
+    main_.Stop(options_.shutdown_grace);
+    // What a failed device gives back cannot be trusted to replace a good checkpoint.
+    absl::Status status = device_failure_;
+    status.Update(checkpointer_.Stop(/*save=*/was_serving && status.ok()));
+    health_.Stop(absl::ZeroDuration());
+    return status;
   }
 
  private:
   friend class Server;
 
+  void Sweep() {
+    store_.RemoveExpired();
+    outcomes_.RemoveExpired();
+    streams_.Sweep(store_.Now(), options_.limits.idle_timeout);
+    const std::optional<Checkpointer::State> checkpoint = checkpointer_.state();
+    const bool suspect =
+        saw_internal_error_.exchange(false) || (checkpoint && !checkpoint->outcome.ok());
+    if (!suspect || !device_failure_.ok()) return;
+    device_failure_ =
+        WithContext(CheckDeviceWorks(device_), "device " + device_.str() + " has failed");
+    if (device_failure_.ok()) return;
+    main_.ReportNotServing();
+    health_.ReportNotServing();
+    if (options_.on_device_failure) options_.on_device_failure(device_failure_);
+  }
+
+  const ServerOptions options_;
   const c10::Device device_;
-  const absl::Duration shutdown_grace_;
-  const int64_t max_bytes_;
-  std::string address_;
+  const Gate gate_;
   MemoryBudget budget_;
+  Log log_;
   Store store_;
   Outcomes outcomes_;
+  Quotas quotas_;
+  StreamWatch streams_;
+  Checkpointer checkpointer_;
+  Monitor monitor_;
+  Metrics metrics_;
   Handlers handlers_;
+  std::atomic<bool> saw_internal_error_ = false;
+  absl::Status device_failure_;  // The sweeper's, until that has ended.
   WorkerPool workers_;
   std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> server_;
+  Listener main_;
+  Listener health_;
+  std::string metrics_address_;
   absl::Notification stopping_;
   std::jthread sweeper_;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   TD_RETURN_IF_ERROR(options.Validate());
+  TD_ASSIGN_OR_RETURN(Gate gate, Gate::Create(options));
   TD_ASSIGN_OR_RETURN(const c10::Device device, OpenDevice(options.device));
   return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Server>> {
-    auto impl = std::make_unique<Impl>(options, device);
-    TD_RETURN_IF_ERROR(impl->Listen(options.listen));
+    auto impl = std::make_unique<Impl>(options, device, std::move(gate));
+    TD_RETURN_IF_ERROR(impl->Start());
     return std::unique_ptr<Server>(new Server(std::move(impl)));
   });
 }
@@ -157,8 +232,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 Server::Server(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Server::~Server() = default;
 
-const std::string& Server::address() const { return impl_->address_; }
+absl::Status Server::Stop() { return impl_->Stop(); }
+
+const std::string& Server::address() const { return impl_->main_.address; }
+const std::string& Server::health_address() const { return impl_->health_.address; }
+const std::string& Server::metrics_address() const { return impl_->metrics_address_; }
 c10::Device Server::device() const { return impl_->device_; }
-int64_t Server::max_bytes() const { return impl_->max_bytes_; }
 
 }  // namespace tdserve

@@ -64,8 +64,7 @@ class Service final : public v1::TensorDictService::CallbackService {
   TD_UNARY(Release, kRead)
   TD_UPLOAD(Set)
   TD_UPLOAD(Update)
-  TD_UNARY(DeleteKey, kWrite)
-  TD_UNARY(WriteBack, kWrite)
+  TD_UNARY(DeleteKey, kRead)  // It frees memory, so it may use the headroom.
   TD_UNARY(SetLock, kWrite)
   TD_UPLOAD(Append)
   TD_WAITING(Wait)
@@ -74,6 +73,22 @@ class Service final : public v1::TensorDictService::CallbackService {
   TD_UPLOAD(SetRows)
   TD_UPLOAD(UpdateRows)
   TD_UNARY(GetStatus, kRead)
+
+  grpc::ServerUnaryReactor* WriteBack(grpc::CallbackServerContext* context,
+                                      const v1::WriteBackRequest* request,
+                                      v1::WriteBackResponse* response) override {
+    const bool may_write =
+        runtime_.gate.RightsOf(*context).value_or(Rights::kRead) == Rights::kReadWrite;
+    return new UnaryReactor(runtime_, *context, MemoryBudget::Use::kWrite,
+                            may_write ? &Handlers::WriteBack : &Handlers::WriteBackNothing,
+                            *request, *response);
+  }
+
+  grpc::ServerUnaryReactor* Checkpoint(grpc::CallbackServerContext* context,
+                                       const v1::CheckpointRequest* request,
+                                       v1::CheckpointResponse* response) override {
+    return new CheckpointReactor(runtime_, *context, *request, *response);
+  }
 
  private:
   const Runtime runtime_;

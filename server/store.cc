@@ -4,6 +4,7 @@
 
 #include <absl/time/clock.h>
 
+#include "core/limits.h"
 #include "core/names.h"
 #include "core/node.h"
 #include "core/shape.h"
@@ -16,6 +17,10 @@ constexpr std::string_view kAfterResults = "\x7f";
 absl::Status NameNotFound(std::string_view name) {
   return Error(Reason::kNameNotFound,
                IsResult(name) ? "this result has expired or was released" : "no such tensordict");
+}
+
+bool Meets(const Store::Condition& condition, uint64_t version, int64_t rows) {
+  return version > condition.newer_than && rows >= condition.min_rows;
 }
 
 Store::Options WithClock(Store::Options options) {
@@ -65,12 +70,28 @@ Store::Record* Store::Find(std::string_view name) {
     write_ended_.Wait(&mu_);
   const absl::Time now = options_.clock();
   if (found == records_.end() || found->second.expires <= now) return nullptr;
-  if (IsResult(name)) found->second.expires = now + options_.result_ttl;
+  if (IsResult(name)) SetExpiry(found->second, now + options_.result_ttl);
   return &found->second;
 }
 
-Version Store::VersionOf(const Record& record) const {
-  return {record.content, record.version, record.locked, record.expires - options_.clock()};
+void Store::SetExpiry(Record& record, absl::Time expires) {
+  record.expires = expires;
+  no_expiry_before_ = std::min(no_expiry_before_, expires);
+}
+
+Version Store::VersionOf(const Record& record) {
+  return {record.content, record.version, record.locked, record.expires};
+}
+
+absl::Status Store::CheckRoomForName(std::string_view name) {
+  if (records_.contains(name)) return absl::OkStatus();
+  return CheckLimit(&Limits::max_names, std::ssize(records_) - result_count_ + 1, "names");
+}
+
+absl::Status Store::CheckRoomForResults(int64_t count) {
+  const absl::MutexLock lock(mu_);
+  return count == 0 ? absl::OkStatus()
+                    : CheckLimit(&Limits::max_results, result_count_ + count, "results");
 }
 
 absl::StatusOr<Version> Store::Read(std::string_view name) {
@@ -89,7 +110,7 @@ absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
   const Record* record = Find(name);
   TD_RETURN_IF_ERROR(
       CheckVersion(options.expected_version, record != nullptr ? record->version : 0));
-  return record != nullptr && record->locked ? LockedError() : absl::OkStatus();
+  return record != nullptr && record->locked ? LockedError() : CheckRoomForName(name);
 }
 
 absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change change,
@@ -98,6 +119,7 @@ absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change
   if (record == nullptr) {
     if (change != Change::kAppend || IsResult(name)) return NameNotFound(name);
     TD_RETURN_IF_ERROR(CheckStoredName(name));
+    TD_RETURN_IF_ERROR(CheckRoomForName(name));
   }
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record != nullptr ? record->version : 0));
   if (record != nullptr && record->locked && change != Change::kRows) return LockedError();
@@ -121,10 +143,12 @@ void Store::Wake(std::string_view name, const Record& record) {
   const auto found = waiting_.find(name);
   if (found == waiting_.end()) return;
   const int64_t rows = record.content.rows();
+  int64_t untaken = rows;
   auto& waiters = found->second;
   for (auto next = waiters.begin(); next != waiters.end();) {
     auto& [condition, waiter] = next->second;
-    const bool met = record.version > condition.newer_than && rows >= condition.min_rows;
+    const bool met = Meets(condition, record.version, condition.takes_rows ? untaken : rows);
+    if (met && condition.takes_rows) untaken -= condition.min_rows;
     if (met) std::move(waiter)(VersionOf(record));
     next = met ? waiters.erase(next) : std::next(next);
   }
@@ -134,9 +158,18 @@ void Store::Wake(std::string_view name, const Record& record) {
 uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter) {
   const absl::MutexLock lock(mu_);
   const Record* record = Find(name);
-  waiting_[name].emplace(++last_wait_id_, Waiting{condition, std::move(waiter)});
-  if (record != nullptr) Wake(name, *record);
+  ++last_wait_id_;
+  if (record != nullptr && Meets(condition, record->version, record->content.rows())) {
+    std::move(waiter)(VersionOf(*record));
+  } else {
+    waiting_[name].emplace(last_wait_id_, Waiting{condition, std::move(waiter)});
+  }
   return last_wait_id_;
+}
+
+void Store::PassOn(std::string_view name) {
+  const absl::MutexLock lock(mu_);
+  if (const Record* record = Find(name)) Wake(name, *record);
 }
 
 bool Store::CancelWait(std::string_view name, uint64_t id) {
@@ -157,13 +190,14 @@ absl::StatusOr<uint64_t> Store::Put(std::string_view name, const Table& content,
   const WriteTurn turn(*this, name);
   TD_RETURN_IF_ERROR(CheckPut(name, options));
   const absl::MutexLock lock(mu_);
-  if (const Record* old = Find(name)) {
+  TD_RETURN_IF_ERROR(CheckRoomForName(name));
+  if (const Record* old = Find(name); old != nullptr && !options.keep_ids) {
     const int64_t next_id = old->content.first_id().value_or(0) + old->content.rows();
     // Ids start again rather than overflow, which only empty rows by the quadrillion can cause.
     if (CountElements({next_id}).ok())
       record.content.set_first_id(std::max(record.content.first_id().value_or(0), next_id));
   }
-  record.expires = options_.clock() + options.ttl;
+  SetExpiry(record, options_.clock() + options.ttl);
   Record& stored = records_[name];
   std::swap(stored, record);
   return Commit(name, stored);
@@ -188,6 +222,7 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
   if (!status.ok() && change != Change::kRows) return status;
 
   const absl::MutexLock lock(mu_);
+  if (is_new) TD_RETURN_IF_ERROR(CheckRoomForName(name));
   Record& record = records_[name];  // Nothing removes a name that is being written.
   if (is_new) {
     std::swap(record, edited);
@@ -216,11 +251,12 @@ absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expect
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record->version));
   std::swap(*record, removed);
   records_.erase(name);
+  if (IsResult(name)) --result_count_;
   return absl::OkStatus();
 }
 
-std::vector<std::pair<std::string, Version>> Store::List(std::string_view after, size_t limit) {
-  std::vector<std::pair<std::string, Version>> page;
+NamedVersions Store::List(std::string_view after, size_t limit) {
+  NamedVersions page;
   const absl::MutexLock lock(mu_);
   for (auto next = records_.upper_bound(after); next != records_.end() && page.size() < limit;) {
     if (IsResult(next->first)) {
@@ -234,12 +270,52 @@ std::vector<std::pair<std::string, Version>> Store::List(std::string_view after,
   return page;
 }
 
-absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t version) {
+Store::Snapshot Store::TakeSnapshot() {
+  constexpr size_t kPageSize = 1000;  // Other calls get the lock between pages.
+  Snapshot snapshot;
+  const absl::MutexLock together(together_mu_);
+  for (NamedVersions page = List("", kPageSize); !page.empty();
+       page = List(snapshot.names.back().first, kPageSize))
+    std::ranges::move(page, std::back_inserter(snapshot.names));
+  const absl::MutexLock lock(mu_);
+  snapshot.last_version = last_version_;
+  return snapshot;
+}
+
+void Store::Together(absl::FunctionRef<void()> writes) {
+  const absl::MutexLock together(together_mu_);
+  writes();
+}
+
+void Store::Restore(Snapshot snapshot) {
+  const absl::MutexLock lock(mu_);
+  last_version_ = std::max(last_version_, snapshot.last_version);
+  for (auto& [name, version] : snapshot.names) {
+    Record& record = records_[name];
+    record = {
+        .content = std::move(version.content), .version = version.number, .locked = version.locked};
+    SetExpiry(record, version.expires);
+  }
+}
+
+absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t version,
+                                             absl::Duration unused_for) {
   TD_ASSIGN_OR_RETURN(Table shared, content.Share());
   std::string name = absl::StrCat(kResultPrefix, RandomId());
   const absl::MutexLock lock(mu_);
-  records_[name] = {std::move(shared), version, options_.clock() + options_.result_ttl};
+  Record& record = records_[name] = {std::move(shared), version};
+  SetExpiry(record, options_.clock() + std::max(options_.result_ttl, unused_for));
+  ++result_count_;
   return name;
+}
+
+std::vector<Table> Store::Results() {
+  std::vector<Table> results;
+  const absl::MutexLock lock(mu_);
+  for (auto next = records_.lower_bound(kResultPrefix);
+       next != records_.end() && IsResult(next->first); ++next)
+    results.push_back(next->second.content);
+  return results;
 }
 
 void Store::Renew(std::string_view name) {
@@ -255,20 +331,24 @@ void Store::RemoveExpired() {
   std::vector<Table> removed;
   const absl::MutexLock lock(mu_);
   const absl::Time now = options_.clock();
+  if (now < no_expiry_before_) return;
+  no_expiry_before_ = absl::InfiniteFuture();
   for (auto next = records_.begin(); next != records_.end();) {
-    const bool expired = next->second.expires <= now && !being_written_.contains(next->first);
-    if (expired) removed.push_back(std::move(next->second.content));
-    next = expired ? records_.erase(next) : std::next(next);
+    auto& [name, record] = *next;
+    if (record.expires > now || being_written_.contains(name)) {
+      SetExpiry(record, record.expires);
+      ++next;
+      continue;
+    }
+    removed.push_back(std::move(record.content));
+    if (IsResult(name)) --result_count_;
+    next = records_.erase(next);
   }
 }
 
 Store::Counts Store::Count() {
-  Counts counts;
   const absl::MutexLock lock(mu_);
-  const absl::Time now = options_.clock();
-  for (const auto& [name, record] : records_) {
-    if (record.expires > now) ++(IsResult(name) ? counts.results : counts.names);
-  }
+  Counts counts{.names = std::ssize(records_) - result_count_, .results = result_count_};
   for (const auto& [name, waiters] : waiting_) counts.waiters += std::ssize(waiters);
   return counts;
 }

@@ -24,8 +24,10 @@ struct Version {
   Table content;  // Read-only; see Table::Share.
   uint64_t number = 0;
   bool locked = false;
-  absl::Duration expires_in = absl::InfiniteDuration();
+  absl::Time expires = absl::InfiniteFuture();
 };
+
+using NamedVersions = std::vector<std::pair<std::string, Version>>;
 
 // kVersionConflict if `expected` is set and is not `actual`, which is 0 for an absent name.
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
@@ -41,6 +43,7 @@ class Store {
   struct PutOptions {
     std::optional<uint64_t> expected_version;
     absl::Duration ttl = absl::InfiniteDuration();
+    bool keep_ids = false;  // Even if the name has used them.
   };
   enum class Change : uint8_t {
     kKeys,    // A lock blocks it.
@@ -50,6 +53,7 @@ class Store {
   struct Condition {
     uint64_t newer_than = 0;
     int64_t min_rows = 0;
+    bool takes_rows = false;  // If so, later takers are woken only for the rows that are left.
   };
   using Waiter = absl::AnyInvocable<void(Version) &&>;
   struct Counts {
@@ -57,8 +61,14 @@ class Store {
     int64_t results = 0;
     int64_t waiters = 0;
   };
+  struct Snapshot {
+    NamedVersions names;
+    uint64_t last_version = 0;
+  };
 
   explicit Store(Options options);
+
+  absl::Time Now() const { return options_.clock(); }
 
   // kNameNotFound if absent. Renews a result.
   absl::StatusOr<Version> Read(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
@@ -93,20 +103,35 @@ class Store {
       ABSL_LOCKS_EXCLUDED(mu_);
   bool CancelWait(std::string_view name, uint64_t id) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // At most `limit` names that sort after `after`, without results.
-  std::vector<std::pair<std::string, Version>> List(std::string_view after, size_t limit)
-      ABSL_LOCKS_EXCLUDED(mu_);
+  // For a taker that was woken and has not taken its rows: offers them to the others.
+  void PassOn(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Keeps `content` under a new reserved name, which it returns, with its source's `version`.
-  absl::StatusOr<std::string> AddResult(const Table& content, uint64_t version)
-      ABSL_LOCKS_EXCLUDED(mu_);
+  // At most `limit` names that sort after `after`, without results.
+  NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Every name, for a checkpoint. It sees all or none of the writes that one Together runs.
+  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, together_mu_);
+  void Together(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(together_mu_);
+
+  // Before any other use.
+  void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // kLimitExceeded unless this many more results are allowed. A call asks before it changes
+  // anything.
+  absl::Status CheckRoomForResults(int64_t count) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Keeps `content` under a new reserved name, which it returns, with its source's `version`. Until
+  // its first use, it lives at least for `unused_for`.
+  absl::StatusOr<std::string> AddResult(const Table& content, uint64_t version,
+                                        absl::Duration unused_for = {}) ABSL_LOCKS_EXCLUDED(mu_);
+  std::vector<Table> Results() ABSL_LOCKS_EXCLUDED(mu_);
   absl::Duration result_ttl() const { return options_.result_ttl; }
 
   // These ignore a name that is not a live result's.
   void Renew(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
   void Release(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Expired names are absent at once, but only this frees their memory.
+  // Expired names are absent at once, but only this frees their memory and stops counting them.
   void RemoveExpired() ABSL_LOCKS_EXCLUDED(mu_);
 
   Counts Count() ABSL_LOCKS_EXCLUDED(mu_);
@@ -133,11 +158,16 @@ class Store {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   uint64_t Commit(std::string_view name, Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  Version VersionOf(const Record& record) const;
+  absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  static Version VersionOf(const Record& record);
 
   const Options options_;
+  absl::Mutex together_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
+  int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);
   absl::flat_hash_set<std::string> being_written_ ABSL_GUARDED_BY(mu_);
   absl::CondVar write_ended_;

@@ -24,7 +24,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
     const std::shared_ptr<WaitingReactor> reactor(
         new WaitingReactor(runtime, context, request, response));
     reactor->self_ = reactor;
-    if (const absl::Status admitted = reactor->Admit(); !admitted.ok()) {
+    if (const absl::Status admitted = reactor->Admit(&runtime.quotas.waiters); !admitted.ok()) {
       reactor->Finish(reactor->Outcome(admitted, {}));
     } else {
       reactor->Post([reactor, handler] { reactor->Begin(handler); });
@@ -35,7 +35,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
  private:
   WaitingReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
                  const Request& request, Response& response)
-      : ServerCall(runtime, context, MemoryBudget::Use::kRead),
+      : ServerCall(runtime, context, MemoryBudget::Use::kRead, request),
         name_(request.name()),
         request_(request),
         response_(response) {}
@@ -97,6 +97,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
       response_ = *std::move(response);
       return absl::OkStatus();
     });
+    if (awaited_.condition.takes_rows) runtime().store.PassOn(name_);
     too_late ? Park() : End(status);
   }
 
@@ -105,7 +106,8 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
       const absl::MutexLock lock(mu_);
       ended_ = true;
     }
-    Finish(Outcome(status.ok() || Recall(response_) ? absl::OkStatus() : status, name_));
+    Finish(
+        Outcome(status.ok() || Recall(response_) ? absl::OkStatus() : status, name_, &response_));
   }
 
   const std::string name_;

@@ -1,12 +1,11 @@
 #include "core/flatten.h"
+#include "core/limits.h"
 #include "core/text.h"
+#include "server/gate.h"
 #include "server/messages.h"
 
 namespace tdserve {
 namespace {
-
-// Keeps the reply, which names a result for each, within one message.
-constexpr int kMaxKeySets = 10'000;
 
 template <typename Request>
 Store::PutOptions PutOptionsOf(const Request& request) {
@@ -30,7 +29,7 @@ Outcome Changed(const absl::Status& status, const TensorDict& block) {
 
 // Wraps a value so that each block of `table` can be given its rows of it, which Unwrap returns.
 absl::StatusOr<Table> AsOperand(const Value& value, const Table& table) {
-  const Shape batch_size = table.block_count() > 1 ? Shape{table.rows()} : Shape{};
+  const Shape batch_size = table.blocks().size() > 1 ? Shape{table.rows()} : Shape{};
   TensorDict wrapper = TensorDict::Create(batch_size).value();
   TD_RETURN_IF_ERROR(SetEntry(wrapper, {""}, value));
   return Table(std::move(wrapper));
@@ -44,9 +43,10 @@ Value Unwrap(const TensorDict& operand) {
 }  // namespace
 
 template <typename Request>
-absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& request,
+absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& request, int parts,
                                                            const v1::ValueChunk* operand,
                                                            Table::BlockOperation operation) {
+  TD_RETURN_IF_ERROR(store_.CheckRoomForResults(request.inplace() ? parts : parts + 1));
   std::vector<Table> outcomes;
   const auto run = [&](Table& table) -> absl::Status {
     std::optional<Table> wrapped;
@@ -112,22 +112,27 @@ absl::StatusOr<v1::DeleteResponse> Handlers::Delete(const v1::DeleteRequest& req
 }
 
 absl::StatusOr<v1::SplitKeysResponse> Handlers::SplitKeys(const v1::SplitKeysRequest& request) {
-  if (request.key_sets_size() > kMaxKeySets) {
-    return Error(Reason::kLimitExceeded, "there are ", request.key_sets_size(),
-                 " key sets; the limit is ", kMaxKeySets);
-  }
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_key_sets, request.key_sets_size(), "key sets"));
   std::vector<KeySet> sets;
   for (const v1::KeySet& message : request.key_sets()) {
     TD_ASSIGN_OR_RETURN(KeySet set, FromProto(message));
     sets.push_back(std::move(set));
   }
-  return Reorganise(request, request.has_default_value() ? &request.default_value() : nullptr,
-                    [&](const TensorDict& block, const TensorDict& operand) {
-                      return block.SplitKeys(sets,
-                                             {.strict = !request.allow_missing(),
-                                              .default_value = Unwrap(operand),
-                                              .reproduce_struct = request.reproduce_struct()});
-                    });
+  const auto split = [&](bool strict, const v1::ValueChunk* default_value) {
+    return Reorganise(request, request.key_sets_size(), default_value,
+                      [&](const TensorDict& block, const TensorDict& operand) {
+                        return block.SplitKeys(sets,
+                                               {.strict = strict,
+                                                .default_value = Unwrap(operand),
+                                                .reproduce_struct = request.reproduce_struct()});
+                      });
+  };
+  if (!request.has_default_value()) return split(!request.allow_missing(), nullptr);
+  auto outcome = split(!request.allow_missing(), &request.default_value());
+  if (ReasonOf(outcome.status()) != Reason::kIncompatible) return outcome;
+  // A default that cannot be cut into blocks is no fault if no key is missing.
+  auto without_default = split(/*strict=*/true, nullptr);
+  return without_default.ok() ? without_default : outcome;
 }
 
 absl::StatusOr<v1::UnflattenKeysResponse> Handlers::UnflattenKeys(
@@ -150,7 +155,7 @@ absl::StatusOr<Response> Handlers::Rename(const Request& request, Copying copyin
     TD_ASSIGN_OR_RETURN(block, (block.*copying)(SeparatorOf(request)));
     return std::vector{block};
   };
-  TD_ASSIGN_OR_RETURN(const v1::SplitKeysResponse renamed, Reorganise(request, nullptr, rename));
+  TD_ASSIGN_OR_RETURN(const v1::SplitKeysResponse renamed, Reorganise(request, 0, nullptr, rename));
   Response response;
   response.set_version(renamed.version());
   if (!request.inplace()) *response.mutable_result() = renamed.parts(0);
@@ -211,6 +216,13 @@ absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBack(const v1::WriteBackReq
           return table.MapInPlace(write_back, &edited.content).status();
         return Error(Reason::kIncompatible, "cannot write back a change in the number of rows");
       }));
+}
+
+absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBackNothing(
+    const v1::WriteBackRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version edited, store_.Read(request.result_name()));
+  if (edited.number != request.source_version()) return ReadOnlyTokenError();
+  return WithVersion<v1::WriteBackResponse>(edited.number);
 }
 
 absl::StatusOr<v1::SetLockResponse> Handlers::SetLock(const v1::SetLockRequest& request) {

@@ -31,7 +31,9 @@ add_executable(tdserve_tests
   core/tensor_dict_test.cc
   proto/safetensors_test.cc
   proto/value_stream_test.cc
+  server/checkpoint_test.cc
   server/device_traffic_test.cc
+  server/limits_test.cc
   server/service_test.cc
   server/store_test.cc
   sim/sim_device_test.cc)
@@ -65,3 +67,11 @@ foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv
                7CondVar10WaitCommonEPNS0_5MutexENS0_24synchronization_internal13KernelTimeoutE)
   target_link_options(tdserve_store_tests PRIVATE LINKER:--wrap=_ZN4absl12lts_20260107${symbol})
 endforeach()
+
+# For the asan preset, whose compiler has libFuzzer. Elsewhere it is only listed, for the linter.
+add_executable(tdserve_fuzz EXCLUDE_FROM_ALL
+  fuzz/handlers.cc fuzz/main.cc fuzz/values.cc support/random_tree.cc support/testing.cc)
+tdserve_configure(tdserve_fuzz)
+target_link_libraries(tdserve_fuzz PRIVATE
+  tdserve::server tdserve_proto GTest::gmock nlohmann_json::nlohmann_json)
+target_link_options(tdserve_fuzz PRIVATE -fsanitize=fuzzer)

@@ -18,13 +18,6 @@
 namespace tdserve::cli {
 namespace {
 
-using Table = std::vector<std::vector<std::string>>;
-
-std::string Output(const Arguments& arguments, const Json& json, std::string text) {
-  if (!arguments.json) return text;
-  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
-}
-
 absl::StatusOr<std::vector<NestedKey>> ParseKeys(absl::Span<const std::string> texts) {
   std::vector<NestedKey> keys;
   for (const std::string& text : texts) {
@@ -44,7 +37,7 @@ absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::s
 absl::StatusOr<std::string> Save(const Arguments& arguments, const TensorDict& td) {
   TD_RETURN_IF_ERROR(SaveSafetensors(td, arguments.file));
   const int64_t bytes = TensorBytes(td);
-  return Output(arguments, {{"file", arguments.file}, {"tensor_bytes", bytes}},
+  return Output(arguments.json, {{"file", arguments.file}, {"tensor_bytes", bytes}},
                 absl::StrCat("wrote ", FormatBytes(bytes), " to ", Escape(arguments.file), "\n"));
 }
 
@@ -96,13 +89,16 @@ absl::StatusOr<TensorDict> WithBatchDims(const TensorDict& td, int batch_dims) {
 std::string FormatList(const Arguments& arguments, const std::vector<TensorDictInfo>& infos) {
   Json json = Json::array();
   Table table = {{"NAME", "BATCH", "SIZE", "DEVICE", "VERSION"}};
+  const bool several_servers = arguments.address.find(',') != std::string::npos;
+  if (several_servers) table[0].emplace_back("SERVER");
   for (const TensorDictInfo& info : infos) {
     json.push_back(ToJson(info));
     table.push_back({Escape(info.name), FormatShape(info.batch_size),
                      FormatBytes(info.tensor_bytes), Escape(info.device),
                      absl::StrCat(info.version)});
+    if (several_servers) table.back().push_back(Escape(info.server));
   }
-  return Output(arguments, json, FormatTable(table));
+  return Output(arguments.json, json, FormatTable(table));
 }
 
 // Lists the names that a command wrote.
@@ -133,12 +129,17 @@ absl::StatusOr<std::string> Rename(const Client& client, const Arguments& argume
 }
 
 // SaveAs would refuse these only after other parts had been saved.
-absl::Status CheckTargets(const Client& client, const std::vector<std::string>& names) {
+absl::Status CheckTargets(const Client& client, const std::string& source,
+                          const std::vector<std::string>& names) {
   absl::flat_hash_set<std::string_view> seen;
   for (const std::string& name : names) {
     if (!seen.insert(name).second)
       return Error(Reason::kInvalidValue, "two parts are named ", Quote(name));
     TD_RETURN_IF_ERROR(WithContext(CheckStoredName(name), Quote(name)));
+    if (client.ServerOf(name).address() != client.ServerOf(source).address()) {
+      return Error(Reason::kInvalidValue, Quote(name), " and ", Quote(source),
+                   " belong on different servers; give them the same {tag}");
+    }
     if (const auto info = client[name].Stat(); info.ok() && info->is_locked) {
       return Error(Reason::kLocked, "tensordict ", Quote(name), " is locked");
     }
@@ -150,7 +151,12 @@ absl::Status CheckTargets(const Client& client, const std::vector<std::string>& 
 
 absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
   TD_ASSIGN_OR_RETURN(const Client client,
-                      Client::Connect(arguments.address, {.retry_for = absl::Seconds(2)}));
+                      Client::Connect(arguments.address, {.retry_for = absl::Seconds(2),
+                                                          .token_file = arguments.token_file,
+                                                          .tls = arguments.tls,
+                                                          .ca_file = arguments.ca_file,
+                                                          .cert_file = arguments.cert_file,
+                                                          .key_file = arguments.key_file}));
   absl::StatusOr<std::string> output = CatchErrors([&] { return command(client, arguments); });
   client.WaitForReleases(absl::Seconds(1));
   return output;
@@ -183,11 +189,11 @@ absl::StatusOr<std::string> Append(const Client& client, const Arguments& argume
   TD_ASSIGN_OR_RETURN(const Appended appended,
                       client.Append(arguments.name, td,
                                     {.max_rows = arguments.max_rows, .call = progress.Attach()}));
-  return Output(arguments,
+  return Output(arguments.json,
                 {{"version", appended.version},
                  {"row_count", appended.row_count},
-                 {"first_id", appended.first_id}},
-                absl::StrCat("added ", td.batch_size()[0], " rows from id ", appended.first_id,
+                 {"first_row_id", appended.first_row_id}},
+                absl::StrCat("added ", td.batch_size()[0], " rows from id ", appended.first_row_id,
                              "; there are now ", appended.row_count, "\n"));
 }
 
@@ -228,7 +234,7 @@ absl::StatusOr<std::string> Show(const Client& client, const Arguments& argument
   Json json = ToJson(description.info);
   Json& entries = json["entries"] = Json::array();
   for (const EntryInfo& entry : description.entries) entries.push_back(ToJson(entry));
-  return Output(arguments, json, FormatTree(description));
+  return Output(arguments.json, json, FormatTree(description));
 }
 
 absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments) {
@@ -244,7 +250,7 @@ absl::StatusOr<std::string> Keys(const Client& client, const Arguments& argument
     json.push_back(key.parts());
     absl::StrAppend(&text, FormatKey(key), "\n");
   }
-  return Output(arguments, json, std::move(text));
+  return Output(arguments.json, json, std::move(text));
 }
 
 absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arguments) {
@@ -265,7 +271,7 @@ absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arg
   if (arguments.inplace || !arguments.save_as.empty()) {
     names.push_back(arguments.inplace ? arguments.name : arguments.save_as);
   }
-  TD_RETURN_IF_ERROR(CheckTargets(client, names));
+  TD_RETURN_IF_ERROR(CheckTargets(client, arguments.name, names));
 
   // The parts are saved before anything leaves the source, so a failure half way loses nothing.
   const RemoteTensorDict source = client[arguments.name];
@@ -310,33 +316,12 @@ absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& argum
     table.push_back(
         {values[i].ToString(), absl::StrCat(count), absl::StrCat(offsets[i], ":", offsets[i + 1])});
   }
-  return Output(arguments, json, FormatTable(table));
+  return Output(arguments.json, json, FormatTable(table));
 }
 
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments) {
   TD_RETURN_IF_ERROR(client.Delete(arguments.name));
-  return Output(arguments, {{"removed", arguments.name}}, "");
-}
-
-absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments) {
-  TD_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
-  Json json = {{"server_version", status.server_version},
-               {"name_count", status.name_count},
-               {"result_count", status.result_count},
-               {"waiter_count", status.waiter_count},
-               {"memory", Json::array()}};
-  Table table = {{"server", absl::StrCat("tdserve ", Escape(status.server_version), " at ",
-                                         Escape(arguments.address))},
-                 {"names", absl::StrCat(status.name_count)},
-                 {"results", absl::StrCat(status.result_count)},
-                 {"waiters", absl::StrCat(status.waiter_count)}};
-  for (const auto& [device, used_bytes, max_bytes] : status.memory) {
-    json["memory"].push_back(
-        {{"device", device}, {"used_bytes", used_bytes}, {"max_bytes", max_bytes}});
-    table.push_back(
-        {Escape(device), absl::StrCat(FormatBytes(used_bytes), " of ", FormatBytes(max_bytes))});
-  }
-  return Output(arguments, json, FormatTable(table));
+  return Output(arguments.json, {{"removed", arguments.name}}, "");
 }
 
 }  // namespace tdserve::cli

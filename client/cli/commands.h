@@ -16,6 +16,11 @@ namespace tdserve::cli {
 // The command line. Each command reads the fields that it has options for.
 struct Arguments {
   std::string address = "127.0.0.1:7340";
+  std::string token_file;
+  bool tls = false;
+  std::string ca_file;
+  std::string cert_file;
+  std::string key_file;
   bool json = false;
 
   std::string name;
@@ -74,6 +79,11 @@ absl::StatusOr<std::string> Wait(const Client& client, const Arguments& argument
 absl::StatusOr<std::string> Sample(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Take(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments);
+
+// In server_commands.cc.
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Health(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Checkpoint(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Locate(const Client& client, const Arguments& arguments);
 
 }  // namespace tdserve::cli

@@ -16,15 +16,28 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "tdctl " TDSERVE_VERSION);
     app_.footer("A KEY is its names joined by /, as in next/obs, or a JSON array of names.");
-    app_.add_option("--address", arguments_.address, "The server: HOST:PORT or unix:PATH")
+    app_.add_option("--address", arguments_.address,
+                    "The server: HOST:PORT or unix:PATH, or several with commas between")
         ->envname("TDSERVE_ADDRESS")
         ->capture_default_str();
+    app_.add_option("--token-file", arguments_.token_file,
+                    "A file with the token; or set TDSERVE_TOKEN")
+        ->envname("TDSERVE_TOKEN_FILE");
+    app_.add_flag("--tls", arguments_.tls, "Use TLS, as the three below imply")
+        ->envname("TDSERVE_TLS");
+    app_.add_option("--ca-file", arguments_.ca_file, "Who signed the server's certificate")
+        ->envname("TDSERVE_CA_FILE");
+    app_.add_option("--cert-file", arguments_.cert_file, "This client's certificate")
+        ->envname("TDSERVE_CERT_FILE");
+    app_.add_option("--key-file", arguments_.key_file, "Its private key")
+        ->envname("TDSERVE_KEY_FILE");
     app_.add_flag("--json", arguments_.json, "Print JSON");
     app_.require_subcommand(1)->fallthrough();
     AddTransfers();
     AddQueries();
     AddOperations();
     AddRowCommands();
+    AddServerCommands();
   }
 
   int Run(int argc, char** argv) {
@@ -117,7 +130,13 @@ class CommandLine {
     keys.add_flag("--nested", arguments_.nested, "Also those of nested tensordicts");
     keys.add_flag("--leaves", arguments_.leaves, "Only tensors and non-tensor data");
     keys.add_flag("--sort", arguments_.sort, "Sorted, instead of in insertion order");
-    Add("status", Status, "Show the server's memory use");
+  }
+
+  void AddServerCommands() {
+    Add("status", Status, "Show the server's state, and what holds its memory");
+    Add("health", Health, "Fail unless the server is serving");
+    Add("checkpoint", Checkpoint, "Save every name to the server's data folder");
+    AddOnName("locate", Locate, "Say which of several servers a name belongs on");
   }
 
   void AddOperations() {

@@ -77,7 +77,12 @@ std::string FormatKey(const NestedKey& key) {
   return Json(key.parts()).dump(-1, ' ', /*ensure_ascii=*/true);
 }
 
-std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
+std::string Output(bool as_json, const Json& json, std::string text) {
+  if (!as_json) return text;
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+std::string FormatTable(const Table& rows) {
   std::vector<size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -123,6 +128,7 @@ Json ToJson(const TensorDictInfo& info) {
   for (const auto& name : info.names) names.push_back(name ? Json(*name) : Json());
   const bool expires = info.expires_in != absl::InfiniteDuration();
   return {{"name", info.name},
+          {"server", info.server},
           {"version", info.version},
           {"kind", KindName(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
           {"batch_size", info.batch_size},

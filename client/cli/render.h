@@ -19,8 +19,12 @@ using Json = nlohmann::ordered_json;
 absl::StatusOr<NestedKey> ParseKey(const std::string& text);
 std::string FormatKey(const NestedKey& key);
 
+// What a command prints.
+std::string Output(bool as_json, const Json& json, std::string text);
+
 // Columns padded to their widest cell.
-std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
+using Table = std::vector<std::vector<std::string>>;
+std::string FormatTable(const Table& rows);
 
 std::string FormatTree(const Description& description);
 

@@ -49,6 +49,7 @@ Call::Call(Connection& connection, const CallOptions& options, const RequestId& 
       idle_timeout_(options.idle_timeout),
       on_stop_(options.stop_token, [this] { context_.TryCancel(); }) {
   context_.set_deadline(absl::ToChronoTime(options.deadline));
+  connection.Authorize(context_);
   if (id.id.empty()) return;
   context_.AddMetadata(kRequestIdHeader, id.id);
   context_.AddMetadata(kInstanceHeader, id.instance_id);

@@ -1,22 +1,108 @@
 #include "tdserve/client.h"
 
+#include <algorithm>
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+#include <grpcpp/generic/generic_stub.h>
+
 #include "client/cpp/handle.h"
+#include "client/cpp/placement.h"
 #include "core/text.h"
 #include "proto/transport.h"
 
 namespace tdserve {
+namespace {
+
+absl::StatusOr<std::vector<std::string>> ParseAddresses(std::string_view text) {
+  std::vector<std::string> addresses;
+  for (std::string_view address : absl::StrSplit(text, ',')) {
+    address = absl::StripAsciiWhitespace(address);
+    if (address.find(':') == std::string_view::npos)
+      return Error(Reason::kInvalidValue, "address ", Quote(address),
+                   " is not HOST:PORT or unix:PATH");
+    if (std::ranges::count(addresses, address) > 0)
+      return Error(Reason::kInvalidValue, "address ", Quote(address), " is listed twice");
+    addresses.emplace_back(address);
+  }
+  return addresses;
+}
+
+// The health service's messages are so small that they need no generated code, which could clash
+// with a program's own. An empty request asks about the whole server.
+absl::Status CheckHealthOf(Connection& connection, const CallOptions& options) {
+  constexpr std::string_view kServing = "\x08\x01";
+  Call call(connection, options, {});
+  grpc::Slice bytes;
+  grpc::ByteBuffer reply;
+  grpc::Status status;
+  const auto rpc = grpc::GenericStub(connection.channel())
+                       .PrepareUnaryCall(call.context(), "/grpc.health.v1.Health/Check",
+                                         grpc::ByteBuffer(&bytes, 1), call.queue());
+  rpc->StartCall();
+  rpc->Finish(&reply, &status, &call);
+  call.Wait();
+  TD_RETURN_IF_ERROR(call.Outcome(status));
+  if (reply.DumpToSingleSlice(&bytes).ok() && std::ranges::equal(bytes, kServing))
+    return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat("the server at ", Escape(connection.address()), " is not serving"));
+}
+
+ServerStatus FromProto(const v1::GetStatusResponse& response) {
+  ServerStatus status{.server_version = response.server_version(),
+                      .metadata_bytes = response.metadata_bytes(),
+                      .max_metadata_bytes = response.max_metadata_bytes(),
+                      .name_count = response.name_count(),
+                      .result_count = response.result_count(),
+                      .waiter_count = response.waiter_count(),
+                      .upload_count = response.upload_count(),
+                      .download_count = response.download_count(),
+                      .checkpoint_error = response.checkpoint_error()};
+  for (const auto& memory : response.memory())
+    status.memory.push_back({memory.device(), memory.used_bytes(), memory.max_bytes(),
+                             memory.name_bytes(), memory.result_bytes()});
+  for (const auto& holder : response.largest_names())
+    status.largest_names.push_back({holder.name(), holder.held_bytes()});
+  if (response.has_checkpoint_age_ms())
+    status.checkpoint_age = absl::Milliseconds(response.checkpoint_age_ms());
+  return status;
+}
+
+}  // namespace
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
   if (options.retry_for > kOutcomeWindow / 2) {
     return Error(Reason::kInvalidValue, "retry_for must be at most ",
                  absl::FormatDuration(kOutcomeWindow / 2));
   }
-  if (address.find(':') == std::string_view::npos) {
-    return Error(Reason::kInvalidValue, "address ", Quote(address),
-                 " is not HOST:PORT or unix:PATH");
-  }
-  return Client(std::make_shared<Connection>(std::string(address), options));
+  TD_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, ParseAddresses(address));
+  TD_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::From(options));
+  Connections connections;
+  for (const std::string& each : addresses)
+    connections.push_back(
+        std::make_shared<Connection>(each, addresses, credentials, options.retry_for));
+  return Client(std::move(connections));
 }
+
+const std::shared_ptr<Connection>& Client::ConnectionOf(std::string_view name) const {
+  return connections_[connections_.size() == 1 ? 0 : OwnerOf(name, connections_[0]->servers())];
+}
+
+std::string Client::address() const {
+  return absl::StrJoin(connections_, ",", [](std::string* out, const auto& connection) {
+    *out += connection->address();
+  });
+}
+
+std::vector<Client> Client::servers() const {
+  std::vector<Client> servers;
+  servers.reserve(connections_.size());
+  for (const auto& connection : connections_) servers.push_back(Client({connection}));
+  return servers;
+}
+
+Client Client::ServerOf(std::string_view name) const { return Client({ConnectionOf(name)}); }
 
 absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const TensorDict& td,
                                              const PutOptions& options) const {
@@ -24,7 +110,7 @@ absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const Tensor
   SetDestination(name, options, request);
   if (options.placement == Placement::kHost) request.set_placement(v1::PLACEMENT_HOST);
   TD_RETURN_IF_ERROR(
-      Upload(*connection_, &Stub::PrepareAsyncPut, request, td, options.call).status());
+      Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, request, td, options.call).status());
   return (*this)[name];
 }
 
@@ -34,9 +120,10 @@ absl::StatusOr<Appended> Client::Append(std::string_view name, const TensorDict&
   request.set_name(name);
   SetExpectedVersion(options, request);
   if (options.max_rows) request.set_max_rows(*options.max_rows);
-  TD_ASSIGN_OR_RETURN(const v1::AppendResponse response,
-                      Upload(*connection_, &Stub::PrepareAsyncAppend, request, td, options.call));
-  return Appended{response.version(), response.row_count(), response.first_id()};
+  TD_ASSIGN_OR_RETURN(
+      const v1::AppendResponse response,
+      Upload(*ConnectionOf(name), &Stub::PrepareAsyncAppend, request, td, options.call));
+  return Appended{response.version(), response.row_count(), response.first_row_id()};
 }
 
 absl::StatusOr<RemoteTensorDict> Client::Wait(std::string_view name,
@@ -46,13 +133,13 @@ absl::StatusOr<RemoteTensorDict> Client::Wait(std::string_view name,
   request.set_newer_than(options.newer_than);
   request.set_min_rows(options.min_rows);
   TD_ASSIGN_OR_RETURN(const v1::WaitResponse response,
-                      CallWaiting(*connection_, &Stub::PrepareAsyncWait, std::move(request),
+                      CallWaiting(*ConnectionOf(name), &Stub::PrepareAsyncWait, std::move(request),
                                   options.timeout, options.call));
-  return Handle{connection_}.ToResult(response.result());
+  return Handle{ConnectionOf(name)}.ToResult(response.result());
 }
 
 RemoteTensorDict Client::operator[](std::string_view name) const {
-  return Handle::ToName(connection_, name);
+  return Handle::ToName(ConnectionOf(name), name);
 }
 
 absl::StatusOr<bool> Client::Contains(std::string_view name, const CallOptions& call) const {
@@ -63,13 +150,17 @@ absl::StatusOr<bool> Client::Contains(std::string_view name, const CallOptions& 
 
 absl::StatusOr<std::vector<TensorDictInfo>> Client::List(const CallOptions& call) const {
   std::vector<TensorDictInfo> infos;
-  v1::ListRequest request;
-  do {
-    TD_ASSIGN_OR_RETURN(const v1::ListResponse page,
-                        CallUnary(*connection_, &Stub::PrepareAsyncList, request, call));
-    for (const v1::TensorDictInfo& info : page.tensordicts()) infos.push_back(FromProto(info));
-    request.set_page_token(page.next_page_token());
-  } while (!request.page_token().empty());
+  for (const auto& connection : connections_) {
+    v1::ListRequest request;
+    do {
+      TD_ASSIGN_OR_RETURN(const v1::ListResponse page,
+                          CallUnary(*connection, &Stub::PrepareAsyncList, request, call));
+      for (const v1::TensorDictInfo& info : page.tensordicts())
+        infos.push_back(FromProto(info, *connection));
+      request.set_page_token(page.next_page_token());
+    } while (!request.page_token().empty());
+  }
+  std::ranges::stable_sort(infos, {}, &TensorDictInfo::name);
   return infos;
 }
 
@@ -77,27 +168,54 @@ absl::Status Client::Delete(std::string_view name, const WriteOptions& write) co
   v1::DeleteRequest request;
   request.set_name(name);
   SetExpectedVersion(write, request);
-  return CallUnary(*connection_, &Stub::PrepareAsyncDelete, request, write.call).status();
+  return CallUnary(*ConnectionOf(name), &Stub::PrepareAsyncDelete, request, write.call).status();
 }
 
-absl::StatusOr<ServerStatus> Client::GetStatus(const CallOptions& call) const {
+absl::StatusOr<ServerStatus> Client::GetStatus(const StatusOptions& options) const {
+  if (connections_.size() > 1)
+    return Error(Reason::kInvalidValue, "this client has several servers; ask each of servers()");
+  v1::GetStatusRequest request;
+  request.set_with_holders(options.with_holders);
   TD_ASSIGN_OR_RETURN(
       const v1::GetStatusResponse response,
-      CallUnary(*connection_, &Stub::PrepareAsyncGetStatus, v1::GetStatusRequest(), call));
-  ServerStatus status{.server_version = response.server_version(),
-                      .name_count = response.name_count(),
-                      .result_count = response.result_count(),
-                      .waiter_count = response.waiter_count()};
-  for (const auto& memory : response.memory()) {
-    status.memory.push_back({memory.device(), memory.used_bytes(), memory.max_bytes()});
+      CallUnary(*connections_[0], &Stub::PrepareAsyncGetStatus, request, options.call));
+  return FromProto(response);
+}
+
+absl::Status Client::CheckHealth(const CallOptions& call) const {
+  for (const auto& connection : connections_) TD_RETURN_IF_ERROR(CheckHealthOf(*connection, call));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Checkpointed> Client::Checkpoint(const CallOptions& call) const {
+  CallOptions patient = call;
+  patient.idle_timeout = absl::InfiniteDuration();
+  Checkpointed total;
+  absl::Status failure;  // One server's does not keep the others from saving.
+  for (const auto& connection : connections_) {
+    const auto saved =
+        CallUnary(*connection, &Stub::PrepareAsyncCheckpoint, v1::CheckpointRequest(), patient);
+    failure.Update(WithContext(saved.status(), Escape(connection->address())));
+    if (!saved.ok()) continue;
+    total.name_count += saved->name_count();
+    total.written_bytes += saved->written_bytes();
   }
-  return status;
+  TD_RETURN_IF_ERROR(failure);
+  return total;
 }
 
 void Client::WaitForReleases(absl::Duration timeout) const {
-  connection_->WaitForBackground(timeout);
+  const absl::Time end = absl::Now() + timeout;
+  for (const auto& connection : connections_) connection->WaitForBackground(end - absl::Now());
 }
 
-Traffic Client::traffic() const { return connection_->traffic(); }
+Traffic Client::traffic() const {
+  Traffic total;
+  for (const auto& connection : connections_) {
+    total.sent_bytes += connection->traffic().sent_bytes;
+    total.received_bytes += connection->traffic().received_bytes;
+  }
+  return total;
+}
 
 }  // namespace tdserve

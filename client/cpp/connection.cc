@@ -20,7 +20,8 @@ void KeepFreedBuffers() {
   std::free(block);
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const Credentials& credentials) {
   KeepFreedBuffers();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
@@ -34,7 +35,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   // gRPC's own retries would keep, and could resend, references to the caller's tensors.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(address, credentials.channel, arguments);
 }
 
 }  // namespace
@@ -54,6 +55,7 @@ void Connection::CallInBackground(Request request, const Start& start) {
   }
   auto* pending = new Pending{shared_from_this(), std::move(request)};
   pending->context.set_deadline(absl::ToChronoTime(absl::Now() + kBackgroundTimeout));
+  Authorize(pending->context);
   start(*stub_->async(), &pending->context, &pending->request, &pending->response,
         [this, pending](const grpc::Status&) {
           const std::unique_ptr<Pending> finished(pending);
@@ -68,10 +70,18 @@ void Connection::WaitForBackground(absl::Duration timeout) {
       absl::Condition(+[](int* calls) { return *calls == 0; }, &background_calls_), timeout);
 }
 
-Connection::Connection(std::string address, const ClientOptions& options)
+Connection::Connection(std::string address, std::vector<std::string> servers,
+                       const Credentials& credentials, absl::Duration retry_for)
     : address_(std::move(address)),
-      options_(options),
-      stub_(v1::TensorDictService::NewStub(OpenChannel(address_))) {}
+      servers_(std::move(servers)),
+      authorization_(credentials.authorization),
+      retry_for_(retry_for),
+      channel_(OpenChannel(address_, credentials)),
+      stub_(v1::TensorDictService::NewStub(channel_)) {}
+
+void Connection::Authorize(grpc::ClientContext& context) const {
+  if (!authorization_.empty()) context.AddMetadata(kAuthorizationHeader, authorization_);
+}
 
 std::string Connection::instance_id() {
   const absl::MutexLock lock(mu_);

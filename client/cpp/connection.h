@@ -3,12 +3,13 @@
 #include <atomic>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <absl/container/flat_hash_set.h>
 #include <absl/synchronization/mutex.h>
 #include <grpcpp/alarm.h>
 
-#include "tdserve/client.h"
+#include "client/cpp/credentials.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
@@ -21,12 +22,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Keeps a result alive until it is destroyed, and then releases it without waiting.
   using Lease = std::shared_ptr<void>;
 
-  Connection(std::string address, const ClientOptions& options);
+  // `servers` are all those of the client that makes it, with this one.
+  Connection(std::string address, std::vector<std::string> servers, const Credentials& credentials,
+             absl::Duration retry_for);
 
   const std::string& address() const { return address_; }
+  const std::vector<std::string>& servers() const { return servers_; }
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   Stub& stub() const { return *stub_; }
 
-  absl::Duration retry_for() const { return options_.retry_for; }
+  absl::Duration retry_for() const { return retry_for_; }
+
+  // Adds the token, if there is one.
+  void Authorize(grpc::ClientContext& context) const;
 
   // The server instance that was last seen; empty if none.
   std::string instance_id() ABSL_LOCKS_EXCLUDED(mu_);
@@ -48,7 +56,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Release(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   const std::string address_;
-  const ClientOptions options_;
+  const std::vector<std::string> servers_;
+  const std::string authorization_;
+  const absl::Duration retry_for_;
+  const std::shared_ptr<grpc::Channel> channel_;
   const std::unique_ptr<Stub> stub_;
   std::atomic<int64_t> sent_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;

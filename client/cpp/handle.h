@@ -17,6 +17,9 @@ struct Handle {
   RemoteTensorDict ToResult(const v1::Result& result) const;
   RemoteTensorDict WithStep(const ViewStep& step) const;
 
+  // kInvalidValue if `name` belongs on another of the client's servers.
+  absl::Status CheckCanSaveAs(std::string_view name) const;
+
   // A request with this handle's view.
   template <typename Request>
   Request Reading() const {
@@ -30,7 +33,7 @@ struct Handle {
   Connection::Lease lease;  // Null for a name.
 };
 
-TensorDictInfo FromProto(const v1::TensorDictInfo& message);
+TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& connection);
 
 template <typename Request, typename Options>
 void SetExpectedVersion(const Options& options, Request& request) {

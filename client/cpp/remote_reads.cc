@@ -1,8 +1,10 @@
 // Handles, and the calls of RemoteTensorDict that change nothing stored.
 
 #include "client/cpp/handle.h"
+#include "client/cpp/placement.h"
 #include "core/get.h"
 #include "core/memory.h"
+#include "core/text.h"
 #include "proto/convert.h"
 
 namespace tdserve {
@@ -51,8 +53,17 @@ RemoteTensorDict Handle::WithStep(const ViewStep& step) const {
   return RemoteTensorDict(std::move(handle));
 }
 
-TensorDictInfo FromProto(const v1::TensorDictInfo& message) {
+absl::Status Handle::CheckCanSaveAs(std::string_view name) const {
+  const std::string& owner = connection->servers()[OwnerOf(name, connection->servers())];
+  if (owner == connection->address()) return absl::OkStatus();
+  return Error(Reason::kInvalidValue, Quote(name), " belongs on ", Escape(owner),
+               " and this data lies on ", Escape(connection->address()),
+               "; give both names the same {tag}");
+}
+
+TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& connection) {
   return {.name = message.name(),
+          .server = connection.address(),
           .version = message.version(),
           .batch_size = {message.batch_size().begin(), message.batch_size().end()},
           .names = FromProto(message.dim_names()),
@@ -91,7 +102,7 @@ absl::StatusOr<TensorDictInfo> RemoteTensorDict::Stat(const CallOptions& call) c
   TD_ASSIGN_OR_RETURN(const v1::StatResponse response,
                       CallUnary(*handle_->connection, &Stub::PrepareAsyncStat,
                                 handle_->Reading<v1::StatRequest>(), call));
-  return FromProto(response.info());
+  return FromProto(response.info(), *handle_->connection);
 }
 
 absl::StatusOr<Description> RemoteTensorDict::Describe(const CallOptions& call) const {
@@ -99,7 +110,7 @@ absl::StatusOr<Description> RemoteTensorDict::Describe(const CallOptions& call) 
                       Collect(*handle_->connection, &Stub::PrepareAsyncDescribe,
                               handle_->Reading<v1::DescribeRequest>(), call));
   if (replies.empty()) return Malformed("the server sent no description");
-  Description description{FromProto(replies.front().info())};
+  Description description{FromProto(replies.front().info(), *handle_->connection)};
   const c10::Device device = DeviceNamed(description.info.device);
   for (const v1::DescribeResponse& reply : replies) {
     for (const v1::EntryInfo& entry : reply.entries()) {

@@ -149,6 +149,7 @@ absl::Status RemoteTensorDict::WithFlattenedKeys(const Editor& edit, std::string
 
 absl::StatusOr<RemoteTensorDict> RemoteTensorDict::SaveAs(std::string_view name,
                                                           const SaveOptions& options) const {
+  TD_RETURN_IF_ERROR(handle_->CheckCanSaveAs(name));
   auto request = handle_->Reading<v1::SaveAsRequest>();
   SetDestination(name, options, request);
   TD_RETURN_IF_ERROR(
@@ -202,7 +203,10 @@ absl::StatusOr<RemoteTensorDict> RemoteTensorDict::Take(int64_t count,
                                                         const TakeOptions& options) const {
   TD_ASSIGN_OR_RETURN(auto request, Writing<v1::TakeRequest>(*handle_, {}));
   request.set_count(count);
-  if (options.save_as) request.set_save_as(*options.save_as);
+  if (options.save_as) {
+    TD_RETURN_IF_ERROR(handle_->CheckCanSaveAs(*options.save_as));
+    request.set_save_as(*options.save_as);
+  }
   TD_ASSIGN_OR_RETURN(const v1::TakeResponse response,
                       CallWaiting(*handle_->connection, &Stub::PrepareAsyncTake, request,
                                   options.timeout, options.call));

@@ -61,6 +61,8 @@ absl::Status Retry(Connection& connection, const CallOptions& options, Effect ef
     if (give_up == absl::InfiniteFuture() || new_outage) give_up = now + connection.retry_for();
     if (!absl::IsUnavailable(status) || now >= give_up) return status;
     Sleep(backoff, options);
+    // This process may have been suspended, and the server may have forgotten the outcome since.
+    if (absl::Now() > give_up + (2 * kMaxBackoff)) return status;
   }
 }
 

@@ -33,7 +33,7 @@ TEST_P(RemoteRows, AppendCreatesTheNameAndReportsWhatItDid) {
   const Appended first =
       client().Append("td", Numbered({0, 1}), {.max_rows = 3, .expected_version = 0}).value();
   const Appended second = client().Append("td", Numbered({2, 3})).value();
-  EXPECT_EQ(std::tie(first.row_count, first.first_id, second.row_count, second.first_id),
+  EXPECT_EQ(std::tie(first.row_count, first.first_row_id, second.row_count, second.first_row_id),
             std::make_tuple(2, 0, 3, 2));
   const TensorDictInfo info = client()["td"].Stat().value();
   EXPECT_EQ(std::tie(info.version, info.first_row_id, info.max_rows),
@@ -69,7 +69,7 @@ TEST_P(RemoteRows, KeyOperationsWorkOnAnAppendedName) {
 }
 
 TEST_P(RemoteRows, AFullAppendedNameIsReadWithoutJoiningItsBlocks) {
-  const TestServer small(GetParam(), {.max_bytes = 8000});
+  const TestServer small(GetParam(), {.limits = {.max_bytes = 8000}});
   for (int64_t i = 0; i < 6; ++i)
     ASSERT_OK(
         small.client().Append("td", Dict({{"a.x", Counting({140})}}, {140}), {.max_rows = 840}));
@@ -116,6 +116,32 @@ TEST_P(RemoteRows, TakeMovesExactlyTheFirstRowsOrNone) {
       absl::DeadlineExceededError(R"(tensordict "td": timed out after 10ms waiting for 10 rows)"));
   EXPECT_EQ(td.Take(9, {.save_as = "rest"})->name(), "rest");
   EXPECT_SAME(td.Fetch(), Numbered({}));
+}
+
+TEST_P(RemoteRows, SavedRowsKeepTheirIdsWhateverTheNameHeld) {
+  Put(Numbered({0, 0, 0, 0, 0}), "saved");
+  EXPECT_EQ(Blocks().Take(1, {.save_as = "saved"})->Stat()->first_row_id, 2);
+}
+
+TEST_P(RemoteRows, AWaitThatCanNeverEndFailsAtOnce) {
+  EXPECT_ERROR(Put(Dict({})).Take(1), kIncompatible, "without a batch dimension");
+  EXPECT_ERROR(client()["~gone"].Take(1), kNameNotFound, "expired");
+  EXPECT_ERROR(client().Wait("~gone"), kNameNotFound, "expired");
+}
+
+TEST_P(RemoteRows, ADefaultThatIsNotUsedNeedNotFit) {
+  const RemoteTensorDict td = Blocks();
+  const SplitKeysOptions options{.strict = false, .default_value = Scalar(1)};
+  EXPECT_OK(td.SplitKeys({KeySet::Keys({"a.x"})}, options));
+  EXPECT_ERROR(td.SplitKeys({KeySet::Keys({"absent"})}, options), kIncompatible, "batch size");
+}
+
+TEST_P(RemoteRows, TakenRowsWaitForARetryLongerThanOtherResults) {
+  FakeClock clock;
+  const TestServer timed(GetParam(), {.clock = clock.AsFunction()});
+  const RemoteTensorDict taken = timed.Put(Numbered({1})).Take(1).value();
+  clock.Advance(absl::Seconds(119));
+  EXPECT_SAME(taken.Fetch(), Numbered({1}));
 }
 
 TEST_P(RemoteRows, WaitReturnsTheVeryVersionAndCanBeCancelled) {

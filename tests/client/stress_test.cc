@@ -85,7 +85,7 @@ TEST_P(Stress, NoRowIsLostDoubledOrTorn) {
       const TensorDict rows = RowsOf(SerialsFrom(first, kRowsPerAppend));
       EXPECT_OK(client.Append("queue", rows));
       EXPECT_OK(client.Append("window", rows, {.max_rows = 96}));
-      const int64_t id = client.Append("log", rows).value().first_id;
+      const int64_t id = client.Append("log", rows).value().first_row_id;
       const std::scoped_lock lock(mutex);
       for (int64_t row = 0; row < kRowsPerAppend; ++row) serial_by_id[id + row] = first + row;
     }

@@ -154,7 +154,7 @@ TEST_P(Operations, AFailingInPlaceUnflattenChangesNothing) {
 
 TEST_P(Operations, UnflatteningRefusesKeysThatNestTooDeep) {
   EXPECT_ERROR(Make(Dict({{std::string(100, '.'), Scalar(1)}}))->UnflattenKeys("."), kLimitExceeded,
-               "the limit is 64");
+               "limit of 64 (--max-key-depth)");
   const std::string deepest(63, '.');
   EXPECT_OK(Make(Dict({{deepest, Scalar(1)}}))->UnflattenKeys("."));
 }

@@ -93,7 +93,7 @@ TEST_P(TableTest, RandomChangesMatchAPlainListAndSpareEarlierVersions) {
 
 TEST_P(TableTest, BlocksAreReadAsTheirConcatenationWouldBe) {
   const Table table = Appended(20, 4, 50);
-  ASSERT_GT(table.block_count(), 3);
+  ASSERT_GT(table.blocks().size(), 3);
   const TensorDict whole = RowsOf(Range(30, 50));
   const std::vector<std::vector<ViewStep>> views = {
       {RowIndex(-3)},
@@ -219,6 +219,82 @@ TEST_P(TableTest, ASeedDrawsTheSameRowsOnEveryDeviceAndFromAnyBlocks) {
   EXPECT_ERROR(Table(RowsOf({})).Sample({.count = 1}), kInvalidValue, "1 of 0 rows");
 }
 
+TEST_P(TableTest, ABlockThatIsFilledToItsLastRowLosesItsSpareJaggedRoom) {
+  const auto row = [](size_t length) { return Dict({{"j", Jagged({Values(length, 7)})}}, {1}); };
+  Table table;
+  std::vector<Values> expected = {Values(100, 7)};
+  ASSERT_OK(table.Append(OnDevice(row(100)), 60));
+  for (int i = 0; i < 12; ++i) {
+    ASSERT_OK(table.Append(row(1), {}));
+    expected.push_back({7});
+    EXPECT_EQ(Whole(table).GetJagged("j")->values().numel(), 101 + i);
+    EXPECT_SAME(Whole(table.Share().value()).Get("j"), Jagged(expected));
+  }
+}
+
+TEST_P(TableTest, NewValuesStackedAlongALaterDimensionAreNotTakenForRows) {
+  const TensorDict crosswise =
+      Stack({Dict({{"j", Longs({1, 2})}}, {2}), Dict({{"j", Longs({3, 4})}}, {2})}, 1);
+  Table jagged(OnDevice(Dict({{"j", Jagged({{0}, {0}})}}, {2})));
+  EXPECT_ERROR(jagged.SetRows(Slice{}, crosswise), kIncompatible, "expected jagged");
+  Table stack(OnDevice(Stack({Dict({{"j", Longs({0, 0})}}), Dict({{"j", Longs({0, 0})}})})));
+  ASSERT_OK(stack.SetRows(Slice{}, crosswise));
+  EXPECT_SAME(Whole(stack).Index(0)->Get("j"), Longs({1, 3}));
+}
+
+TEST_P(TableTest, TheFirstMembersMustAgreeWithEachOther) {
+  EXPECT_ERROR(Table().Append(Stack({Dict({{"x", Scalar(1)}}), Dict({{"y", Scalar(1)}})}), {}),
+               kIncompatible, R"("y" is not among)");
+}
+
+TEST_P(TableTest, ASampleOfALazyViewIsTheViewOfTheSample) {
+  const Table stack(OnDevice(RowsOf(Range(0, 9), /*lazy=*/true)));
+  const Table::Sampled drawn = stack.Sample({.count = 4}, {SelectStep{{"s", "x"}}}).value();
+  EXPECT_SAME(drawn.rows, RowsOf(drawn.ids, /*lazy=*/true).Select({"s", "x"}));
+}
+
+TEST(Table, NeitherTakenNorLeftRowsKeepAMostlyUnusedBlock) {
+  const MemoryBudget budget(int64_t{1} << 40, int64_t{1} << 40);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+  const auto rows = [](int64_t count) {
+    return Dict({{"x", Counting({count})}}, {count}).To(SimDevice()).value();
+  };
+  Table queue(rows(1'000'000));
+  ASSERT_OK(queue.TakeFront(999'990));
+  EXPECT_EQ(budget.used_bytes(SimDevice()), 80);
+  ASSERT_OK(queue.Append(rows(1), {}));
+  const Table taken = queue.TakeFront(11).value();
+  EXPECT_EQ(budget.used_bytes(SimDevice()), 88);
+}
+
+TEST(Table, AnEntryThatIsSetOnManyBlocksIsFreedWithEach) {
+  const MemoryBudget budget(int64_t{1} << 40, int64_t{1} << 40);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+  const auto rows = [](int64_t count) {
+    return Dict({{"x", Counting({count, 8})}}, {count}).To(SimDevice()).value();
+  };
+  Table table;
+  for (int i = 0; i < 60; ++i) ASSERT_OK(table.Append(rows(10), 600));
+  {
+    const Table operand(rows(600));
+    ASSERT_OK(table.MapInPlace(
+        [](const TensorDict&, const TensorDict& part) { return std::vector{part}; }, &operand));
+  }
+  for (int i = 0; i < 60; ++i) {
+    ASSERT_OK(table.Append(rows(10), {}));
+    ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2);
+  }
+}
+
+TEST(Table, ABlockThatWasClosedEarlyIsFollowedByASmallOne) {
+  Table table(RowsOf(Range(0, 40'000)));
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(table.SetRows(RowIndex::Rows({-1}), Dict({{"s", Strings({"scored"})}}, {1})));
+    ASSERT_OK(table.Append(RowsOf({1}), {}));
+  }
+  EXPECT_EQ(table.blocks().back().td.batch_size(), Shape{1024});
+}
+
 TEST(Table, SamplingIsUniform) {
   const Table table(Dict({}, {10}));
   for (const bool replacement : {false, true}) {
@@ -263,7 +339,7 @@ TEST(Table, AppendingAndSamplingCostNoMoreInALargeTable) {
   };
   const double small = kernels_per_append(10'000);
   EXPECT_LE(kernels_per_append(200'000), small * 1.05);
-  EXPECT_LE(table.block_count(), 64);
+  EXPECT_LE(table.blocks().size(), 64);
 
   const MemoryBudget little(20'000, 2000);
   const MemoryBudget::Scope scope(little, MemoryBudget::Use::kRead);
@@ -276,7 +352,7 @@ TEST(Table, TheListOfBlocksStaysBoundedWhenEachAppendClosesOne) {
     ASSERT_OK(table.Append(RowsOf({i}), {}));
     table = table.Share().value();
   }
-  EXPECT_EQ(table.block_count(), 64);
+  EXPECT_EQ(table.blocks().size(), 64);
   EXPECT_SAME(Whole(table), RowsOf(Range(0, 300)));
 }
 

@@ -57,7 +57,8 @@ TEST_P(Local, TheBudgetCountsStoragesWhileTheyLive) {
   {
     const MemoryBudget::Scope writing(budget, MemoryBudget::Use::kWrite);
     view = Allocate({700}, at::kByte, device()).value().narrow(0, 0, 1);
-    EXPECT_ERROR(Allocate({1}, at::kByte, device()), kOutOfMemory, "--max-bytes");
+    EXPECT_ERROR(Allocate({1}, at::kByte, device()), kOutOfMemory,
+                 device().is_cpu() ? "--max-host-bytes" : "--max-bytes");
     const MemoryBudget::Scope reading(budget, MemoryBudget::Use::kRead);
     EXPECT_OK(Allocate({100}, at::kByte, device()));
     EXPECT_ERROR(Allocate({101}, at::kByte, device()), kOutOfMemory, "700 B are in use");

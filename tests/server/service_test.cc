@@ -133,7 +133,7 @@ TEST_P(Service, RequestsThatNoSdkWouldSendAreRefused) {
 }
 
 TEST_P(Service, AFullStoreRefusesWritesButCanStillBeRead) {
-  const TestServer small(GetParam(), {.max_bytes = 8000});
+  const TestServer small(GetParam(), {.limits = {.max_bytes = 8000}});
   const RemoteTensorDict td = small.Put(Dict({{"x", Counting({875})}}, {875}));
   EXPECT_ERROR(small.client().Put("more", Dict({{"x", Scalar(1)}})), kOutOfMemory, "--max-bytes");
   EXPECT_SAME(td.Index(RowIndex::Rows({5, 3})).GetTensor("x"), Longs({5, 3}));
@@ -152,7 +152,7 @@ TEST_P(Service, APaddedResultPastTheBudgetIsRefusedBeforeItIsAllocated) {
 }
 
 TEST_P(Service, TheReadHeadroomIsNotLostToSavedResultsOrNeededForStrings) {
-  const TestServer small(GetParam(), {.max_bytes = 8000});
+  const TestServer small(GetParam(), {.limits = {.max_bytes = 8000}});
   const NonTensor text = NonTensor::Shared(std::string(2000, 'x'));
   const RemoteTensorDict strings = small.Put(Dict({{"s", text}}), "strings");
   const RemoteTensorDict td = small.Put(Dict({{"x", Counting({875})}}, {875}));

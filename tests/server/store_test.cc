@@ -70,7 +70,7 @@ TEST_F(StoreTest, ResultsLiveWhileUsedAndNamesUntilTheirTime) {
   ASSERT_OK(store_.SetLocked("brief", true));
   clock_.Advance(absl::Seconds(59));
   EXPECT_EQ(store_.Read(used)->number, 7);
-  EXPECT_EQ(store_.Read("brief")->expires_in, absl::Seconds(1));
+  EXPECT_EQ(store_.Read("brief")->expires, store_.Now() + absl::Seconds(1));
   store_.Renew(renewed);
   clock_.Advance(absl::Seconds(1));
   EXPECT_OK(store_.Read(used));
@@ -124,6 +124,17 @@ TEST_F(StoreTest, AWaiterGetsTheFirstVersionThatMeetsItsCondition) {
   EXPECT_EQ(store_.Read("a")->content.first_id(), 1 + 2 + 4);
 }
 
+TEST_F(StoreTest, OnlyAsManyTakersAreWokenAsTheRowsServe) {
+  std::vector<int> woken;
+  for (int i = 0; i < 4; ++i)
+    store_.Await("a", {.min_rows = 2, .takes_rows = true},
+                 [&woken, i](const Version&) { woken.push_back(i); });
+  ASSERT_OK(store_.Put("a", WithRows(3), {}));
+  EXPECT_THAT(woken, testing::ElementsAre(0));
+  store_.PassOn("a");
+  EXPECT_THAT(woken, testing::ElementsAre(0, 1));
+}
+
 // Each row's entries agree, so a reader notices a torn one. This is what ThreadSanitizer runs on.
 TEST_F(StoreTest, AppendsTakesAndRowWritesRaceWithReadersAndWaiters) {
   const auto rows_of = [](const std::vector<int64_t>& values) {
@@ -170,7 +181,7 @@ TEST_F(StoreTest, AppendsTakesAndRowWritesRaceWithReadersAndWaiters) {
         check(i % 2 == 0 ? version.content : version.content.Share().value());
         store_.CancelWait("a", wait);
         store_.RemoveExpired();
-        EXPECT_EQ(store_.List("", 5).size(), 1);
+        EXPECT_EQ(store_.TakeSnapshot().names.size(), 1);
       }
     });
   }

@@ -3,12 +3,16 @@
 import base64
 import json
 import os
+import re
 import shutil
 import struct
 
+import grpc
 import pytest
+import torch
 
-from tests.support.processes import ROOT, Server, run
+import tdserve
+from tests.support.processes import ROOT, TIMEOUT, Server, run
 
 SERVICE = "tdserve.v1.TensorDictService"
 
@@ -40,13 +44,71 @@ def test_flags_are_also_variables(tmp_path):
         (["--device", "gpu"], "expected auto, cpu or cuda:N"),
         (["--result-ttl", "soon"], "expected a duration"),
         (["--max-bytes", "lots"], "--max-bytes"),
-        (["--workers", "-1"], "workers"),
+        (["--workers", "-1"], "--workers"),
+        (["--max-rank", "33"], "--max-rank must be from 1 to 32"),
+        (["--max-names", "0"], "--max-names must be from 1"),
+        (["--metrics-listen", "9340"], "--metrics-listen"),
+        (["--tls-client-ca", "ca.pem"], "--tls-cert"),
+        (["--data-dir", "/dev/null/data"], "/dev/null/data: cannot create"),
     ],
 )
 def test_bad_flags_stop_the_start_with_the_cause(flags, message):
     done = run("tdserve", "--listen", "127.0.0.1:0", *flags, check=False)
     assert done.returncode > 0
     assert message in done.stderr
+
+
+def test_the_docs_list_every_flag():
+    flags = set(re.findall(r"^ +(--[a-z-]+)", run("tdserve", "--help").stdout, re.MULTILINE))
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ["server.md", "limits.md"])
+    assert set(re.findall(r"^\| `(--[a-z-]+)`", pages, re.MULTILINE)) == flags - {"--version"}
+
+
+def test_a_failed_device_turns_health_off_and_ends_the_process_sparing_the_checkpoint(tmp_path):
+    flags = ["--device", "sim:0", "--data-dir", tmp_path]
+    server = Server(*flags, env={"TDSERVE_SIM_FATAL_SIZE": "4004"})
+    watch = grpc.insecure_channel(server.address).unary_stream("/grpc.health.v1.Health/Watch")(b"")
+    assert next(watch) == b"\x08\x01"  # SERVING
+    with tdserve.connect(server.address, retry_for=0) as client:
+        client.put("saved", {"x": torch.ones(2)})
+        client.checkpoint()
+        with pytest.raises(tdserve.Error, match="illegal memory access"):
+            client.put("fatal", {"x": torch.ones(1001)})
+    assert next(watch) == b"\x08\x02"  # NOT_SERVING
+    watch.cancel()
+    server.process.communicate(timeout=TIMEOUT)
+    assert server.process.returncode == 1
+    assert "device sim:0 has failed: sim error" in server.log()
+    with Server(*flags) as restarted, tdserve.connect(restarted.address) as client:
+        assert client["saved"]["x"].tolist() == [1, 1]
+
+
+def test_metrics_status_and_log_show_what_happens_without_raw_user_text(tmp_path):
+    flags = ["--metrics-listen", "127.0.0.1:0", "--data-dir", tmp_path, "--max-bytes", "1MB"]
+    name = "evil\x1b[2J\nname"
+    with Server("--device", "cpu", *flags) as server, tdserve.connect(server.address) as client:
+        remote = client.put(name, {"x": torch.zeros(50_000)}, batch_size=[50_000])
+        kept = remote[[0, 1]].snapshot(), remote.snapshot()
+        remote.fetch()
+        with pytest.raises(tdserve.ResourceExhaustedError):
+            client.put(name, {"x": torch.zeros(10**6)})
+        metrics, shown, log = server.metrics(), server.tdctl("status").stdout, server.log()
+        status = client.status(with_holders=True)
+    assert metrics['tdserve_calls_total{method="Put"}'] == 2
+    assert metrics['tdserve_call_duration_seconds_count{method="Fetch"}'] == 1
+    assert metrics['tdserve_errors_total{code="RESOURCE_EXHAUSTED",method="Put"}'] == 1
+    assert metrics['tdserve_received_bytes_total{method="Put"}'] > 200_000
+    assert 200_000 < metrics['tdserve_sent_bytes_total{method="Fetch"}'] < 200_100
+    assert metrics['tdserve_memory_used_bytes{pool="cpu"}'] == 200_008
+    assert metrics['tdserve_memory_max_bytes{pool="cpu"}'] == 10**6
+    assert (metrics["tdserve_results"], metrics["tdserve_waiters"]) == (len(kept), 0)
+    assert metrics["tdserve_checkpoint_age_seconds"] > 0
+    assert "evil" not in "".join(metrics)
+    assert "195.3 KiB in names, 8 B in results, 0 B in transfers" in shown
+    assert status.largest_names == {name: 200_000}
+    assert "Put from ipv4:127.0.0.1" in log
+    for text in [shown, log]:
+        assert "evil\\x1b[2J\\x0aname" in text
 
 
 def test_health_and_reflection_answer(cpu_server):

@@ -31,6 +31,10 @@ Machine& Machine::Get() {
 }
 
 void* Machine::Allocate(size_t size, bool pinned) {
+  static const char* const fatal_size =
+      std::getenv("TDSERVE_SIM_FATAL_SIZE");  // NOLINT(*-mt-unsafe)
+  failed_ = failed_ || (fatal_size != nullptr && std::to_string(size) == fatal_size);
+  TORCH_CHECK(!failed_, "sim error: an illegal memory access was encountered");
   TORCH_CHECK_WITH(OutOfMemoryError,
                    pinned || std::cmp_less_equal(size, capacity - allocated_bytes),
                    "sim out of memory");

@@ -89,6 +89,7 @@ class Machine {
   std::map<const char*, Block> blocks_;
   std::unordered_map<c10::Stream, Queue> queues_;
   Ticket ticket_ = 0;
+  bool failed_ = false;
 };
 
 // Holds the machine's mutex.

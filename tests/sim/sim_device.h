@@ -10,6 +10,8 @@
 //  - It aborts if a copy stream touches memory without having waited for the allocation and for the
 //    kernels that wrote it, or if either end of a copy is freed before the host has seen it end.
 //  - Kernels refuse the unsigned and float8 dtypes, which CUDA kernels often lack.
+//  - Once it is asked for as many bytes as the variable TDSERVE_SIM_FATAL_SIZE says, it fails for
+//  good.
 // It cannot see races between kernels on different streams, or device-side asserts.
 
 namespace tdserve::sim {

@@ -1,9 +1,12 @@
 """Runs the programs that `./run test` has built and put on the PATH."""
 
 import os
+import re
 import shutil
 import subprocess
+import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -36,13 +39,14 @@ class Server:
 
     def __init__(self, *flags, listen="127.0.0.1:0", env=None):
         env = os.environ | (env or {})
-        if any(flag.startswith("sim") for flag in flags):
+        if any(str(flag).startswith("sim") for flag in flags):
             build = Path(shutil.which("tdserve")).parents[1]
             env["LD_PRELOAD"] = str(build / "lib" / "libtdserve_sim.so")
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            ["tdserve", "--listen", listen, *flags],
+            ["tdserve", "--listen", listen, *map(str, flags)],
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=self._log,
             text=True,
             env=env,
         )
@@ -50,10 +54,29 @@ class Server:
         assert line.startswith("listening on "), self.stop()
         self.address = line.removeprefix("listening on ").strip()
 
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def side_address(self, kind):
+        """Returns where it serves "health" or "metrics"."""
+        return re.search(f"serving {kind} on (.*)", self.log())[1]
+
+    def metrics(self):
+        """Returns each series' value by its name and labels."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.side_address('metrics')}/metrics") as reply:
+            lines = [line for line in reply.read().decode().splitlines() if line[0] != "#"]
+        return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate(timeout=TIMEOUT)
+
     def stop(self):
         """Sends SIGTERM and returns what the server logged."""
         self.process.terminate()
-        return self.process.communicate(timeout=TIMEOUT)[1]
+        self.process.communicate(timeout=TIMEOUT)
+        return self.log()
 
     def tdctl(self, *arguments, **options):
         return run("tdctl", "--address", self.address, *arguments, **options)

@@ -15,6 +15,8 @@ class TestServer {
   explicit TestServer(const std::string& device, ServerOptions options = {})
       : server_(Start(device, std::move(options))), client_(Client::Connect(address()).value()) {}
 
+  absl::Status Stop() { return server_->Stop(); }
+
   const std::string& address() const { return server_->address(); }
   const Client& client() const { return client_; }
 

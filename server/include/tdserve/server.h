@@ -4,30 +4,57 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 #include <c10/core/Device.h>
 
+#include "tdserve/limits.h"
+
 namespace tdserve {
 
+// Each field but the callbacks is a flag of the program, as docs/server.md lists them.
 struct ServerOptions {
   // HOST:PORT, where port 0 picks a free one, or unix:PATH.
   std::string listen = "127.0.0.1:7340";
+  // If set, the health service is also here, without TLS, for probes that cannot use it.
+  std::string health_listen;
+  // If set, Prometheus metrics are served over HTTP on this HOST:PORT.
+  std::string metrics_listen;
+
   // "auto", "cpu" or an accelerator such as "cuda:0".
   std::string device = "auto";
-  // The memory budget of the device. 0 means four fifths of an accelerator's memory, or half of the
-  // machine's or the container's for the CPU.
-  int64_t max_bytes = 0;
+  Limits limits;
   // Threads that run calls. 0 means one per core, and at least 4.
   int workers = 0;
-  // With this many calls waiting for a worker, new ones are refused with UNAVAILABLE.
-  int max_queued_calls = 4096;
   // How long a result outlives the last use or renewal.
   absl::Duration result_ttl = absl::Minutes(1);
   // How long calls under way get to finish when the server stops.
   absl::Duration shutdown_grace = absl::Seconds(5);
-  // For expiry; the system's if empty.
+
+  // PEM files. With the first two the server speaks TLS; with the third, callers need a certificate
+  // that it has signed.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  // A file of lines "read-write TOKEN" and "read-only TOKEN", of which callers need one.
+  std::string auth_tokens;
+  // Allows listening beyond loopback with neither tokens nor client certificates.
+  bool insecure = false;
+
+  // If set, names are restored from this folder, and saved to it at intervals, on request and on
+  // Stop.
+  std::string data_dir;
+  // From the end of one checkpoint to the start of the next; 0 means only on request and on Stop.
+  absl::Duration checkpoint_interval = absl::Minutes(5);
+
+  // Gets each line of the log, from one thread at a time.
+  std::function<void(std::string_view line)> log;
+  // Called once, from a thread of the server, if the device fails for good. Health is NOT_SERVING
+  // by then. It must not stop the server itself.
+  std::function<void(const absl::Status& cause)> on_device_failure;
+  // For expiry and idle streams; the system's if empty.
   std::function<absl::Time()> clock;
 
   absl::Status Validate() const;
@@ -37,21 +64,27 @@ struct ServerOptions {
 //
 //   auto server = tdserve::Server::Start({.listen = "127.0.0.1:0"});
 //   auto client = tdserve::Client::Connect((*server)->address());
-//
-// Destroying it stops it: new calls are refused, and those under way get `shutdown_grace`.
 class Server {
  public:
-  // kInvalidValue for bad options or an absent device; UNAVAILABLE if it cannot listen.
+  // kInvalidValue for bad options or an absent device; UNAVAILABLE if it cannot listen. A file that
+  // cannot be used, in the data folder or elsewhere, is named.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options = {});
 
+  // Stops it, if that has not been done.
   ~Server();
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
 
-  // Where it listens, with the port that was picked.
+  // Refuses new calls, gives those under way `shutdown_grace`, and saves a last checkpoint. Fails
+  // if that does, or if the device has. Not thread-safe.
+  absl::Status Stop();
+
+  // Where it listens, with the ports that were picked. Empty for what is off.
   const std::string& address() const;
+  const std::string& health_address() const;
+  const std::string& metrics_address() const;
+
   c10::Device device() const;
-  int64_t max_bytes() const;
 
  private:
   class Impl;

@@ -143,3 +143,9 @@ def test_memory_returns_after_clients_are_killed_holding_results():
             holder.communicate()
         client.delete("queue")
         eventually(lambda: client.status() == start)
+
+
+def test_a_mask_is_not_taken_for_ids(put):
+    remote = put({"x": torch.zeros(2)}, batch_size=[2])
+    with pytest.raises(TypeError, match="set_rows"):
+        remote.update_rows(torch.tensor([True, False]), {"x": torch.ones(2)})

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,12 +17,25 @@ struct ClientOptions {
   // A call that finds the server unavailable, or loses its connection, is tried again for this
   // long; at most a minute. A write applies once however often it is tried.
   absl::Duration retry_for = absl::Seconds(8);
+
+  // A bearer token, or a file that holds one. If both are empty, the variable TDSERVE_TOKEN is
+  // used.
+  std::string token;
+  std::string token_file;
+
+  // Whether to use TLS, which naming any of the PEM files below implies.
+  bool tls = false;
+  // Who may have signed the server's certificate; if empty, the system's authorities.
+  std::string ca_file;
+  // This client's certificate and its key, for a server that demands one.
+  std::string cert_file;
+  std::string key_file;
 };
 
 struct Appended {
   uint64_t version = 0;
-  int64_t row_count = 0;  // That the name now has.
-  int64_t first_id = 0;   // Of the added rows; the others count up from it.
+  int64_t row_count = 0;     // That the name now has.
+  int64_t first_row_id = 0;  // Of the added rows; the others count up from it.
 };
 
 struct ServerStatus {
@@ -29,13 +43,39 @@ struct ServerStatus {
     std::string device;
     int64_t used_bytes = 0;
     int64_t max_bytes = 0;
+    // With holders only: the parts of `used_bytes` that names hold, and that only results do. The
+    // rest is with uploads, and with old versions that are being downloaded or saved.
+    int64_t name_bytes = 0;
+    int64_t result_bytes = 0;
+  };
+  struct Holder {
+    std::string name;
+    int64_t held_bytes = 0;
   };
 
   std::string server_version;
   std::vector<Memory> memory;  // The server's device first.
+  int64_t metadata_bytes = 0;  // Keys, shapes and non-tensor data.
+  int64_t max_metadata_bytes = 0;
   int64_t name_count = 0;
   int64_t result_count = 0;
   int64_t waiter_count = 0;
+  int64_t upload_count = 0;
+  int64_t download_count = 0;
+  std::vector<Holder> largest_names;             // With holders only.
+  std::optional<absl::Duration> checkpoint_age;  // Unset without a data folder.
+  std::string checkpoint_error;                  // Empty unless the last one failed.
+};
+
+struct StatusOptions {
+  // Finds out what holds the memory, which takes time for every stored tensor.
+  bool with_holders = false;
+  CallOptions call;
+};
+
+struct Checkpointed {
+  int64_t name_count = 0;
+  int64_t written_bytes = 0;
 };
 
 // The serialised size of the messages of all calls so far, without renewals and releases.
@@ -44,7 +84,7 @@ struct Traffic {
   int64_t received_bytes = 0;
 };
 
-// A connection to a server.
+// A connection to a server, or to several, each of which then holds a share of the names.
 //
 //   auto client = tdserve::Client::Connect("localhost:7340");
 //   auto rollouts = client->Put("rollouts", td);
@@ -54,10 +94,19 @@ struct Traffic {
 // Copies share the connection, which lives as long as any of them or of its handles. Thread-safe.
 class Client {
  public:
-  // HOST:PORT or unix:PATH. Connects on the first call, which fails with UNAVAILABLE if the server
-  // is down, and reconnects by itself.
+  // HOST:PORT or unix:PATH, or several with commas between, which every client must spell alike.
+  // Connects on the first call, which fails with UNAVAILABLE if that server is down, and reconnects
+  // by itself.
   static absl::StatusOr<Client> Connect(std::string_view address,
                                         const ClientOptions& options = {});
+
+  // Of all its servers.
+  std::string address() const;
+
+  // A client of each server alone, and of the one that `name` belongs on. Names with the same {tag}
+  // belong on the same server.
+  std::vector<Client> servers() const;
+  Client ServerOf(std::string_view name) const;
 
   // Uploads `td`, from any device, and replaces what `name` held. Its tensors must not be written
   // to until this returns. A local lock is not uploaded.
@@ -78,13 +127,22 @@ class Client {
 
   absl::StatusOr<bool> Contains(std::string_view name, const CallOptions& call = {}) const;
 
-  // In the byte order of the names.
+  // Of all servers, in the byte order of the names.
   absl::StatusOr<std::vector<TensorDictInfo>> List(const CallOptions& call = {}) const;
 
   // kNameNotFound if absent. Results made from it are not affected.
   absl::Status Delete(std::string_view name, const WriteOptions& write = {}) const;
 
-  absl::StatusOr<ServerStatus> GetStatus(const CallOptions& call = {}) const;
+  // kInvalidValue with several servers; ask each of servers().
+  absl::StatusOr<ServerStatus> GetStatus(const StatusOptions& options = {}) const;
+
+  // OK if every server's health service says that it is serving. Needs no token, and is not
+  // retried.
+  absl::Status CheckHealth(const CallOptions& call = {}) const;
+
+  // Returns once every earlier write is durable, on every server. kCheckpointFailed if one has no
+  // data folder or cannot write to it. `call.idle_timeout` does not apply.
+  absl::StatusOr<Checkpointed> Checkpoint(const CallOptions& call = {}) const;
 
   Traffic traffic() const;
 
@@ -93,9 +151,12 @@ class Client {
   void WaitForReleases(absl::Duration timeout) const;
 
  private:
-  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+  using Connections = std::vector<std::shared_ptr<Connection>>;
 
-  std::shared_ptr<Connection> connection_;
+  explicit Client(Connections connections) : connections_(std::move(connections)) {}
+  const std::shared_ptr<Connection>& ConnectionOf(std::string_view name) const;
+
+  Connections connections_;
 };
 
 }  // namespace tdserve

@@ -19,6 +19,7 @@ struct RemoteGrouped;
 // A stored tensordict, or a view of one, without its entries.
 struct TensorDictInfo {
   std::string name;
+  std::string server;  // Its address.
   uint64_t version = 0;
   Shape batch_size;
   DimNames names;
@@ -112,7 +113,8 @@ class RemoteTensorDict {
   // Pins the present content. It reports the version that it was taken from.
   absl::StatusOr<RemoteTensorDict> Snapshot(const CallOptions& call = {}) const;
 
-  // Gives the present content a lasting name, sharing its storage.
+  // Gives the present content a lasting name, sharing its storage. With several servers,
+  // kInvalidValue unless that name belongs on this one.
   absl::StatusOr<RemoteTensorDict> SaveAs(std::string_view name,
                                           const SaveOptions& options = {}) const;
 

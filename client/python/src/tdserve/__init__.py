@@ -1,7 +1,9 @@
 """Client for tdserve, a server that keeps TensorDicts in GPU memory."""
 
-from tdserve._client import Appended, Client, MemoryUse, ServerStatus, connect
+from tdserve._client import Appended, Client, connect
 from tdserve._errors import (
+    AccessDeniedError,
+    CheckpointError,
     DeadlineExceededError,
     Error,
     ForkError,
@@ -15,9 +17,13 @@ from tdserve._errors import (
 from tdserve._groups import Groups
 from tdserve._keys import KeysView
 from tdserve._remote import RemoteTensorDict, UpdatedRows, group_by
+from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
 __all__ = [
+    "AccessDeniedError",
     "Appended",
+    "CheckpointError",
+    "Checkpointed",
     "Client",
     "DeadlineExceededError",
     "Error",

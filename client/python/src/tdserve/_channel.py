@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from tdserve._credentials import Credentials
 from tdserve._errors import ForkError
 from tdserve._proto import service as pb
 
@@ -63,10 +64,16 @@ class Watched:
 class Channel:
     """Thread-safe. `release` and `close` never block, so a finaliser may call them."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials) -> None:
         global _grpc_pid
+        self.headers = credentials.headers()  # For every call.
         _grpc_pid = os.getpid()
-        self.grpc: Any = grpc.insecure_channel(address, _OPTIONS)
+        tls = credentials.for_channel()
+        self.grpc: Any = (
+            grpc.insecure_channel(address, _OPTIONS)
+            if tls is None
+            else grpc.secure_channel(address, tls, _OPTIONS)
+        )
         self.watched: set[Watched] = set()
         self._kept: set[str] = set()
         self._renew_every = float("inf")
@@ -125,7 +132,9 @@ class Channel:
             return
         request = getattr(pb, f"{method}Request")(names=names).SerializeToString()
         with contextlib.suppress(grpc.RpcError):
-            self.grpc.unary_unary(SERVICE + method)(request, timeout=_BACKGROUND_TIMEOUT_SECONDS)
+            self.grpc.unary_unary(SERVICE + method)(
+                request, _BACKGROUND_TIMEOUT_SECONDS, self.headers
+            )
 
 
 @atexit.register

@@ -1,18 +1,21 @@
-"""The entry point: a connection to a server, and the names on it."""
+"""The entry point: a connection to one server or several, and the names on them."""
 
 import builtins
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tdserve._connection import Connection, Settings, to_ms
+from tdserve._credentials import Credentials, File, absolute
 from tdserve._encode import Encoded
-from tdserve._errors import NameNotFoundError
+from tdserve._errors import Error, NameNotFoundError
 from tdserve._handle import Handle
 from tdserve._inputs import as_rows, as_tensordict
+from tdserve._placement import owner_of
 from tdserve._proto import service as pb
 from tdserve._remote import RemoteTensorDict
+from tdserve._status import Checkpointed, ServerStatus, status_of
 
 _MAX_RETRY_SECONDS = 60  # Half of the time for which a server remembers a reply.
 
@@ -24,27 +27,25 @@ class Appended:
     ids: range  # Of the added rows.
 
 
-@dataclass(frozen=True)
-class MemoryUse:
-    device: str
-    used_bytes: int
-    max_bytes: int
-
-
-@dataclass(frozen=True)
-class ServerStatus:
-    server_version: str
-    memory: tuple[MemoryUse, ...]  # The server's device first.
-    name_count: int
-    result_count: int
-    waiter_count: int
-
-
 class Client:
-    """The tensordicts on one server. Made by `connect`; thread-safe and picklable."""
+    """The tensordicts on one server or several. Made by `connect`; thread-safe and picklable."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connections: Iterable[Connection]) -> None:
+        self._connections = {connection.settings.address: connection for connection in connections}
+
+    @property
+    def address(self) -> str:
+        """Of all its servers, with commas between."""
+        return ",".join(self._connections)
+
+    @property
+    def servers(self) -> tuple["Client", ...]:
+        """A client of each server alone. They share this one's connections."""
+        return tuple(Client([connection]) for connection in self._connections.values())
+
+    def server_of(self, name: str) -> "Client":
+        """Returns a client of the server that `name`, and any with its {tag}, belongs on."""
+        return Client([self._connection_of(name)])
 
     def put(
         self,
@@ -72,7 +73,9 @@ class Client:
             ttl_ms=to_ms(ttl),
             placement=pb.PLACEMENT_HOST if host else None,
         )
-        self._connection.upload(request, Encoded(as_tensordict(data, batch_size)), pb.PutResponse)
+        self._connection_of(name).upload(
+            request, Encoded(as_tensordict(data, batch_size)), pb.PutResponse
+        )
         return self[name]
 
     def append(
@@ -90,8 +93,8 @@ class Client:
         """
         rows = as_rows(data)
         request = pb.AppendRequest(name=name, max_rows=max_rows, expected_version=expected_version)
-        reply = self._connection.upload(request, Encoded(rows), pb.AppendResponse)
-        ids = range(reply.first_id, reply.first_id + len(rows))
+        reply = self._connection_of(name).upload(request, Encoded(rows), pb.AppendResponse)
+        ids = range(reply.first_row_id, reply.first_row_id + len(rows))
         return Appended(reply.version, reply.row_count, ids)
 
     def wait(
@@ -107,7 +110,7 @@ class Client:
         Leaving a `with` block on it releases it. Raises TimeoutError after `timeout` seconds.
         """
         request = pb.WaitRequest(name=name, newer_than=newer_than, min_rows=min_rows)
-        reply = self._connection.wait(request, timeout, pb.WaitResponse)
+        reply = self._connection_of(name).wait(request, timeout, pb.WaitResponse)
         return RemoteTensorDict(self._handle(name).to_result(reply.result))
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
@@ -122,33 +125,55 @@ class Client:
         return True
 
     def __iter__(self) -> Iterator[str]:
-        request = pb.ListRequest()
-        while True:
-            page = self._connection.unary(request, pb.ListResponse)
-            yield from (info.name for info in page.tensordicts)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+        names: set[str] = set()
+        for connection in self._connections.values():
+            page = pb.ListResponse()
+            while True:
+                page = connection.unary(
+                    pb.ListRequest(page_token=page.next_page_token), pb.ListResponse
+                )
+                names.update(info.name for info in page.tensordicts)
+                if not page.next_page_token:
+                    break
+        return iter(sorted(names))
 
     def list(self) -> builtins.list[str]:
-        """Returns the stored names, sorted."""
+        """Returns the stored names of all servers, sorted."""
         return list(self)
 
     def delete(self, name: str, *, expected_version: int | None = None) -> None:
         """Removes a name. Results made from it are not affected."""
         request = pb.DeleteRequest(name=name, expected_version=expected_version)
-        self._connection.unary(request, pb.DeleteResponse)
+        self._connection_of(name).unary(request, pb.DeleteResponse)
 
-    def status(self) -> ServerStatus:
-        reply = self._connection.unary(pb.GetStatusRequest(), pb.GetStatusResponse)
-        memory = tuple(MemoryUse(use.device, use.used_bytes, use.max_bytes) for use in reply.memory)
-        return ServerStatus(
-            reply.server_version, memory, reply.name_count, reply.result_count, reply.waiter_count
+    def status(self, *, with_holders: bool = False) -> ServerStatus:
+        """`with_holders` finds out what holds the memory, which takes time for every tensor."""
+        connection, *others = self._connections.values()
+        if others:
+            raise ValueError("this client has several servers; ask each of client.servers")
+        return status_of(
+            connection.unary(pb.GetStatusRequest(with_holders=with_holders), pb.GetStatusResponse)
+        )
+
+    def checkpoint(self) -> Checkpointed:
+        """Returns once every earlier write is durable, on every server."""
+        replies, failures = [], []
+        for connection in self._connections.values():
+            try:
+                replies.append(connection.checkpoint())
+            except Error as error:  # One server's does not keep the others from saving.
+                failures.append(type(error)(f"{connection.settings.address}: {error}"))
+        if failures:
+            raise failures[0]
+        return Checkpointed(
+            sum(reply.name_count for reply in replies),
+            sum(reply.written_bytes for reply in replies),
         )
 
     def close(self) -> None:
-        """Releases this client's results and ends its connection."""
-        self._connection.close()
+        """Releases this client's results and ends its connections."""
+        for connection in self._connections.values():
+            connection.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -157,34 +182,62 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Client({self._connection.settings.address!r})"
+        return f"Client({self.address!r})"
 
-    def _handle(self, name: str) -> Handle:
+    def _connection_of(self, name: str) -> Connection:
         if not isinstance(name, str):
             raise TypeError(f"a name is a string, got {name!r}")
-        return Handle(self._connection, pb.View(name=name))
+        return self._connections[owner_of(name, tuple(self._connections))]
+
+    def _handle(self, name: str) -> Handle:
+        return Handle(self._connection_of(name), pb.View(name=name))
 
 
 def connect(
-    address: str = "localhost:7340",
+    address: str | Sequence[str] = "localhost:7340",
     *,
     timeout: float | None = None,
     idle_timeout: float = 120.0,
     retry_for: float = 8.0,
+    token: str | None = None,
+    token_file: File = None,
+    tls: bool = False,
+    ca_file: File = None,
+    cert_file: File = None,
+    key_file: File = None,
 ) -> Client:
     """Returns a client of the server at HOST:PORT or unix:PATH. It connects on the first call.
 
     Args:
-        address: Where the server listens.
+        address: Where the server listens. With several, as a list or with commas between, each
+            holds a share of the names; every client must spell them alike.
         timeout: The most seconds that any call but `wait` and `take` may take.
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
             its connection is tried again. A write applies once however often it is tried.
+        token: A bearer token; by default, the variable TDSERVE_TOKEN. It is never pickled.
+        token_file: A file that holds the token. A pickled client reads it again.
+        tls: Use TLS, which naming any of the PEM files below implies.
+        ca_file: Who may have signed the server's certificate; by default, the usual authorities.
+        cert_file: This client's certificate, for a server that demands one.
+        key_file: Its private key.
     """
-    if ":" not in address:
-        raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH")
+    servers = tuple(map(str.strip, address.split(",") if isinstance(address, str) else address))
+    if not servers or not all(":" in server and "," not in server for server in servers):
+        raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH, or a list of them")
+    if len(set(servers)) < len(servers):
+        raise ValueError(f"a server is listed twice in {address!r}")
     if idle_timeout <= 0 or (timeout is not None and timeout <= 0):
         raise ValueError("timeouts must be positive")
     if retry_for > _MAX_RETRY_SECONDS:
         raise ValueError(f"retry_for must be at most {_MAX_RETRY_SECONDS}")
-    return Client(Connection(Settings(address, timeout or math.inf, idle_timeout, retry_for)))
+    credentials = Credentials(
+        tls, absolute(ca_file), absolute(cert_file), absolute(key_file), absolute(token_file), token
+    )
+    credentials.check()
+    return Client(
+        Connection(
+            Settings(server, servers, credentials, timeout or math.inf, idle_timeout, retry_for)
+        )
+        for server in servers
+    )

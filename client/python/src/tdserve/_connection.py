@@ -14,6 +14,7 @@ import grpc
 from google.protobuf.message import Message
 
 from tdserve._channel import SERVICE, Channel, Watched, check_not_forked
+from tdserve._credentials import Credentials
 from tdserve._encode import Encoded
 from tdserve._errors import (
     DeadlineExceededError,
@@ -39,6 +40,8 @@ _jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
 @dataclass(frozen=True)
 class Settings:
     address: str
+    servers: tuple[str, ...]  # All those of the client, with this one.
+    credentials: Credentials
     timeout: float
     idle_timeout: float
     retry_for: float
@@ -77,7 +80,7 @@ class Connection:
             raise Error("the client is closed")
         with self._lock:
             if self._channel is None:
-                self._channel = Channel(self.settings.address)
+                self._channel = Channel(self.settings.address, self.settings.credentials)
             return self._channel
 
     def unary(self, request: Message, response_type: type[_Response]) -> _Response:
@@ -106,6 +109,13 @@ class Connection:
 
         return self._retry(attempt, writes=True, waits=True)
 
+    def checkpoint(self) -> pb.CheckpointResponse:
+        """It may take long without being idle."""
+        return self._retry(
+            lambda headers, timeout: self._call(b"", pb.CheckpointResponse, headers, timeout),
+            writes=True,
+        )
+
     def upload(self, request: Message, value: Encoded, response_type: type[_Response]) -> _Response:
         """Sends `value`, with the fields of `request` in the first message."""
 
@@ -113,9 +123,12 @@ class Connection:
             messages = value.messages(request.SerializeToString())
             if value.fits_one_message:  # The same on the wire, without a sending thread.
                 return self._unary(next(messages), response_type, headers, timeout)
-            method = self.channel().grpc.stream_unary(_path(response_type))
+            channel = self.channel()
+            method = channel.grpc.stream_unary(_path(response_type))
             with self._watching() as watched:
-                call = method.future(_noting(messages, watched), _for_grpc(timeout), headers)
+                call = method.future(
+                    _noting(messages, watched), _for_grpc(timeout), channel.headers + headers
+                )
                 watched.cancel = call.cancel
                 return response_type.FromString(call.result())
 
@@ -127,9 +140,10 @@ class Connection:
         """Has `read` consume the reply's serialised messages, anew for each attempt."""
 
         def attempt(_: _Headers, timeout: float) -> _T:
-            method = self.channel().grpc.unary_stream(_path(response_type))
+            channel = self.channel()
+            method = channel.grpc.unary_stream(_path(response_type))
             with self._watching() as watched:
-                call = method(request.SerializeToString(), _for_grpc(timeout))
+                call = method(request.SerializeToString(), _for_grpc(timeout), channel.headers)
                 watched.cancel = call.cancel
                 return read(_noting(call, watched))
 
@@ -164,6 +178,7 @@ class Connection:
                 if not is_first:
                     raise
                 headers = ()  # The server restarted before this call began: nothing was applied.
+                time.sleep(backoff)
             except UnavailableError:
                 self._instance_id = ""
                 now = time.monotonic()
@@ -172,7 +187,10 @@ class Connection:
                     give_up = now + self.settings.retry_for
                 if now >= give_up or now + backoff >= deadline:
                     raise
-            time.sleep(backoff * _jitter.uniform(0.5, 1))
+                time.sleep(backoff * _jitter.uniform(0.5, 1))
+                # This process may have been suspended, and the server may have forgotten since.
+                if time.monotonic() > give_up + 2 * _MAX_BACKOFF_SECONDS:
+                    raise
             backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
     def _instance(self, timeout: float) -> str:
@@ -190,9 +208,12 @@ class Connection:
     def _call(
         self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
     ) -> _Response:
-        method = self.channel().grpc.unary_unary(_path(response_type))
+        channel = self.channel()
+        method = channel.grpc.unary_unary(_path(response_type))
         try:
-            return response_type.FromString(method(request, _for_grpc(timeout), headers))
+            return response_type.FromString(
+                method(request, _for_grpc(timeout), channel.headers + headers)
+            )
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
 

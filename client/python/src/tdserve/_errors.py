@@ -37,6 +37,14 @@ class UnknownOutcomeError(Error):
     """The server restarted during a write, which may or may not have been applied before."""
 
 
+class AccessDeniedError(Error, PermissionError):
+    """The token or the certificate is missing or unknown, or the token is read-only."""
+
+
+class CheckpointError(Error):
+    """The server has no data folder, or cannot write to it."""
+
+
 class ForkError(Error, RuntimeError):
     """gRPC cannot be used in a process that was forked after gRPC had started."""
 
@@ -51,6 +59,9 @@ _BY_REASON: dict[str, type[Exception]] = {
     "INCOMPATIBLE": RuntimeError,
     "LOCKED": RuntimeError,
     "UNKNOWN_OUTCOME": UnknownOutcomeError,
+    "UNAUTHENTICATED": AccessDeniedError,
+    "PERMISSION_DENIED": AccessDeniedError,
+    "CHECKPOINT_FAILED": CheckpointError,
     "READ_ONLY": ReadOnlyError,
     "VERSION_CONFLICT": VersionConflictError,
 }

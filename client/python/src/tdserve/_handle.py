@@ -11,6 +11,7 @@ import torch
 from tdserve._connection import Connection, Lease
 from tdserve._decode import Builder, Received
 from tdserve._errors import ReadOnlyError
+from tdserve._placement import owner_of
 from tdserve._proto import service as pb
 
 Device: TypeAlias = torch.device | str | int | None
@@ -49,6 +50,15 @@ class Handle:
         if self.view.steps:
             raise ReadOnlyError("a view is read-only; write to the name, or to a snapshot")
         return self.view.name
+
+    def check_can_save_as(self, name: str) -> None:
+        settings = self.connection.settings
+        owner = owner_of(name, settings.servers)
+        if owner != settings.address:
+            raise ValueError(
+                f"{name!r} belongs on {owner} and this data lies on {settings.address}; "
+                "give both names the same {tag}"
+            )
 
     def stat(self) -> pb.TensorDictInfo:
         return self.connection.unary(pb.StatRequest(view=self.view), pb.StatResponse).info

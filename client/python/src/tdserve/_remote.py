@@ -109,6 +109,7 @@ class RemoteTensorDict(Reader):
         request = pb.SaveAsRequest(
             view=self._handle.view, name=name, expected_version=expected_version, ttl_ms=to_ms(ttl)
         )
+        self._handle.check_can_save_as(name)
         self._handle.connection.unary(request, pb.SaveAsResponse)
         return RemoteTensorDict(self._handle.to_name(name))
 
@@ -238,9 +239,12 @@ class RemoteTensorDict(Reader):
         self, ids: Any, values: Any, *, expected_version: int | None = None
     ) -> UpdatedRows:
         """As `set_rows`, by the ids that `append` and `sample` give. Dropped rows are skipped."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if not isinstance(ids, list) or any(isinstance(row_id, bool) for row_id in ids):
+            raise TypeError("ids are a sequence of integers; for a mask, use set_rows")
         request = pb.UpdateRowsRequest(
             name=self._handle.writable_name(),
-            ids=ids.tolist() if hasattr(ids, "tolist") else ids,
+            ids=ids,
             expected_version=expected_version,
         )
         value = Encoded(as_tensordict(values))
@@ -257,6 +261,8 @@ class RemoteTensorDict(Reader):
         """
         source = self._handle
         request = pb.TakeRequest(name=source.writable_name(), count=n, save_as=save_as)
+        if save_as is not None:
+            source.check_can_save_as(save_as)
         reply = source.connection.wait(request, timeout, pb.TakeResponse)
         saved = not reply.HasField("result")
         return RemoteTensorDict(

@@ -542,14 +542,14 @@ class AppendRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., max_rows: _Optional[int] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class AppendResponse(_message.Message):
-    __slots__ = ("version", "row_count", "first_id")
+    __slots__ = ("version", "row_count", "first_row_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ROW_COUNT_FIELD_NUMBER: _ClassVar[int]
-    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     row_count: int
-    first_id: int
-    def __init__(self, version: _Optional[int] = ..., row_count: _Optional[int] = ..., first_id: _Optional[int] = ...) -> None: ...
+    first_row_id: int
+    def __init__(self, version: _Optional[int] = ..., row_count: _Optional[int] = ..., first_row_id: _Optional[int] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("name", "newer_than", "min_rows", "timeout_ms")
@@ -650,30 +650,69 @@ class UpdateRowsResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., skipped_count: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("with_holders",)
+    WITH_HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    with_holders: bool
+    def __init__(self, with_holders: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count")
+    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count", "upload_count", "download_count", "metadata_bytes", "max_metadata_bytes", "largest_names", "checkpoint_age_ms", "checkpoint_error")
     class Memory(_message.Message):
-        __slots__ = ("device", "used_bytes", "max_bytes")
+        __slots__ = ("device", "used_bytes", "max_bytes", "name_bytes", "result_bytes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         USED_BYTES_FIELD_NUMBER: _ClassVar[int]
         MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+        NAME_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
         device: str
         used_bytes: int
         max_bytes: int
-        def __init__(self, device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+        name_bytes: int
+        result_bytes: int
+        def __init__(self, device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ..., name_bytes: _Optional[int] = ..., result_bytes: _Optional[int] = ...) -> None: ...
+    class Holder(_message.Message):
+        __slots__ = ("name", "held_bytes")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        held_bytes: int
+        def __init__(self, name: _Optional[str] = ..., held_bytes: _Optional[int] = ...) -> None: ...
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     NAME_COUNT_FIELD_NUMBER: _ClassVar[int]
     RESULT_COUNT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     WAITER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    METADATA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_METADATA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_NAMES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_ERROR_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     memory: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Memory]
     name_count: int
     result_count: int
     instance_id: str
     waiter_count: int
-    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ...) -> None: ...
+    upload_count: int
+    download_count: int
+    metadata_bytes: int
+    max_metadata_bytes: int
+    largest_names: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Holder]
+    checkpoint_age_ms: int
+    checkpoint_error: str
+    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ...) -> None: ...
+
+class CheckpointRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CheckpointResponse(_message.Message):
+    __slots__ = ("name_count", "written_bytes")
+    NAME_COUNT_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name_count: int
+    written_bytes: int
+    def __init__(self, name_count: _Optional[int] = ..., written_bytes: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,101 @@
+// The commands that are about servers, and not about tensordicts.
+
+#include <nlohmann/json.hpp>
+
+#include "client/cli/commands.h"
+#include "client/cli/render.h"
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace tdserve::cli {
+namespace {
+
+Json ToJson(const std::string& address, const ServerStatus& status) {
+  Json json = {{"address", address},
+               {"server_version", status.server_version},
+               {"name_count", status.name_count},
+               {"result_count", status.result_count},
+               {"waiter_count", status.waiter_count},
+               {"upload_count", status.upload_count},
+               {"download_count", status.download_count},
+               {"metadata_bytes", status.metadata_bytes},
+               {"max_metadata_bytes", status.max_metadata_bytes},
+               {"largest_names", Json::array()},
+               {"checkpoint_age_seconds", nullptr},
+               {"checkpoint_error", status.checkpoint_error}};
+  for (const ServerStatus::Memory& memory : status.memory) {
+    json["memory"].push_back({{"device", memory.device},
+                              {"used_bytes", memory.used_bytes},
+                              {"max_bytes", memory.max_bytes},
+                              {"name_bytes", memory.name_bytes},
+                              {"result_bytes", memory.result_bytes}});
+  }
+  for (const auto& [name, held_bytes] : status.largest_names)
+    json["largest_names"].push_back({{"name", name}, {"held_bytes", held_bytes}});
+  if (status.checkpoint_age)
+    json["checkpoint_age_seconds"] = absl::ToDoubleSeconds(*status.checkpoint_age);
+  return json;
+}
+
+std::string FormatStatus(const std::string& address, const ServerStatus& status) {
+  const auto share = [](int64_t used, int64_t most) {
+    return absl::StrCat(FormatBytes(used), " of ", FormatBytes(most));
+  };
+  Table table = {
+      {"server", absl::StrCat("tdserve ", Escape(status.server_version), " at ", Escape(address))},
+      {"names", absl::StrCat(status.name_count)},
+      {"results", absl::StrCat(status.result_count)},
+      {"waiters", absl::StrCat(status.waiter_count)},
+      {"streams", absl::StrCat(status.upload_count, " up, ", status.download_count, " down")}};
+  for (const auto& [device, used, most, in_names, in_results] : status.memory) {
+    table.push_back({Escape(device),
+                     absl::StrCat(share(used, most), ": ", FormatBytes(in_names), " in names, ",
+                                  FormatBytes(in_results), " in results, ",
+                                  FormatBytes(std::max<int64_t>(used - in_names - in_results, 0)),
+                                  " in transfers and old versions")});
+  }
+  table.push_back({"metadata", share(status.metadata_bytes, status.max_metadata_bytes)});
+  table.push_back(
+      {"checkpoint",
+       status.checkpoint_age
+           ? absl::FormatDuration(absl::Ceil(*status.checkpoint_age, absl::Seconds(1))) + " old"
+           : "off"});
+  if (!status.checkpoint_error.empty()) table.push_back({"", Escape(status.checkpoint_error)});
+  Table largest = {{"LARGEST", "HOLDS"}};
+  for (const auto& [name, held_bytes] : status.largest_names)
+    largest.push_back({Escape(name), FormatBytes(held_bytes)});
+  return FormatTable(table) + (largest.size() > 1 ? "\n" + FormatTable(largest) : "");
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments) {
+  Json json = Json::array();
+  std::string text;
+  for (const Client& server : client.servers()) {
+    TD_ASSIGN_OR_RETURN(const ServerStatus status, server.GetStatus({.with_holders = true}));
+    json.push_back(ToJson(server.address(), status));
+    absl::StrAppend(&text, text.empty() ? "" : "\n", FormatStatus(server.address(), status));
+  }
+  return Output(arguments.json, json.size() == 1 ? json[0] : json, std::move(text));
+}
+
+absl::StatusOr<std::string> Health(const Client& client, const Arguments& arguments) {
+  TD_RETURN_IF_ERROR(client.CheckHealth({.idle_timeout = absl::Seconds(5)}));
+  return Output(arguments.json, {{"serving", true}}, "serving\n");
+}
+
+absl::StatusOr<std::string> Checkpoint(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const Checkpointed saved, client.Checkpoint());
+  return Output(arguments.json,
+                {{"name_count", saved.name_count}, {"written_bytes", saved.written_bytes}},
+                absl::StrCat(saved.name_count, " names are durable; wrote ",
+                             FormatBytes(saved.written_bytes), "\n"));
+}
+
+absl::StatusOr<std::string> Locate(const Client& client, const Arguments& arguments) {
+  const std::string address = client.ServerOf(arguments.name).address();
+  return Output(arguments.json, {{"server", address}}, Escape(address) + "\n");
+}
+
+}  // namespace tdserve::cli

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <grpcpp/security/credentials.h>
+
+#include "tdserve/client.h"
+
+namespace tdserve {
+
+struct Credentials {
+  // Reads the files that `options` names. No error shows the token.
+  static absl::StatusOr<Credentials> From(const ClientOptions& options);
+
+  std::shared_ptr<grpc::ChannelCredentials> channel;
+  std::string authorization;  // The header's value; empty without a token.
+};
+
+}  // namespace tdserve

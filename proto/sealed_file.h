@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tdserve/tensor_dict.h"
+
+// SaveSafetensors and LoadSafetensors, for a caller that must know that it gets the same file back.
+// A file's seal is the checksum of its manifest, which holds the checksums of all else.
+
+namespace tdserve {
+
+absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path);
+
+absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::Device device,
+                                      std::optional<std::string_view> seal);
+
+}  // namespace tdserve

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+namespace tdserve {
+
+// The content of a data folder's checkpoint.json, which docs/files.md describes.
+struct CheckpointIndex {
+  struct Part {
+    std::string file;
+    std::string seal;
+    int64_t dropped_rows = 0;  // At the file's start.
+
+    bool operator==(const Part&) const = default;
+  };
+  struct Name {
+    uint64_t version = 0;
+    bool locked = false;
+    absl::Time expires = absl::InfiniteFuture();
+    bool on_host = false;
+    int64_t first_row_id = 0;
+    std::optional<int64_t> max_rows;
+    std::vector<Part> parts;  // At least one.
+
+    bool operator==(const Name&) const = default;
+  };
+
+  // kMalformed if it is damaged or of a newer format.
+  static absl::StatusOr<CheckpointIndex> Parse(const std::string& text);
+  std::string Serialize() const;
+
+  uint64_t last_version = 0;
+  absl::Time saved_at;
+  std::map<std::string, Name> names;
+};
+
+}  // namespace tdserve

@@ -1,0 +1,60 @@
+#include <arpa/inet.h>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "server/address.h"
+#include "tdserve/server.h"
+
+namespace tdserve {
+namespace {
+
+absl::Status CheckAddress(std::string_view flag, std::string_view address, bool may_be_socket) {
+  if (may_be_socket && address.starts_with(kUnixScheme)) return absl::OkStatus();
+  const size_t colon = address.rfind(':');
+  const std::string_view digits = address.substr(colon + 1);
+  uint32_t port = 0;
+  if (colon != 0 && colon != std::string::npos && absl::SimpleAtoi(digits, &port) &&
+      port <= 65535 && address.find(',') == std::string::npos)
+    return absl::OkStatus();
+  return Error(Reason::kInvalidValue, flag, ": cannot listen on ", Quote(address),
+               ": expected HOST:PORT", may_be_socket ? " or unix:PATH" : "");
+}
+
+}  // namespace
+
+// A name other than localhost could resolve to anything.
+bool IsLoopback(std::string_view address) {
+  if (address.starts_with(kUnixScheme)) return true;
+  const std::string host(address.substr(0, address.rfind(':')));
+  in_addr ip{};
+  return host == "localhost" || host == "[::1]" ||
+         (inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24U == IN_LOOPBACKNET);
+}
+
+absl::Status ServerOptions::Validate() const {
+  const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };
+  TD_RETURN_IF_ERROR(CheckAddress("--listen", listen, /*may_be_socket=*/true));
+  if (!health_listen.empty())
+    TD_RETURN_IF_ERROR(CheckAddress("--health-listen", health_listen, /*may_be_socket=*/true));
+  if (!metrics_listen.empty())
+    TD_RETURN_IF_ERROR(CheckAddress("--metrics-listen", metrics_listen, /*may_be_socket=*/false));
+  TD_RETURN_IF_ERROR(limits.Validate());
+  if (workers < 0 || workers > 4096) return invalid("--workers must be from 0 to 4096");
+  if (result_ttl < absl::Milliseconds(100) || result_ttl > absl::Hours(24 * 365))
+    return invalid("--result-ttl must be from 100ms to a year");
+  if (checkpoint_interval < absl::ZeroDuration())
+    return invalid("--checkpoint-interval must not be negative");
+  if (tls_cert.empty() != tls_key.empty() || (tls_cert.empty() && !tls_client_ca.empty()))
+    return invalid("TLS needs both --tls-cert and --tls-key");
+  if (!IsLoopback(listen) && auth_tokens.empty() && tls_client_ca.empty() && !insecure) {
+    return invalid("anyone who reaches ", Quote(listen),
+                   " could read and change everything; give --auth-tokens or --tls-client-ca, or "
+                   "accept that with --insecure");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tdserve

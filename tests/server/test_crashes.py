@@ -1,0 +1,153 @@
+"""Checkpoints against kill -9, a full disk, and the folder that format version 1 wrote."""
+
+import contextlib
+import itertools
+import random
+import resource
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
+
+import tdserve
+from tests.support.processes import Server, eventually
+from tests.support.values import assert_same, jagged
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+
+
+def rows(ids):
+    """Each row is a function of its id."""
+    entries = {
+        "id": torch.tensor(ids),
+        "wide": torch.tensor(ids).float().unsqueeze(1).repeat(1, 2000),
+        "ragged": jagged(*([i] * (1 + i % 3) for i in ids)),
+        "text": NonTensorStack(*(f"row {i}" for i in ids)),
+    }
+    return TensorDict(entries, batch_size=[len(ids)])
+
+
+class Workload:
+    """Writes and checkpoints until the server dies, noting what has been acknowledged."""
+
+    def __init__(self):
+        self.written = {}
+        self.durable = {}
+        self.checkpoints = 0
+
+    def replace(self, client):
+        for start in itertools.count():
+            self.written["replaced"] = client.put(
+                "replaced", rows(range(start, start + 50))
+            ).version
+
+    def append(self, client):
+        start = client["buffer"].row_ids.stop if "buffer" in client else 0
+        for first in itertools.count(start, 7):
+            done = client.append("buffer", rows(range(first, first + 7)), max_rows=300)
+            self.written["buffer"] = done.version
+
+    def checkpoint(self, client):
+        while True:
+            before = dict(self.written)
+            client.checkpoint()
+            self.durable = before
+            self.checkpoints += 1
+
+    def check(self, client):
+        assert set(self.durable) <= set(client.list())
+        for name in client:
+            remote = client[name]
+            assert remote.version >= self.durable.get(name, 0)
+            stored = remote.fetch()
+            first = int(stored["id"][0])
+            ids = remote.row_ids if name == "buffer" else range(first, first + 50)
+            assert_same(stored, rows(ids))
+        self.written = {name: client[name].version for name in client}
+
+
+def test_fifty_kills_during_writes_and_checkpoints_lose_nothing_acknowledged(tmp_path):
+    pauses, work = random.Random(0), Workload()
+    interrupted = 0
+    for round_number in range(51):
+        device = "sim:0" if round_number % 5 == 0 else "cpu"
+        server = Server("--device", device, "--data-dir", tmp_path, "--checkpoint-interval=5ms")
+        with tdserve.connect(server.address, retry_for=0) as client, ThreadPoolExecutor() as pool:
+            try:
+                work.check(client)
+                goal = work.checkpoints + round_number % 3
+                jobs = [
+                    pool.submit(job, client) for job in (work.replace, work.append, work.checkpoint)
+                ]
+                eventually(lambda goal=goal: work.checkpoints >= goal)
+                time.sleep(pauses.uniform(0, 0.1))
+            finally:
+                server.kill()
+            assert all(isinstance(job.exception(), tdserve.Error) for job in jobs)
+        interrupted += any(tmp_path.glob(".*.tmp"))
+    assert set(work.durable) == {"replaced", "buffer"}
+    assert interrupted > 0
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path):
+    def limit_files_to(size):
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    server = Server("--device=cpu", "--data-dir", tmp_path)
+    with tdserve.connect(server.address) as client:
+        client.put("a", rows([1]))
+        assert server.tdctl("checkpoint").stdout.startswith("1 names are durable; wrote ")
+        limit_files_to(100_000)
+        before = sorted(tmp_path.iterdir())
+        client.put("a", rows([2]))
+        client.put("b", rows(range(100)))
+        with pytest.raises(tdserve.CheckpointError, match=r'saving "b".*cannot write'):
+            client.checkpoint()
+        assert sorted(tmp_path.iterdir()) == before
+        assert "the checkpoint failed" in server.tdctl("status").stdout
+        assert len(client["b"]) == 100
+    assert "the checkpoint failed" in server.stop()
+    assert server.process.returncode == 1
+    with Server("--device=cpu", "--data-dir", tmp_path) as server:
+        client = tdserve.connect(server.address)
+        assert client.list() == ["a"]
+        assert_same(client["a"].fetch(), rows([1]))
+
+
+def every_kind():
+    """What format-1/ holds under the name "every kind". Neither may ever change."""
+    members = [TensorDict(x=torch.arange(n), tag=f"m{n}") for n in (1, 3, 2)]
+    members.append(TensorDict(other=torch.tensor(1.5)))
+    dtypes = [torch.bool, torch.uint16, torch.bfloat16, torch.complex128, torch.float8_e4m3fn]
+    entries = {
+        **{str(dtype): torch.arange(4).to(dtype) for dtype in dtypes},
+        "empty": torch.zeros(4, 0),
+        "jagged": jagged([1], [2, 3], [4], [5, 6, 7]),
+        "shared": NonTensorData(data={"k": [None, True, 1, 2.5, "é", b"\xff"]}, batch_size=[4]),
+        "strings": NonTensorStack("a", "b", "", "d"),
+        "nested": {"a.b": torch.ones(4, 2), "nothing": {}},
+        "stack": lazy_stack(members),
+    }
+    return TensorDict(entries, batch_size=[4], names=["row"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_a_folder_of_format_version_1_opens_whole(tmp_path, device):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "data")
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(Server("--device", device, "--data-dir", folder))
+        client = stack.enter_context(tdserve.connect(server.address))
+        assert client.list() == ["buffer", "every kind", "scalar on host"]
+        assert_same(client["every kind"].fetch(), every_kind())
+        assert client["every kind"].is_locked
+        assert_same(client["scalar on host"]["x"], torch.tensor(7))
+        assert client["scalar on host"].device.type == "cpu"
+        assert '"expires_in_ms":null' not in server.tdctl("--json", "show", "scalar on host").stdout
+        assert client["buffer"]["id"].tolist() == list(client["buffer"].row_ids) == [*range(1, 12)]
+        assert client.append("buffer", {"id": torch.tensor([12])}).row_count == 11
+    assert all(load_file(file) for file in FORMAT_1.glob("*.safetensors"))
