@@ -9,7 +9,9 @@ add_library(tdserve_client
   cpp/retry.cc)
 add_library(tdserve::client ALIAS tdserve_client)
 tdserve_configure(tdserve_client)
-target_include_directories(tdserve_client PUBLIC cpp/include ../proto/include)
+target_include_directories(tdserve_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include>
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/../proto/include>)
 target_link_libraries(tdserve_client PUBLIC tdserve::core PRIVATE tdserve_proto OpenSSL::Crypto)
 target_precompile_headers(tdserve_client PRIVATE ${TDSERVE_RPC_HEADERS})
 

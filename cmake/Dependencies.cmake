@@ -11,14 +11,4 @@ endif()
 if(TDSERVE_BUILD_SERVER OR TDSERVE_BUILD_TOOLS)
   find_package(CLI11 CONFIG REQUIRED)
 endif()
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-
-# find_package(Torch) adds stray rpaths and asks for a CUDA toolkit. These two libraries are all
-# that is linked; CUDA is loaded at run time.
-find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h REQUIRED)
-find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
-find_library(C10_LIBRARY c10 REQUIRED)
-add_library(tdserve::torch INTERFACE IMPORTED GLOBAL)
-target_include_directories(tdserve::torch INTERFACE ${TORCH_INCLUDE_DIR})
-target_link_libraries(tdserve::torch INTERFACE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY})
+include(${CMAKE_CURRENT_LIST_DIR}/PlainLibraries.cmake)

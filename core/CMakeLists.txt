@@ -7,6 +7,7 @@ add_library(tdserve_core
   flatten.cc
   get.cc
   group_by.cc
+  host_memory.cc
   join.cc
   keys.cc
   leaves.cc
@@ -33,7 +34,7 @@ add_library(tdserve_core
 add_library(tdserve::core ALIAS tdserve_core)
 tdserve_configure(tdserve_core)
 target_compile_features(tdserve_core PUBLIC cxx_std_20)
-target_include_directories(tdserve_core PUBLIC include)
+target_include_directories(tdserve_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_core
   PUBLIC tdserve::torch absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
          absl::str_format absl::synchronization absl::time

@@ -13,6 +13,10 @@
 namespace tdserve {
 namespace {
 
+// Twice as much falls out of the cache between the copies that grpcio makes, and holds up small
+// calls on the same connection; half as much costs more in calls.
+constexpr int64_t kMessageBytes = kChunkBytes / 2;
+
 // Below this, copying costs less than a reference does further down.
 constexpr int64_t kMinReferencedBytes = int64_t{32} << 10;
 
@@ -142,7 +146,7 @@ absl::Cord Downloader::Next() {
     ahead_ = StartWindow();
     if (current_.batch) current_.batch->Wait();
   }
-  const int64_t end = std::min(position_ + kChunkBytes, size_);
+  const int64_t end = std::min(position_ + kMessageBytes, size_);
   absl::Cord cord;
   std::string packed;
   while (!current_.ranges.empty() && position_ < end) {

@@ -49,6 +49,38 @@ SortableRows MakeSortable(const at::Tensor& key) {
   return {AsBits(rows).to(at::kLong).bitwise_xor(top_bit)};
 }
 
+// These two fill `order` with the stable order of `ranks`, and return where in it each group
+// starts.
+
+at::Tensor OrderBySorting(const at::Tensor& ranks, const at::Tensor& has_nan,
+                          const at::Tensor& order) {
+  const auto [sorted, indices] = ranks.sort(/*stable=*/true, 0, /*descending=*/false);
+  order.copy_(indices);
+  at::Tensor starts_group = sorted.ne(sorted.roll(1));
+  starts_group.narrow(0, 0, 1).fill_(true);
+  if (has_nan.defined()) starts_group.logical_or_(has_nan.index_select(0, order));
+  return starts_group.nonzero().select(1, 0).contiguous();
+}
+
+// On the host this is several times faster. Undefined if the ranks span more values than there are
+// rows.
+at::Tensor OrderByCounting(const at::Tensor& ranks, const at::Tensor& order) {
+  const c10::IntArrayRef values = HostValues(ranks);
+  const auto [least, most] = std::ranges::minmax(values);
+  if (static_cast<uint64_t>(most) - static_cast<uint64_t>(least) >= values.size()) return {};
+  std::vector<int64_t> next(most - least + 1);
+  for (const int64_t value : values) ++next[value - least];
+  std::vector<int64_t> starts;
+  int64_t position = 0;
+  for (int64_t& slot : next) {
+    if (slot > 0) starts.push_back(position);
+    position += std::exchange(slot, position);
+  }
+  auto* rows = order.mutable_data_ptr<int64_t>();
+  for (int64_t row = 0; row < std::ssize(values); ++row) rows[next[values[row] - least]++] = row;
+  return HostTensor(starts);
+}
+
 absl::StatusOr<Grouping> GroupTensor(const at::Tensor& key) {
   const int64_t rows = key.size(0);
   if (key.is_complex()) return Error(Reason::kIncompatible, "complex values cannot be sorted");
@@ -63,15 +95,11 @@ absl::StatusOr<Grouping> GroupTensor(const at::Tensor& key) {
   const at::Tensor ranks =
       words.size(1) == 1 ? words.select(1, 0)
                          : std::get<1>(at::unique_dim(words, 0, true, /*return_inverse=*/true));
-  const auto [sorted, order] = ranks.sort(/*stable=*/true, 0, /*descending=*/false);
-  indices.copy_(order);
+  at::Tensor starts;
+  if (ranks.is_cpu() && !has_nan.defined()) starts = OrderByCounting(ranks.contiguous(), indices);
+  if (!starts.defined()) starts = OrderBySorting(ranks, has_nan, indices);
 
-  at::Tensor starts_group = sorted.ne(sorted.roll(1));
-  starts_group.narrow(0, 0, 1).fill_(true);
-  if (has_nan.defined()) starts_group.logical_or_(has_nan.index_select(0, order));
-  const at::Tensor starts = starts_group.nonzero().select(1, 0).contiguous();
-
-  Rows first_rows(order.index_select(0, starts));
+  Rows first_rows(indices.index_select(0, starts));
   TD_ASSIGN_OR_RETURN(at::Tensor values, TakeRows(key, first_rows));
   std::vector<int64_t> offsets = HostValues(starts.cpu()).vec();
   offsets.push_back(rows);

@@ -1,13 +1,12 @@
 #include "core/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
 
 #include <ATen/ops/empty.h>
 
 #include "core/errors.h"
+#include "core/host_memory.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -15,14 +14,6 @@ namespace tdserve {
 namespace {
 
 thread_local const MemoryBudget::Scope* current_scope = nullptr;
-
-// Faulting in fresh memory 4 KiB at a time costs more than filling it from a socket.
-void AskForHugePages(void* data, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
-    madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
-  }
-}
 
 }  // namespace
 
@@ -50,7 +41,8 @@ class MemoryBudget::Charge {
     const int64_t limit = pool->max_bytes - (use == Use::kWrite ? pool->max_bytes / 8 : 0);
     int64_t used = pool->used_bytes;
     do {
-      if (bytes > limit - used) return pool->Refusal(bytes, device.str(), use, limit);
+      if (use != Use::kRestore && bytes > limit - used)
+        return pool->Refusal(bytes, device.str(), use, limit);
     } while (!pool->used_bytes.compare_exchange_weak(used, used + bytes));
     return std::make_unique<Charge>(pool, bytes);
   }
@@ -103,10 +95,12 @@ absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtyp
                                              current_scope->use_, bytes, device));
   }
   return CatchErrors([&]() -> absl::StatusOr<at::Tensor> {
-    const at::Tensor memory = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
-    if (device.is_cpu()) AskForHugePages(memory.mutable_data_ptr(), bytes);
-    if (charge) Charge::Attach(std::move(charge), memory.storage());
-    return ViewOf(memory.storage(), dtype, 0, shape);
+    const c10::Storage storage =
+        device.is_cpu() && std::cmp_greater_equal(bytes, kMinLargeBytes)
+            ? AllocateLarge(bytes)
+            : at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
+    if (charge) Charge::Attach(std::move(charge), storage);
+    return ViewOf(storage, dtype, 0, shape);
   });
 }
 
@@ -114,8 +108,15 @@ absl::Status MemoryBudget::CheckWithinWriteShare(c10::Device device) const {
   return Charge::Take(PoolOf(device), Use::kWrite, 0, device).status();
 }
 
+absl::Status AsWrite(absl::FunctionRef<absl::Status()> step) {
+  std::optional<MemoryBudget::Scope> scope;
+  if (current_scope != nullptr) scope.emplace(current_scope->budget_, MemoryBudget::Use::kWrite);
+  return CatchErrors(step);
+}
+
 absl::Status CheckMetadataRoom(double bytes) {
-  if (current_scope == nullptr) return absl::OkStatus();
+  if (current_scope == nullptr || current_scope->use_ == MemoryBudget::Use::kRestore)
+    return absl::OkStatus();
   const MemoryBudget::Pool& pool = *current_scope->budget_.metadata_;
   const int64_t share = pool.max_bytes / (current_scope->use_ == MemoryBudget::Use::kWrite ? 2 : 1);
   if (bytes <= static_cast<double>(share - pool.used_bytes)) return absl::OkStatus();

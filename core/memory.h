@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <ATen/core/Tensor.h>
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 namespace tdserve {
@@ -18,7 +19,8 @@ class MemoryBudget {
  public:
   // Writes may fill seven eighths of a budget and reads all of it, so a full store can be read.
   // Of the budget for metadata they may fill half, because a download copies what it sends.
-  enum class Use : uint8_t { kWrite, kRead };
+  // Restoring is counted but never refused, since names that shared storage may come back apart.
+  enum class Use : uint8_t { kWrite, kRead, kRestore };
 
   // Charges this thread's allocations to a budget while it lives.
   class Scope {
@@ -31,6 +33,7 @@ class MemoryBudget {
    private:
     friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
     friend absl::Status CheckMetadataRoom(double);
+    friend absl::Status AsWrite(absl::FunctionRef<absl::Status()>);
     friend class MetadataCharge;
 
     const MemoryBudget& budget_;
@@ -95,6 +98,9 @@ class MetadataCharge {
 // Scope's budget has no room for it.
 absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
                                     c10::Device device);
+
+// Runs `step` within the writes' share of the current Scope's budget, for a copy that will last.
+absl::Status AsWrite(absl::FunctionRef<absl::Status()> step);
 
 // kOutOfMemory unless the current Scope's budget has room for this much more metadata. It lets a
 // call be refused before it builds something large.

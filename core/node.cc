@@ -164,6 +164,15 @@ absl::Status CheckDepth(size_t levels) {
   return CheckLimit(&Limits::max_key_depth, static_cast<int64_t>(levels), "levels of nesting");
 }
 
+size_t DepthOf(const TensorDict& td) {
+  size_t below = 0;
+  for (const TensorDict& member : td.members()) below = std::max(below, DepthOf(member));
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    if (const auto* nested = value.get_if<TensorDict>()) below = std::max(below, DepthOf(*nested));
+  }
+  return below + 1;
+}
+
 absl::Status KeyNotFound(const NestedKey& key) {
   return Error(Reason::kKeyNotFound, "key ", key, " not found");
 }

@@ -160,6 +160,9 @@ absl::Status CheckUnlocked(const TensorDict& td);
 absl::Status CheckName(std::string_view name);
 absl::Status CheckKey(const NestedKey& key);
 absl::Status CheckDepth(size_t levels);
+
+// Levels of nesting and stacking inside `td`, itself included.
+size_t DepthOf(const TensorDict& td);
 absl::Status KeyNotFound(const NestedKey& key);
 
 }  // namespace tdserve

@@ -1,6 +1,7 @@
 #include "core/rows.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/index_select.h>
@@ -12,6 +13,24 @@
 
 namespace tdserve {
 namespace {
+
+// Up to here, one thread copies rows in less time than libtorch takes to wake its others.
+constexpr size_t kMaxSerialBytes = size_t{1} << 20;
+
+// Between plain tensors on the host.
+void CopyRows(const at::Tensor& source, c10::IntArrayRef rows, const at::Tensor& target) {
+  constexpr size_t kRowsAhead = 16;
+  if (target.numel() == 0) return;
+  const size_t width = target.nbytes() / rows.size();
+  const auto* from = static_cast<const char*>(source.const_data_ptr());
+  auto* to = static_cast<char*>(target.mutable_data_ptr());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const char* later = from + (rows[std::min(i + kRowsAhead, rows.size() - 1)] * width);
+    __builtin_prefetch(later);
+    __builtin_prefetch(later + width - 1);
+    std::memcpy(to + (i * width), from + (rows[i] * width), width);
+  }
+}
 
 absl::StatusOr<int64_t> ResolveRow(int64_t row, int64_t rows) {
   if (row >= -rows && row < rows) return row < 0 ? row + rows : row;
@@ -227,7 +246,9 @@ absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows) {
   }
   TD_ASSIGN_OR_RETURN(at::Tensor gathered, Allocate(WithRows(tensor.sizes().vec(), rows.size()),
                                                     tensor.scalar_type(), tensor.device()));
-  if (gathered.numel() > 0) {
+  if (tensor.is_cpu() && IsPlain(tensor) && gathered.nbytes() <= kMaxSerialBytes) {
+    CopyRows(tensor, rows.OnHost(), gathered);
+  } else if (gathered.numel() > 0) {
     at::Tensor bits = AsBits(gathered);
     at::index_select_out(bits, AsBits(tensor), 0, rows.On(tensor.device()));
   }

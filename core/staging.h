@@ -13,7 +13,7 @@
 
 namespace tdserve {
 
-// The size of a staging buffer, and of the payload in one message.
+// The size of a staging buffer.
 inline constexpr int64_t kChunkBytes = int64_t{2} << 20;
 
 // Each leaf in a payload, and in a block of packed leaves, starts at a multiple of this.

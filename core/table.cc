@@ -136,7 +136,6 @@ absl::StatusOr<Table> Table::Share() const {
   shared.last_is_open_ = false;
   shared.max_rows_.reset();
   shared.first_id_ = first_id_.value_or(0);
-  for (Block& block : shared.blocks_) block.stamp = Block::NewStamp();  // It may be a view.
   Block& last = shared.blocks_.back();
   if (last.end < RowCount(last.td)) {
     TD_ASSIGN_OR_RETURN(last.td, last.Visible());
@@ -193,6 +192,7 @@ absl::StatusOr<Table> Table::View(absl::Span<const ViewStep> steps, const Demand
     } else {
       for (Block& block : view.blocks_) {
         TD_ASSIGN_OR_RETURN(block.td, ApplyView(block.td, steps.first(1), demand));
+        block.stamp = Block::NewStamp();
       }
     }
   }
@@ -295,6 +295,8 @@ absl::StatusOr<std::vector<Table>> Table::Map(BlockOperation operation,
     TD_ASSIGN_OR_RETURN(std::vector<TensorDict> results, operation(std::move(visible), part));
     outcomes.resize(results.size());
     for (size_t i = 0; i < results.size(); ++i) {
+      // An operation on the members of a lazy stack does not know how deep they lie.
+      TD_RETURN_IF_ERROR(CheckDepth(DepthOf(results[i])));
       if (start == 0) outcomes[i].blocks_.clear();
       outcomes[i].blocks_.push_back({std::move(results[i]), 0, block.rows()});
       outcomes[i].first_id_ = first_id_;

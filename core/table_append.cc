@@ -145,7 +145,7 @@ absl::StatusOr<Table> Table::TakeFront(int64_t count) {
     return held > 2 * table.LiveWeight();
   };
   if (is_sparse(taken, WeightOfBlock(taken.blocks_.back().td)))
-    taken.Compact(0, taken.blocks_.size()).IgnoreError();
+    AsWrite([&] { return taken.Compact(0, taken.blocks_.size()); }).IgnoreError();
   const Block& front = left.blocks_.front();
   if (const int64_t dropped = WeightOfRows(front.td, 0, front.begin);
       dropped > kMinBlockBytes && is_sparse(left, dropped)) {

@@ -40,16 +40,6 @@ absl::Status CheckDimNames(const DimNames& names) {
   return absl::OkStatus();
 }
 
-// Levels of nesting and stacking inside `td`, itself included.
-size_t DepthOf(const TensorDict& td) {
-  size_t below = 0;
-  for (const TensorDict& member : td.members()) below = std::max(below, DepthOf(member));
-  for (const auto& [name, value] : EntriesOf(td).items()) {
-    if (const auto* nested = value.get_if<TensorDict>()) below = std::max(below, DepthOf(*nested));
-  }
-  return below + 1;
-}
-
 // Gives the leading dimensions of `td`, and of all it holds, those of `leading` that are set.
 absl::StatusOr<TensorDict> WithNames(TensorDict td, const DimNames& leading) {
   const DimNames before = td.names();

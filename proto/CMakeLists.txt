@@ -26,9 +26,9 @@ add_library(tdserve_proto
   ${outputs})
 add_dependencies(tdserve_proto tdserve_generated)
 tdserve_configure(tdserve_proto)
-target_include_directories(tdserve_proto SYSTEM PUBLIC ${generated} PRIVATE ${XXHASH_INCLUDE_DIR})
-target_include_directories(tdserve_proto PUBLIC include)
+target_include_directories(tdserve_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+target_include_directories(tdserve_proto PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_proto
   PUBLIC tdserve::core gRPC::grpc++ protobuf::libprotobuf
-  PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+  PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json tdserve::xxhash)
 target_precompile_headers(tdserve_proto PRIVATE ${TDSERVE_RPC_HEADERS})

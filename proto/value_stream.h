@@ -51,6 +51,7 @@ class ValueReader {
 
   int64_t payload_bytes() const { return payload_bytes_; }
   int64_t received_bytes() const { return position_; }
+  bool is_complete() const { return assembler_ && position_ == payload_bytes_; }
 
   // Gives up the pinned buffers until the next chunk. Throws what libtorch throws.
   void Pause() { uploader_.Finish(); }

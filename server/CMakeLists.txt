@@ -19,7 +19,7 @@ add_library(tdserve_server
   write_handlers.cc)
 add_library(tdserve::server ALIAS tdserve_server)
 tdserve_configure(tdserve_server)
-target_include_directories(tdserve_server PUBLIC include)
+target_include_directories(tdserve_server PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_server
   PUBLIC tdserve::core
   PRIVATE tdserve_proto gRPC::grpc++_reflection absl::btree nlohmann_json::nlohmann_json

@@ -61,6 +61,7 @@ absl::Status ServerCall::Run(Step step) const {
 
 absl::Status ServerCall::RunOnce(google::protobuf::Message& response, Step step) const {
   if (request_id_.empty()) return Run(step);
+  const LimitScope limits(runtime_.limits);
   TD_ASSIGN_OR_RETURN(const std::string reply,
                       runtime_.outcomes.Once(request_id_, [&]() -> absl::StatusOr<std::string> {
                         TD_RETURN_IF_ERROR(Run(step));

@@ -79,7 +79,10 @@ class ServerCall {
   template <typename Request>
   ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
              const Request& request)
-      : ServerCall(runtime, context, use, request, RightsFor(request)) {}
+      : ServerCall(runtime, context, use, request, RightsFor(request)) {
+    // These change nothing, and their replies can be large.
+    if (OneOf<Request, v1::ListRequest, v1::StatRequest, v1::GetStatusRequest>) request_id_.clear();
+  }
 
   const Runtime& runtime() const { return runtime_; }
   Handlers& handlers() const { return runtime_.handlers; }

@@ -65,29 +65,34 @@ absl::Status DataFolder::WriteIndex(const CheckpointIndex& index) const {
 
 absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
   // What has been stored must open, whatever the limits are now and however it has grown.
-  const Limits lifted{
-      .max_entries = INT64_MAX, .max_non_tensor_values = INT64_MAX, .max_batch_size = INT64_MAX};
+  Limits lifted;
+  for (const LimitFlag& flag : LimitFlags()) lifted.*flag.limit = INT64_MAX;
   const LimitScope scope(lifted);
   Store::Snapshot snapshot{.last_version = index_.last_version};
+  absl::flat_hash_map<std::string, Table::Block> loaded;  // Names may share a file.
   for (const auto& [name, entry] : index_.names) {
     if (entry.expires <= now) continue;
     std::vector<Table::Block> blocks;
     for (const CheckpointIndex::Part& part : entry.parts) {
       if (!IsBlockFile(part.file))
         return Malformed(Escape((path_ / kIndexName).string()), ": it lists ", Quote(part.file));
-      TD_ASSIGN_OR_RETURN(
-          TensorDict td,
-          WithContext(LoadSealed(path_ / part.file, entry.on_host ? c10::kCPU : device_, part.seal),
-                      "restoring " + Quote(name)));
-      const int64_t rows = RowCount(td);
-      blocks.push_back({std::move(td), std::min(part.dropped_rows, rows), rows});
-      files_[blocks.back().stamp] = {part, 0, rows};
+      const auto [found, is_new] = loaded.try_emplace(part.file);
+      Table::Block& whole = found->second;
+      if (is_new) {
+        TD_ASSIGN_OR_RETURN(
+            whole.td, WithContext(LoadSealed(path_ / part.file, entry.on_host ? c10::kCPU : device_,
+                                             part.seal),
+                                  "restoring " + Quote(name)));
+        whole.end = RowCount(whole.td);
+        files_[whole.stamp] = {part, 0, whole.end};
+      }
+      blocks.push_back({whole.td, std::min(part.dropped_rows, whole.end), whole.end, whole.stamp});
     }
     snapshot.names.emplace_back(
         name, Version{Table(std::move(blocks), entry.first_row_id, entry.max_rows), entry.version,
                       entry.locked, entry.expires});
   }
-  as_of_ = index_.saved_at;
+  as_of_ = now;
   RemoveUnusedFiles();
   return snapshot;
 }
@@ -104,11 +109,13 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
       .max_rows = table.max_rows()};
   for (const Table::Block& block : table.blocks()) {
     BlockFile file;
-    if (const auto found = files_.find(block.stamp); found != files_.end() &&
-                                                     found->second.begin <= block.begin &&
-                                                     found->second.end == block.end) {
-      file = found->second;
-    } else {
+    for (const BlockFiles* known : {&files_, &std::as_const(files)}) {
+      const auto found = known->find(block.stamp);
+      if (found != known->end() && found->second.begin <= block.begin &&
+          found->second.end == block.end)
+        file = found->second;
+    }
+    if (file.part.file.empty()) {
       file = {{.file = absl::StrCat(RandomId(), kExtension)}, block.begin, block.end};
       TD_ASSIGN_OR_RETURN(const TensorDict rows, block.Visible());
       TD_ASSIGN_OR_RETURN(file.part.seal, SaveSealed(rows, path_ / file.part.file));

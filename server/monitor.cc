@@ -45,7 +45,7 @@ void Monitor::AddHolders(v1::GetStatusResponse& report) const {
   const auto memory_of = [&](const c10::Storage& storage) {
     return report.mutable_memory(storage.device().is_cpu() ? report.memory_size() - 1 : 0);
   };
-  const NamedVersions names = store_.TakeSnapshot().names;
+  const NamedVersions names = store_.List("", SIZE_MAX);
   const std::vector<Table> results = store_.Results();
   Storages counted;
   std::vector<std::pair<int64_t, std::string_view>> holders;

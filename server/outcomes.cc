@@ -1,5 +1,8 @@
 #include "server/outcomes.h"
 
+#include "core/errors.h"
+#include "core/limits.h"
+
 namespace tdserve {
 
 std::optional<std::string> Outcomes::AwaitReply(std::string_view id) {
@@ -15,6 +18,8 @@ absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
   {
     const absl::MutexLock lock(mu_);
     if (std::optional<std::string> reply = AwaitReply(id)) return *std::move(reply);
+    TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_kept_replies, std::ssize(replies_) + 1,
+                                  "replies kept for retries"));
     replies_.emplace(id, std::nullopt);
   }
   absl::StatusOr<std::string> reply = apply();

@@ -13,7 +13,6 @@ namespace {
 template <typename Request>
 absl::Status CheckWaitable(const Request& request, Store& store) {
   if (request.timeout_ms() < 0) return Error(Reason::kInvalidValue, "the timeout is negative");
-  TD_RETURN_IF_ERROR(store.CheckRoomForResults(1));
   // A result that has gone never comes back.
   return IsResult(request.name()) ? store.Read(request.name()).status()
                                   : CheckStoredName(request.name());
@@ -92,6 +91,7 @@ absl::StatusOr<Awaited<v1::WaitResponse>> Handlers::Wait(const v1::WaitRequest& 
       {.newer_than = request.newer_than(), .min_rows = request.min_rows()},
       std::move(goal),
       [this](const Version& version) -> absl::StatusOr<std::optional<v1::WaitResponse>> {
+        TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
         v1::WaitResponse response;
         TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(version.content, version.number));
         return response;
@@ -121,6 +121,8 @@ absl::StatusOr<std::optional<v1::TakeResponse>> Handlers::TryTake(const v1::Take
   if (request.has_save_as()) {
     TD_RETURN_IF_ERROR(WithContext(store_.CheckPut(request.save_as(), {}),
                                    "saving as " + Quote(request.save_as())));
+  } else {
+    TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
   }
   Table taken;
   absl::StatusOr<uint64_t> version;

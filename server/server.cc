@@ -15,6 +15,7 @@
 #include <sys/un.h>
 
 #include "core/device.h"
+#include "core/host_memory.h"
 #include "core/text.h"
 #include "proto/transport.h"
 #include "server/address.h"
@@ -25,6 +26,7 @@ namespace tdserve {
 namespace {
 
 constexpr const char* kServiceName = "tdserve.v1.TensorDictService";
+constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 
 MemoryBudget BudgetFor(const Limits& limits, c10::Device device) {
@@ -119,13 +121,13 @@ class Server::Impl {
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
         handlers_(store_, budget_, device, monitor_),
+        service_(
+            MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, streams_, quotas_,
+                         log_, saw_internal_error_, gate_, metrics_, budget_, options_.limits})),
         workers_(options.workers > 0
                      ? options.workers
                      : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
-                 options.limits.max_queued_calls),
-        service_(
-            MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, streams_, quotas_,
-                         log_, saw_internal_error_, gate_, metrics_, budget_, options_.limits})) {}
+                 options.limits.max_queued_calls) {}
 
   ~Impl() { Stop().IgnoreError(); }
   Impl(const Impl&) = delete;
@@ -135,12 +137,14 @@ class Server::Impl {
     log_.Write("tdserve ", TDSERVE_VERSION, " is using device ", device_.str(),
                " with a budget of ", FormatBytes(budget_.max_bytes(device_)));
     if (!options_.data_dir.empty()) {
-      const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRead);
+      const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRestore);
       const bool periodic = options_.checkpoint_interval > absl::ZeroDuration();
       TD_RETURN_IF_ERROR(
           checkpointer_.Start(options_.data_dir, device_,
                               periodic ? options_.checkpoint_interval : absl::InfiniteDuration()));
     }
+    if (const absl::Status room = budget_.CheckWithinWriteShare(device_); !room.ok())
+      log_.Write("warning: writes are refused until names are deleted: ", room.message());
     if (!options_.metrics_listen.empty()) {
       TD_ASSIGN_OR_RETURN(const int port, metrics_.Listen(options_.metrics_listen));
       metrics_address_ = WithPort(options_.metrics_listen, port);
@@ -181,6 +185,7 @@ class Server::Impl {
   void Sweep() {
     store_.RemoveExpired();
     outcomes_.RemoveExpired();
+    TrimHostMemory(kKeepFreedMemoryFor);
     streams_.Sweep(store_.Now(), options_.limits.idle_timeout);
     const std::optional<Checkpointer::State> checkpoint = checkpointer_.state();
     const bool suspect =
@@ -209,8 +214,8 @@ class Server::Impl {
   Handlers handlers_;
   std::atomic<bool> saw_internal_error_ = false;
   absl::Status device_failure_;  // The sweeper's, until that has ended.
-  WorkerPool workers_;
   std::unique_ptr<grpc::Service> service_;
+  WorkerPool workers_;  // After all that its tasks use.
   Listener main_;
   Listener health_;
   std::string metrics_address_;

@@ -211,10 +211,12 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
   bool is_new = false;
   {
     const absl::MutexLock lock(mu_);
+    while (change == Change::kRows && snapshot_is_waiting_) write_ended_.Wait(&mu_);
     TD_ASSIGN_OR_RETURN(Record * record, FindToUpdate(name, change, expected_version));
     is_new = record == nullptr;
     if (!is_new) {
       record->lent = change == Change::kRows;
+      if (record->lent) ++lent_count_;
       edited.content = record->lent ? std::exchange(record->content, {}) : record->content;
     }
   }
@@ -228,7 +230,7 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
     std::swap(record, edited);
   } else {
     std::swap(record.content, edited.content);
-    record.lent = false;
+    if (std::exchange(record.lent, false)) --lent_count_;
   }
   TD_RETURN_IF_ERROR(status);
   return Commit(name, record);
@@ -271,14 +273,19 @@ NamedVersions Store::List(std::string_view after, size_t limit) {
 }
 
 Store::Snapshot Store::TakeSnapshot() {
-  constexpr size_t kPageSize = 1000;  // Other calls get the lock between pages.
-  Snapshot snapshot;
   const absl::MutexLock together(together_mu_);
-  for (NamedVersions page = List("", kPageSize); !page.empty();
-       page = List(snapshot.names.back().first, kPageSize))
-    std::ranges::move(page, std::back_inserter(snapshot.names));
   const absl::MutexLock lock(mu_);
-  snapshot.last_version = last_version_;
+  snapshot_is_waiting_ = true;
+  while (lent_count_ > 0) write_ended_.Wait(&mu_);
+  snapshot_is_waiting_ = false;
+  write_ended_.SignalAll();
+
+  Snapshot snapshot{.last_version = last_version_};
+  const absl::Time now = options_.clock();
+  for (const auto& [name, record] : records_) {
+    if (!IsResult(name) && record.expires > now)
+      snapshot.names.emplace_back(name, VersionOf(record));
+  }
   return snapshot;
 }
 

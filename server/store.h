@@ -109,7 +109,8 @@ class Store {
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Every name, for a checkpoint. It sees all or none of the writes that one Together runs.
+  // Every name at one moment, for a checkpoint. It sees all or none of the writes that one Together
+  // runs.
   Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, together_mu_);
   void Together(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(together_mu_);
 
@@ -170,6 +171,9 @@ class Store {
   absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);
   absl::flat_hash_set<std::string> being_written_ ABSL_GUARDED_BY(mu_);
+  int64_t lent_count_ ABSL_GUARDED_BY(mu_) = 0;
+  bool snapshot_is_waiting_ ABSL_GUARDED_BY(mu_) =
+      false;  // For the lent ones; no more are lent meanwhile.
   absl::CondVar write_ended_;
   uint64_t last_version_ ABSL_GUARDED_BY(mu_);
   uint64_t last_wait_id_ ABSL_GUARDED_BY(mu_) = 0;

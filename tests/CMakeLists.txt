@@ -53,9 +53,16 @@ foreach(shard RANGE 3)
     TIMEOUT 900)
 endforeach()
 
-add_executable(tdserve_bench benchmarks/harness.cc benchmarks/main.cc benchmarks/raw_socket.cc)
+add_executable(tdserve_bench
+  benchmarks/calls.cc
+  benchmarks/harness.cc
+  benchmarks/main.cc
+  benchmarks/raw_socket.cc
+  benchmarks/scaling.cc
+  benchmarks/transfers.cc)
 tdserve_configure(tdserve_bench)
-target_link_libraries(tdserve_bench PRIVATE tdserve::client CLI11::CLI11)
+target_link_libraries(tdserve_bench PRIVATE tdserve::client tdserve_proto)
+target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL

@@ -114,7 +114,7 @@ class CommandLine {
     CLI::App& put = AddOnName("put", Put, "Upload a safetensors file");
     AddInputFile(put);
     put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
-    put.add_flag("--host", arguments_.host, "Keep the tensors in the server's host memory");
+    put.add_flag("--on-host", arguments_.host, "Keep the tensors in the server's host memory");
 
     AddOnView("get", Get, "Download to a safetensors file")
         .add_option("FILE", arguments_.file, "The file to write")

@@ -121,7 +121,7 @@ absl::StatusOr<Response> CallWaiting(
   return response;
 }
 
-// Hands each message to `consume`, which returns a status.
+// Hands each message to `consume`, which says whether more may follow.
 template <typename Request, typename Response, typename Consume>
 absl::Status AttemptStream(Connection& connection,
                            StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
@@ -131,17 +131,15 @@ absl::Status AttemptStream(Connection& connection,
   const auto rpc = (connection.stub().*method)(call.context(), request, call.queue());
   rpc->StartCall(&call);
   connection.CountSent(request.ByteSizeLong());
-  for (bool open = call.Wait(); open;) {
+  for (bool more = call.Wait(); more;) {
     Response response;
     rpc->Read(&response, &call);
-    open = call.Wait();
-    if (!open) break;
+    if (!call.Wait()) break;
     connection.CountReceived(response.ByteSizeLong());
-    if (const absl::Status consumed = CatchErrors([&] { return consume(response); });
-        !consumed.ok()) {
-      call.Abort(consumed);
-      break;
-    }
+    const absl::StatusOr<bool> consumed =
+        CatchErrors([&]() -> absl::StatusOr<bool> { return consume(response); });
+    call.Abort(consumed.status());
+    more = consumed.value_or(false);
   }
   grpc::Status status;
   rpc->Finish(&status, &call);
@@ -159,7 +157,7 @@ absl::StatusOr<std::vector<Response>> Collect(
     replies.clear();
     return AttemptStream(connection, method, request, options, [&](Response& response) {
       replies.push_back(std::move(response));
-      return absl::OkStatus();
+      return true;
     });
   }));
   return replies;
@@ -178,12 +176,13 @@ absl::StatusOr<Value> Download(
         ValueReader reader(options.device);
         bool first = true;
         TD_RETURN_IF_ERROR(AttemptStream(
-            connection, method, request, options.call, [&](Response& response) -> absl::Status {
+            connection, method, request, options.call,
+            [&](Response& response) -> absl::StatusOr<bool> {
               if (std::exchange(first, false) && on_first) on_first(response);
               TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
               if (options.call.on_progress)
                 options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
-              return absl::OkStatus();
+              return !reader.is_complete();
             }));
         TD_ASSIGN_OR_RETURN(value, reader.Finish());
         return absl::OkStatus();

@@ -11,6 +11,11 @@
 #include <filesystem>
 #include <fstream>
 
+#include <ATen/ops/randint.h>
+#include <absl/strings/str_format.h>
+
+#include "core/memory.h"
+
 namespace tdserve::bench {
 
 void Require(bool holds, const std::string& what) {
@@ -34,6 +39,47 @@ std::vector<double> MedianMs(const std::vector<std::function<void()>>& contender
     medians.push_back(samples[samples.size() / 2]);
   }
   return medians;
+}
+
+std::vector<double> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls) {
+  std::vector<std::function<void()>> batches;
+  batches.reserve(contenders.size());
+  for (const auto& call : contenders) {
+    batches.emplace_back([&] {
+      for (int i = 0; i < calls; ++i) Require(call(), "a call");
+    });
+  }
+  std::vector<double> ms = MedianMs(batches, 15);
+  for (double& batch : ms) batch /= calls;
+  return ms;
+}
+
+void Report(const Row& row) {
+  absl::PrintF(
+      R"({"work": "%s", "ours": %g, "peer": "%s", "theirs": %g, "at_most": %s, "unit": "%s"})"
+      "\n",
+      row.work, row.ours, row.peer, row.theirs, row.at_most ? absl::StrCat(*row.at_most) : "null",
+      row.unit);
+}
+
+at::Tensor RandomBytes(int64_t size) {
+  const at::Tensor words = Allocate({size / 8}, at::kLong, at::kCPU).value().random_();
+  return words.view(at::kByte);
+}
+
+TensorDict Rollouts(int64_t rows) {
+  const at::Tensor offsets = at::randint(1, 129, {rows + 1}, at::kLong);
+  offsets[0].zero_();
+  offsets.cumsum_(0);
+  std::vector<NonTensorValue> uids;
+  uids.reserve(rows);
+  for (int64_t row = 0; row < rows; ++row) uids.emplace_back(absl::StrCat("uid", row % (rows / 8)));
+  const at::Tensor tokens = at::randint(50'000, {offsets[rows].item<int64_t>()}, at::kLong);
+  return TensorDict::FromEntries({{"tokens", JaggedTensor::Create(tokens, offsets).value()},
+                                  {"uid", NonTensor::Stack(uids)},
+                                  {"reward", at::randint(2, {rows}, at::kFloat)}},
+                                 {rows})
+      .value();
 }
 
 int64_t MemoryOfProcess(pid_t pid, const std::string& field) {

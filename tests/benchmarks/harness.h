@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,26 @@ void Require(bool holds, const std::string& what);
 // Runs the contenders in turn, once to warm up and then `rounds` times, and returns each one's
 // median in milliseconds. Taking turns spreads the machine's noise over all of them.
 std::vector<double> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds);
+
+// As MedianMs, for short calls: the mean of `calls` of them, which takes in the rare expensive
+// ones.
+std::vector<double> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls);
+
+// One line of the table, printed as JSON for the Python program that runs this one.
+struct Row {
+  std::string work;
+  double ours = 0;
+  std::string peer;
+  double theirs = 0;
+  std::optional<double> at_most;  // The target for ours / theirs.
+  std::string unit = "ms";
+};
+void Report(const Row& row);
+
+at::Tensor RandomBytes(int64_t size);
+
+// Rollouts of 1 to 128 tokens, eight to a uid.
+TensorDict Rollouts(int64_t rows);
 
 // A field of /proc/PID/status, such as "VmHWM", in bytes.
 int64_t MemoryOfProcess(pid_t pid, const std::string& field);
@@ -50,5 +71,20 @@ struct ServerProcess {
   Listener process;
   Client client;
 };
+
+// In calls.cc, scaling.cc and transfers.cc.
+void TinyCalls(const std::string& device);
+void ManyClients(const std::string& device);
+void Waiters(const std::string& device);
+void Keys(const std::string& device);
+void Buffers(const std::string& device);
+void Ragged(const std::string& device);
+void Transfer(const std::string& device);
+void GroupInCore(const std::string& device);
+void Large(const std::string& device);
+
+// A bare gRPC server that answers Renew with nothing, until it is stopped.
+inline constexpr std::string_view kServeEmptyFlag = "--serve-empty-calls";
+void ServeEmptyCalls();
 
 }  // namespace tdserve::bench

@@ -182,7 +182,7 @@ TEST_P(ClientTest, AStopTokenCancelsAnUploadHalfWay) {
                          }};
   EXPECT_TRUE(absl::IsCancelled(
       client().Put("td", Dict({{"x", Counting({1 << 20})}}), {.call = call}).status()));
-  EXPECT_THAT(reported, testing::ElementsAre(2 << 20, 8 << 20));
+  EXPECT_THAT(reported, testing::ElementsAre(1 << 20, 8 << 20));
   EXPECT_FALSE(client().Contains("td").value());
   EXPECT_TRUE(absl::IsCancelled(client().List(call).status()));
   EXPECT_TRUE(absl::IsCancelled(client().Put("td", Sample(), {.call = call}).status()));

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tdserve
-from tests.support.processes import ROOT, Server, run
+from tests.support.processes import Server, code_blocks, run
 
 NAMES = sorted(f"name{i}" for i in range(60))
 
@@ -74,7 +74,7 @@ def test_results_stay_with_their_source_and_tags_keep_names_together(servers):
     assert home.list() == client.list()
     elsewhere = next(name for name in NAMES if client.server_of(name).address != home.address)
     for misplace in [lambda: queue.save_as(elsewhere), lambda: queue.take(1, save_as=elsewhere)]:
-        with pytest.raises(ValueError, match="the same {tag}"):
+        with pytest.raises(ValueError, match=r"the same {tag}"):
             misplace()
     for command in [
         ["take", queue.name, 1, "--save-as", elsewhere],
@@ -107,7 +107,7 @@ def test_a_server_that_is_down_fails_only_its_own_names(servers):
 def test_the_manuals_recipe_moves_names_only_to_an_added_server(servers):
     *old, added = servers
     before = [set(server) for server in filled(old).servers]
-    recipe = re.findall(r"```python\n(.*?)```", (ROOT / "docs/many-servers.md").read_text(), re.S)[-1]
+    recipe = code_blocks("docs/many-servers.md", "python")[-1]
     exec(recipe, {"tdserve": tdserve, "old_addresses": old, "new_addresses": [*old, added]})
     client = tdserve.connect(list(servers))
     assert [client[name]["label"] for name in NAMES] == NAMES

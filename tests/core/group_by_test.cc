@@ -93,5 +93,18 @@ TEST_P(GroupBy, JaggedEntriesFollowTheirRowsButCannotBeTheKey) {
   EXPECT_ERROR(td->GroupBy("x"), kIncompatible, "jagged");
 }
 
+// On the host, keys of a narrow range are counted and others sorted.
+TEST(Grouping, CountingAndSortingAgree) {
+  const at::Tensor narrow = Counting({1000}).mul(7919).remainder(37).sub(18);
+  const auto grouped = [](const at::Tensor& key) {
+    return Dict({{"key", key}}, {1000}).GroupBy("key").value();
+  };
+  for (const at::Tensor& same_order :
+       {narrow.mul(INT64_MAX / 18), narrow.add(INT64_MAX - 18), narrow.to(at::kFloat)}) {
+    EXPECT_SAME(grouped(narrow).indices, grouped(same_order).indices);
+    EXPECT_EQ(grouped(narrow).groups.offsets(), grouped(same_order).groups.offsets());
+  }
+}
+
 }  // namespace
 }  // namespace tdserve

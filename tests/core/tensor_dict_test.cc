@@ -168,5 +168,19 @@ TEST(Text, ControlCharactersAreEscapedAndCutsKeepCharactersWhole) {
   EXPECT_EQ(Abbreviate("aéz", 2), "a...");
 }
 
+TEST(HostMemory, ALargeBlockIsUsedAgainOnlyOnceItIsFree) {
+  const auto allocate = [](int64_t mib) {
+    return Allocate({mib << 20}, at::kByte, at::kCPU).value();
+  };
+  at::Tensor first = allocate(17).fill_(1);
+  const void* address = first.const_data_ptr();
+  const at::Tensor second = allocate(17).fill_(2);
+  EXPECT_EQ(first.max().item<int>(), 1);
+  first.reset();
+  at::Tensor third = allocate(16).fill_(3);
+  EXPECT_EQ(third.const_data_ptr(), address);
+  EXPECT_EQ(third.resize_({40 << 20}).narrow(0, 0, 16 << 20).min().item<int>(), 3);
+}
+
 }  // namespace
 }  // namespace tdserve

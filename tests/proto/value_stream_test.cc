@@ -165,7 +165,7 @@ TEST(Decoding, BadStructureIsRefused) {
   std::string deep = dict;
   for (int parent = 0; parent < 100; ++parent)
     absl::StrAppend(&deep, "entries { kind: KIND_TENSORDICT parent: ", parent, " }");
-  EXPECT_ERROR(Decode(deep), kLimitExceeded, "64 deep");
+  EXPECT_ERROR(Decode(deep), kLimitExceeded, "limit of 64 (--max-key-depth)");
 }
 
 TEST(Decoding, AValueMustHaveExactlyItsDeclaredLength) {

@@ -43,10 +43,9 @@ class Checkpoints : public DeviceTest {
   const Client& client() const { return server_->client(); }
   int64_t Save() const { return client().Checkpoint().value().written_bytes; }
 
-  std::string StartError(const Limits& limits = {}) const {
+  std::string StartError() const {
     return std::string(
-        Server::Start(
-            {.listen = "127.0.0.1:0", .device = GetParam(), .limits = limits, .data_dir = folder_})
+        Server::Start({.listen = "127.0.0.1:0", .device = GetParam(), .data_dir = folder_})
             .status()
             .message());
   }
@@ -110,15 +109,16 @@ TEST_P(Checkpoints, EveryKindOfChangeIsSavedWhateverWasSavedBefore) {
       ASSERT_OK(client().Append("td", Rows(step, 3 + random.Below(4)), {.max_rows = 60}));
     Save();
     const int64_t rows = td.Stat()->batch_size[0];
-    const std::array<std::function<absl::Status()>, 6> changes = {
+    const std::array<std::function<absl::Status()>, 7> changes = {
         [&] { return td.Take(2).status(); },
         [&] { return td.SetRows(random.Below(rows), Dict({{"x", Scalar(-step)}})).status(); },
         [&] { return td.SetRows(RowIndex::Rows({-1}), Rows(-step, 1)).status(); },
         [&] { return td.Set("x", Counting({rows}).mul(step)).status(); },
         [&] { return td.Select({"s", "x", "j"}).SaveAs("td").status(); },
+        [&] { return td.Index(Slice{.start = 1}).SaveAs("copy").status(); },
         [&] { return client().Append("td", Rows(step, 1)).status(); }};
     ASSERT_OK(changes.at(step % changes.size())());
-    if (step % 7 > 2) continue;
+    if (step % 5 > 2) continue;
     const std::string before = Everything();
     Restart();
     ASSERT_EQ(Everything(), before) << step;
@@ -186,12 +186,28 @@ TEST_P(Checkpoints, ADamagedMissingOrNewerFileStopsTheStartAndNothingIsTouched) 
   EXPECT_SAME(client()["b"].Fetch(), Rows(1, 3));
 }
 
-TEST_P(Checkpoints, OnlyMemoryLimitsCanKeepStoredDataFromOpening) {
-  server_->Put(Dict({{{"deep", "er"}, Counting({10, 10})}}));
-  server_.reset();
-  EXPECT_THAT(StartError({.max_bytes = 100}), HasSubstr("--max-bytes"));
-  Restart({.limits = {.max_key_bytes = 1, .max_key_depth = 1, .max_rank = 1, .max_entries = 1}});
+TEST_P(Checkpoints, NoLimitKeepsStoredDataFromOpening) {
+  server_->Put(
+      Dict({{{"deep", "er"}, Counting({10, 10})}, {"s", Strings({std::string(999, 's')})}}));
+  Restart({.limits = {.max_bytes = 100,
+                      .max_metadata_bytes = 100,
+                      .max_key_bytes = 1,
+                      .max_key_depth = 1,
+                      .max_rank = 1,
+                      .max_entries = 1}});
   EXPECT_EQ(server_->UsedBytes(), 800);
+  EXPECT_OK(client().Delete("td"));
+}
+
+TEST_P(Checkpoints, ANameAndItsSavedCopyShareAFileAndMemoryUntilOneIsWritten) {
+  const TensorDict weights = Dict({{"x", Counting({100})}}, {100});
+  ASSERT_OK(server_->Put(weights).SaveAs("best"));
+  Restart();
+  EXPECT_EQ(std::make_pair(server_->UsedBytes(), Files().size()), std::make_pair(800L, 3UL));
+  ASSERT_OK(client()["td"].SetRows(0, Dict({{"x", Scalar(7)}})));
+  Restart();
+  EXPECT_SAME(client()["best"].Fetch(), weights);
+  EXPECT_SAME(client()["td"].Index(0).GetTensor("x"), Scalar(7));
 }
 
 TEST_P(Checkpoints, TwoServersCannotShareAFolder) {

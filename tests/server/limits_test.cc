@@ -168,6 +168,7 @@ const std::map<std::string_view, Excess>& Excesses() {
           server.Put(Small(), "awaited");
           return second;
         }}},
+      {"max-kept-replies", {1, [](Server server) { return PutOf(server, Small()); }}},
       {"max-queued-calls",
        {1,
         [](Server server) {
@@ -193,7 +194,8 @@ TEST(Limits, EachRefusesByNamingItsFlagAndLeavesAHealthyServer) {
   for (const LimitFlag& flag : LimitFlags()) {
     SCOPED_TRACE(flag.name);
     const Excess& excess = Excesses().at(flag.name);
-    ServerOptions options{.workers = 1};
+    FakeClock clock;
+    ServerOptions options{.workers = 1, .clock = clock.AsFunction()};
     options.limits.*flag.limit = excess.limit;
     const TestServer server("sim:0", options);
     const RemoteTensorDict td = server.Put(Small());
@@ -208,7 +210,8 @@ TEST(Limits, EachRefusesByNamingItsFlagAndLeavesAHealthyServer) {
     }));
     EXPECT_OK(server.client().CheckHealth());
     EXPECT_SAME(td.Fetch(), Small());
-    EXPECT_OK(PutOf(server, Small()));
+    clock.Advance(kOutcomeWindow);
+    EXPECT_TRUE(Eventually([&] { return PutOf(server, Small()).ok(); }));
   }
 }
 
@@ -242,6 +245,22 @@ TEST(Limits, SmallRequestsForHugeWorkAreRefusedBeforeItStarts) {
   const RemoteTensorDict stack = server.Put(Stack(std::vector<TensorDict>(1000)));
   EXPECT_ERROR(stack.Update(Dict(shared)), kOutOfMemory, "--max-metadata-bytes");
   EXPECT_TRUE(stack.Keys().List()->empty());
+}
+
+TEST(Limits, StackingCountsTowardTheDepthOfUnflattenedKeys) {
+  const TestServer server("cpu", {.limits = {.max_key_depth = 2}});
+  EXPECT_ERROR(server.Put(Stack({Dict({{"a.b", Scalar(1)}})})).UnflattenKeysInPlace(),
+               kLimitExceeded, "--max-key-depth");
+}
+
+TEST(Limits, AWaitsResultCountsAndSavedRowsNeitherCountNorFillTheReadHeadroom) {
+  const TestServer server("cpu", {.limits = {.max_bytes = 8000, .max_results = 1}});
+  const RemoteTensorDict td = server.Put(Dict({{"x", Counting({875})}}, {875}));
+  const RemoteTensorDict only = server.client().Wait("td").value();
+  EXPECT_ERROR(server.client().Wait("td"), kLimitExceeded, "--max-results");
+  EXPECT_ERROR(td.Take(1), kLimitExceeded, "--max-results");
+  EXPECT_OK(td.Take(100, {.save_as = "saved"}));
+  EXPECT_EQ(server.UsedBytes(), 7000);
 }
 
 TEST(Limits, AppendedStringsCountUntilTheyAreDeleted) {

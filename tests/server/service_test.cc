@@ -50,7 +50,7 @@ TEST_P(Service, ACutOffOrCancelledUploadChangesAndKeepsNothing) {
   const grpc::Status cut_off = PutPartly([](auto&, auto& rpc) { rpc.WritesDone(); });
   EXPECT_EQ(cut_off.error_code(), grpc::INVALID_ARGUMENT);
   EXPECT_EQ(cut_off.error_message(),
-            R"(tensordict "td": the value was cut off after 4194304 of 67108864 bytes)");
+            R"(tensordict "td": the value was cut off after 2097152 of 67108864 bytes)");
   EXPECT_TRUE(ReturnsTo(8));
   EXPECT_EQ(PutPartly([](auto& context, auto&) { context.TryCancel(); }).error_code(),
             grpc::CANCELLED);

@@ -135,6 +135,20 @@ TEST_F(StoreTest, OnlyAsManyTakersAreWokenAsTheRowsServe) {
   EXPECT_THAT(woken, testing::ElementsAre(0, 1));
 }
 
+TEST_F(StoreTest, ASnapshotThatWaitsForARowWriteStillShowsOneMoment) {
+  for (const char* name : {"m", "z"}) ASSERT_OK(store_.Put(name, WithRows(1), {}));
+  for (int round = 0; round < 200; ++round) {
+    const char* from = round % 2 == 0 ? "z" : "a";
+    std::jthread checkpoint;
+    EXPECT_OK(store_.Update("m", Store::Change::kRows, {}, [&](Table&) {
+      checkpoint = std::jthread([&] { EXPECT_EQ(store_.TakeSnapshot().names.size(), 2); });
+      std::this_thread::yield();
+      EXPECT_OK(store_.Put(round % 2 == 0 ? "a" : "z", WithRows(1), {}));
+      return store_.Delete(from, {});
+    }));
+  }
+}
+
 // Each row's entries agree, so a reader notices a torn one. This is what ThreadSanitizer runs on.
 TEST_F(StoreTest, AppendsTakesAndRowWritesRaceWithReadersAndWaiters) {
   const auto rows_of = [](const std::vector<int64_t>& values) {

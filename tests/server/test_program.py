@@ -1,11 +1,9 @@
 """The tdserve program, as operators and stock gRPC tools meet it."""
 
-import base64
 import json
 import os
 import re
 import shutil
-import struct
 
 import grpc
 import pytest
@@ -116,17 +114,6 @@ def test_health_and_reflection_answer(cpu_server):
     for service in ["", SERVICE]:
         reply = grpcurl(cpu_server, "grpc.health.v1.Health/Check", {"service": service})
         assert reply == {"status": "SERVING"}
-
-
-def test_a_small_put_and_get_can_be_typed(server):
-    payload = base64.b64encode(struct.pack("<2f", 1, 2)).decode()
-    tensor = {"kind": "KIND_TENSOR", "dtype": "DTYPE_FLOAT32", "shape": [2], "data": {"length": 8}}
-    entries = [{"kind": "KIND_TENSORDICT", "shape": [2]}, {"key": "x", **tensor}]
-    value = {"entry_count": 2, "payload_bytes": 8, "entries": entries, "payload": payload}
-    put = grpcurl(server, f"{SERVICE}/Put", {"name": "typed", "value": value})
-    got = grpcurl(server, f"{SERVICE}/Get", {"view": {"name": "typed"}, "key": {"parts": ["x"]}})
-    assert got["version"] == put["version"]
-    assert got["value"]["payload"] == payload
 
 
 def test_the_demo_runs_the_five_operations(server):

@@ -13,17 +13,21 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 
-def run(*command, check=True, **options):
+def run(*command, check=True, timeout=TIMEOUT, **options):
     done = subprocess.run(
         [str(word) for word in command],
         capture_output=True,
         text=True,
-        timeout=TIMEOUT,
+        timeout=timeout,
         check=False,
         **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def eventually(condition):

@@ -38,6 +38,8 @@ struct Limits {
   int64_t max_uploads = 4096;
   int64_t max_downloads = 4096;
   int64_t max_waiters = 65'536;
+  // Replies that are kept, for two minutes each, so that a retried call applies once.
+  int64_t max_kept_replies = int64_t{1} << 24;
   // With this many calls waiting for a worker, new ones fail with UNAVAILABLE, which SDKs retry.
   int64_t max_queued_calls = 4096;
   // An upload or a download whose client sends or reads nothing for this long is ended.

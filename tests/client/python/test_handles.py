@@ -31,7 +31,7 @@ def test_names_are_listed_tested_and_deleted(client):
 
 
 def test_metadata_is_as_in_the_library(server, put):
-    remote = put(rollouts(), host=True, ttl=60)
+    remote = put(rollouts(), on_host=True, ttl=60)
     assert (len(remote), remote.batch_size, remote.names) == (3, torch.Size([3]), ["row"])
     assert (remote.device, remote[0].batch_dims, remote.is_locked) == (
         torch.device("cpu"),
@@ -45,7 +45,7 @@ def test_metadata_is_as_in_the_library(server, put):
 
 
 def test_repr_shows_the_tree(put):
-    remote = put(rollouts(), host=True)
+    remote = put(rollouts(), on_host=True)
     assert repr(remote).splitlines() == [
         "RemoteTensorDict(",
         "    name='td0',",

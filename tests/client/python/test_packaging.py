@@ -7,7 +7,8 @@ from pathlib import Path
 
 import tomllib
 
-from tests.support.processes import ROOT, run
+import tdserve
+from tests.support.processes import ROOT, code_blocks, run
 
 PROJECT = ROOT / "client" / "python"
 
@@ -15,12 +16,21 @@ PROJECT = ROOT / "client" / "python"
 def test_the_installed_package_runs_the_readmes_example(cpu_server, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, PROJECT)
     assert (tmp_path / "tdserve" / "py.typed").exists()
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = code_blocks("README.md", "python")[0]
     program = example.replace("localhost:7340", cpu_server.address) + "print(tdserve.__file__)"
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     *printed, where = run(sys.executable, "-c", program, env=env, cwd=tmp_path).stdout.splitlines()
     assert printed == re.findall(r"print\(.*\)  # (.*)", example)
     assert Path(where).is_relative_to(tmp_path)
+
+
+def test_the_package_the_programs_and_the_chart_have_one_version():
+    for program in ["tdserve", "tdctl"]:
+        assert run(program, "--version").stdout == f"{program} {tdserve.__version__}\n"
+    assert (
+        f"appVersion: {tdserve.__version__}\n"
+        in (ROOT / "deploy/helm/tdserve/Chart.yaml").read_text()
+    )
 
 
 def test_it_works_with_the_oldest_versions_that_it_declares():

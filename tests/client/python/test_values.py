@@ -191,3 +191,15 @@ def test_fetch_pads_every_ragged_leaf_and_gives_the_lengths(put):
     padded, lengths = remote.fetch(as_padded_tensor=True, padding_side="left", return_lengths=True)
     assert_same(padded, TensorDict({"x": torch.tensor([[0, 1], [2, 3]]), "r": torch.ones(2)}, [2]))
     assert_same(lengths, TensorDict(x=torch.tensor([1, 2])))
+
+
+def test_a_large_downloads_memory_is_used_again_only_once_every_view_of_it_has_gone(put):
+    remote = put({"ones": torch.ones(3 << 20), "twos": torch.full([3 << 20], 2.0)})
+    view = remote["ones"][5:].numpy()[5:]
+    address = view.ctypes.data - 40
+    twos = remote["twos"]
+    assert (view == 1).all()
+    del view
+    again = remote["twos"]
+    assert again.data_ptr() == address
+    assert torch.equal(again, twos)

@@ -19,6 +19,8 @@ from tdserve._keys import KeysView
 from tdserve._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AccessDeniedError",
     "Appended",

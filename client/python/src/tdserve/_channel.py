@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+import numpy as np
 
 from tdserve._credentials import Credentials
 from tdserve._errors import ForkError
@@ -68,6 +69,9 @@ class Channel:
         global _grpc_pid
         self.headers = credentials.headers()  # For every call.
         _grpc_pid = os.getpid()
+        # Until it has seen one large block freed, glibc gives each message's memory back to the
+        # system, and faulting it in again nearly doubles the time of a download.
+        np.empty(31 << 20, np.uint8)
         tls = credentials.for_channel()
         self.grpc: Any = (
             grpc.insecure_channel(address, _OPTIONS)

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ class Client:
         batch_size: Sequence[int] | None = None,
         expected_version: int | None = None,
         ttl: float | None = None,
-        host: bool = False,
+        on_host: bool = False,
     ) -> RemoteTensorDict:
         """Uploads `data` and replaces what `name` held.
 
@@ -65,13 +66,13 @@ class Client:
             batch_size: For a dict.
             expected_version: The version that the name must have; 0 means it must not exist.
             ttl: Seconds after which the name is removed.
-            host: Keep the tensors in the server's host memory instead of on its device.
+            on_host: Keep the tensors in the server's host memory instead of on its device.
         """
         request = pb.PutRequest(
             name=name,
             expected_version=expected_version,
             ttl_ms=to_ms(ttl),
-            placement=pb.PLACEMENT_HOST if host else None,
+            placement=pb.PLACEMENT_HOST if on_host else None,
         )
         self._connection_of(name).upload(
             request, Encoded(as_tensordict(data, batch_size)), pb.PutResponse
@@ -194,7 +195,7 @@ class Client:
 
 
 def connect(
-    address: str | Sequence[str] = "localhost:7340",
+    address: str | Sequence[str] | None = None,
     *,
     timeout: float | None = None,
     idle_timeout: float = 120.0,
@@ -210,7 +211,8 @@ def connect(
 
     Args:
         address: Where the server listens. With several, as a list or with commas between, each
-            holds a share of the names; every client must spell them alike.
+            holds a share of the names; every client must spell them alike. By default, the variable
+            TDSERVE_ADDRESS, or else 127.0.0.1:7340.
         timeout: The most seconds that any call but `wait` and `take` may take.
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
@@ -222,6 +224,8 @@ def connect(
         cert_file: This client's certificate, for a server that demands one.
         key_file: Its private key.
     """
+    if address is None:
+        address = os.environ.get("TDSERVE_ADDRESS") or "127.0.0.1:7340"
     servers = tuple(map(str.strip, address.split(",") if isinstance(address, str) else address))
     if not servers or not all(":" in server and "," not in server for server in servers):
         raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH, or a list of them")

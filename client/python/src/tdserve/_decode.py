@@ -9,11 +9,14 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
 from tdserve import _framing, _non_tensor
+from tdserve._buffers import Buffer, allocate
 from tdserve._encode import DTYPES
 from tdserve._errors import Error
 from tdserve._proto import value as pb
 
 TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
+
+_MAX_SHARED_BYTES = 2 << 20
 
 
 class _CarriesValue(Protocol):
@@ -48,7 +51,7 @@ class JaggedMaker:
 
 
 class Received:
-    """A value's entries, with the data of each in memory of its own."""
+    """A value's entries and their data."""
 
     def __init__(
         self,
@@ -57,7 +60,8 @@ class Received:
         on_first: Callable[[_Response], object],
     ) -> None:
         self.entries: list[pb.Entry] = []
-        self.buffers: dict[int, np.ndarray[Any, Any]] = {}  # By offset in the payload.
+        self._shared: Buffer | None = None  # The whole of a small payload.
+        self._buffers: dict[int, Buffer] = {}  # Otherwise one per extent, by its offset.
         self._entry_count = 0
         self._payload_bytes = 0
         self._position = 0
@@ -78,16 +82,26 @@ class Received:
         if not self.entries or (len(self.entries), self._position) != declared or self._unfilled:
             raise Error("the server's reply was cut off")
 
+    def tensor(self, extent: pb.Extent, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the elements of an extent that is not empty, with a storage of just those."""
+        if self._shared is None:
+            return torch.frombuffer(self._buffers[extent.offset], dtype=dtype)
+        count = extent.length // dtype.itemsize
+        return torch.frombuffer(self._shared, dtype=dtype, count=count, offset=extent.offset)
+
     def _add_entries(self, entries: Sequence[pb.Entry]) -> None:
         self.entries += entries
         if not entries or len(self.entries) < self._entry_count:
+            return
+        if self._payload_bytes <= _MAX_SHARED_BYTES:
+            self._shared = allocate(self._payload_bytes)
+            self._unfilled = [(0, self._shared.data)] if self._payload_bytes else []
             return
         for entry in reversed(self.entries):
             is_jagged = entry.kind == pb.KIND_JAGGED_TENSOR
             for extent in (entry.data, entry.row_offsets) if is_jagged else (entry.data,):
                 if extent.length:
-                    # NumPy asks for huge pages, which halves the time of a large download.
-                    buffer = self.buffers[extent.offset] = np.empty(extent.length, np.uint8)
+                    buffer = self._buffers[extent.offset] = allocate(extent.length)
                     self._unfilled.append((extent.offset, buffer.data))
 
     def _fill(self, payload: memoryview) -> None:
@@ -106,7 +120,7 @@ class Builder:
 
     def __init__(self, received: Received, device: torch.device | None) -> None:
         self._entries = received.entries
-        self._buffers = received.buffers
+        self._received = received
         self._device = device
         self._jagged = JaggedMaker()
         self._children: dict[int, list[int]] = {}
@@ -146,16 +160,18 @@ class Builder:
         dtype = TORCH_DTYPES.get(entry.dtype)
         if dtype is None:
             raise TypeError(f"key {entry.key!r}: this torch lacks {pb.Dtype.Name(entry.dtype)}")
-        if not entry.data.length:
+        data = entry.data
+        if not data.length:
             return torch.empty(0, dtype=dtype, device=self._device or "cpu")
-        flat = torch.frombuffer(self._buffers[entry.data.offset], dtype=dtype)
+        flat = self._received.tensor(data, dtype)
         return flat if self._device is None else flat.to(self._device)
 
     def _tensors(self, entry: pb.Entry, count: int) -> list[torch.Tensor]:
         flat = self._flat(entry)
+        if count == 1 and not entry.varying_sizes:
+            shape = entry.shape[:]
+            return [flat if len(shape) == 1 else flat.view(shape)]
         shapes = _shapes(entry, count)
-        if count == 1:
-            return [flat.view(shapes[0])]
         if not entry.varying_sizes:
             return list(flat.view(count, *shapes[0]).unbind())
         parts = flat.split_with_sizes([math.prod(shape) for shape in shapes])
@@ -164,7 +180,7 @@ class Builder:
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _jagged_tensor(self, entry: pb.Entry) -> torch.Tensor:
-        offsets = torch.frombuffer(self._buffers[entry.row_offsets.offset], dtype=torch.int64)
+        offsets = self._received.tensor(entry.row_offsets, torch.int64)
         shape = list(entry.shape)
         ragged_dim = shape.index(-1)
         del shape[ragged_dim]
@@ -172,7 +188,9 @@ class Builder:
         return self._jagged.make(values, offsets, ragged_dim)
 
     def _non_tensors(self, entry: pb.Entry, count: int) -> list[Any]:
-        data = self._buffers[entry.data.offset].tobytes() if entry.data.length else b""
+        data = b""
+        if entry.data.length:
+            data = self._received.tensor(entry.data, torch.uint8).numpy().tobytes()
         values = iter(_non_tensor.decode(data))
         shapes = _shapes(entry, count)
         if entry.kind == pb.KIND_NON_TENSOR_STACK:
@@ -186,10 +204,12 @@ class Builder:
             self._entries[child].key: self._column(child, count)
             for child in self._children.get(index, ())
         }
+        # The server has checked the shapes, and checking again would take longer than all else.
+        make: Any = TensorDict._new_unsafe if self._device is None else TensorDict
         return [
-            TensorDict(
+            make(
                 {name: column[instance] for name, column in columns.items()},
-                batch_size=shape,
+                batch_size=torch.Size(shape),
                 device=self._device,
                 names=names,
             )

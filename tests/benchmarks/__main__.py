@@ -1,0 +1,59 @@
+"""Runs the benchmarks. docs/benchmarks.md describes the method."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.benchmarks import report, workloads
+
+IN_PYTHON = {
+    "py-transfer": workloads.transfer,
+    "py-leaves": workloads.leaves,
+    "py-rows": workloads.random_rows,
+    "py-group": workloads.group_by,
+    "py-padded": workloads.padded,
+    "py-tiny": workloads.tiny,
+}
+ALL = ["transfer", *IN_PYTHON, "tiny", "group-core", "clients"]
+ALL += ["keys", "buffers", "ragged", "waiters", "large"]
+
+
+def in_cpp(name, device):
+    done = subprocess.run(
+        ["tdserve_bench", name, device], capture_output=True, text=True, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return [report.Row(**json.loads(line)) for line in done.stdout.splitlines()]
+
+
+def run(name, device):
+    torch.manual_seed(0)
+    return IN_PYTHON[name](device) if name in IN_PYTHON else in_cpp(name, device)
+
+
+def main():
+    parser = argparse.ArgumentParser("./run bench", description="Measures tdserve and its peers.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {' '.join(ALL)}")
+    parser.add_argument("--device", default="cpu", help="the server's device")
+    parser.add_argument("--page", type=Path, help="a page whose table and chart to rewrite")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(ALL):
+        parser.error(f"no such benchmark: {' '.join(unknown)}")
+    in_cpp("check", arguments.device)
+    rows = []
+    print(report.line(report.HEADER))
+    for name in arguments.names or ALL:
+        for row in run(name, arguments.device):
+            rows.append(row)
+            print(report.line(row.cells()), flush=True)
+    if arguments.page:
+        report.rewrite(arguments.page, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+// Small calls: alone, beside others, and from many clients.
+
+#include <algorithm>
+#include <iostream>
+#include <thread>
+
+#include <absl/time/clock.h>
+#include <grpcpp/grpcpp.h>
+
+#include "tdserve/v1/service.grpc.pb.h"
+#include "tests/benchmarks/harness.h"
+
+namespace tdserve::bench {
+namespace {
+
+class EmptyService final
+    : public v1::TensorDictService::WithCallbackMethod_Renew<v1::TensorDictService::Service> {
+  grpc::ServerUnaryReactor* Renew(grpc::CallbackServerContext* context,
+                                  const v1::RenewRequest* /*request*/,
+                                  v1::RenewResponse* /*response*/) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    reactor->Finish(grpc::Status::OK);
+    return reactor;
+  }
+};
+
+TensorDict Holding(int64_t bytes) {
+  return TensorDict::FromEntries({{"x", RandomBytes(bytes)}}).value();
+}
+
+// Of a call made once a millisecond, while `bulk` runs again and again.
+double P99Ms(const std::function<bool()>& call, const std::function<bool()>& bulk) {
+  const std::jthread background([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) Require(bulk(), "a bulk transfer");
+  });
+  std::vector<double> ms(1000);
+  for (double& elapsed : ms) {
+    absl::SleepFor(absl::Milliseconds(1));
+    const absl::Time start = absl::Now();
+    Require(call(), "a call");
+    elapsed = absl::ToDoubleMilliseconds(absl::Now() - start);
+  }
+  std::ranges::sort(ms);
+  return ms[ms.size() * 99 / 100];
+}
+
+}  // namespace
+
+void ServeEmptyCalls() {
+  EmptyService service;
+  int port = 0;
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  const std::unique_ptr<grpc::Server> server = builder.RegisterService(&service).BuildAndStart();
+  std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
+  server->Wait();
+}
+
+void TinyCalls(const std::string& device) {
+  const ServerProcess server(device);
+  const Listener bare({"/proc/self/exe", std::string(kServeEmptyFlag)});
+  const auto stub = v1::TensorDictService::NewStub(
+      grpc::CreateChannel(bare.address(), grpc::InsecureChannelCredentials()));
+  const auto empty_call = [&] {
+    grpc::ClientContext context;
+    v1::RenewResponse response;
+    return stub->Renew(&context, {}, &response).ok();
+  };
+  const RemoteTensorDict tiny = server.client.Put("tiny", Holding(96)).value();
+  const auto get = [&] { return tiny.GetTensor("x").value().numel() == 96; };
+  const std::vector<double> ms = MeanMs({get, empty_call}, 500);
+  Report({"C++ tiny get", ms[0], "empty gRPC call", ms[1], 1.25});
+
+  const TensorDict large = Holding(256 * kMiB);
+  const Client other = Client::Connect(server.process.address()).value();
+  for (const auto& [client, whose] :
+       {std::pair(other, "another client's"), std::pair(server.client, "the same client's")}) {
+    const auto put_and_get = [&] { return client.Put("large", large).value().Fetch().ok(); };
+    Report({absl::StrCat("Tiny get, p99, beside ", whose, " bulk transfers"),
+            P99Ms(get, put_and_get), "the target", 10, 1});
+  }
+}
+
+void ManyClients(const std::string& device) {
+  const ServerProcess server(device);
+  std::vector<Client> clients;
+  while (clients.size() < 64) clients.push_back(Client::Connect(server.process.address()).value());
+  for (const auto& [mib, trips] : {std::pair(16, 64), std::pair(1, 256)}) {
+    const TensorDict td = Holding(mib * kMiB);
+    const auto shared_by = [&](int count) {
+      return [&, count] {
+        std::vector<std::jthread> threads;
+        threads.reserve(count);
+        for (int i = 0; i < count; ++i) {
+          threads.emplace_back([&, i] {
+            for (int trip = 0; trip < trips / count; ++trip)
+              Require(clients[i].Put(absl::StrCat(i), td).value().Fetch().ok(), "a round trip");
+          });
+        }
+      };
+    };
+    const std::vector<double> ms = MedianMs({shared_by(1), shared_by(8), shared_by(64)}, 5);
+    const std::array labels = {"1 client", "8 clients", "64 clients"};
+    for (size_t i = 0; i < ms.size(); ++i) {
+      Report({absl::StrCat(trips, " puts and gets of ", mib, " MiB, by ", labels.at(i)), ms[i],
+              "the best of the three", std::ranges::min(ms), 1 / 0.8});
+    }
+  }
+}
+
+void Waiters(const std::string& device) {
+  constexpr int64_t kWaiters = 1000;
+  const ServerProcess idle(device);
+  const ServerProcess busy(device);
+  const TensorDict eight = Rollouts(8);
+  // Half wait on the very name that is being written, so each write looks at their conditions.
+  const Client waiting = Client::Connect(busy.process.address()).value();
+  std::vector<std::jthread> waiters;
+  waiters.reserve(kWaiters);
+  for (int64_t i = 0; i < kWaiters; ++i) {
+    waiters.emplace_back([&, i](const std::stop_token& stop) {
+      waiting
+          .Wait(i % 2 == 0 ? "td" : absl::StrCat("absent", i),
+                {.min_rows = 100, .call = {.stop_token = stop}})
+          .IgnoreError();
+    });
+  }
+  while (busy.client.GetStatus().value().waiter_count < kWaiters) std::this_thread::yield();
+  const auto round_trip = [&](const ServerProcess& server) {
+    return [&] { return server.client.Put("td", eight).value().GetTensor("reward").ok(); };
+  };
+  const std::vector<double> ms = MeanMs({round_trip(busy), round_trip(idle)}, 200);
+  Report({"Tiny put and get beside 1,000 waiters", ms[0], "no waiters", ms[1]});
+}
+
+}  // namespace tdserve::bench

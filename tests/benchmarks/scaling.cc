@@ -1,0 +1,111 @@
+// How costs grow with the data.
+
+#include <array>
+
+#include "tests/benchmarks/harness.h"
+
+namespace tdserve::bench {
+namespace {
+
+// Linear, with a factor of two for outgrowing the caches.
+constexpr double kLinear = 2;
+
+// The milliseconds of put, fetch, padded get and group_by, and then the MiB that the server grew
+// by.
+std::vector<double> MeasureRagged(const std::string& device, int64_t rows, bool lazy) {
+  const ServerProcess server(device);
+  const int64_t idle = MemoryOfProcess(server.process.pid(), "VmRSS");
+  TensorDict td = Rollouts(rows);
+  if (lazy) {
+    TensorDict stack = TensorDict::LazyStack(std::vector<TensorDict>(rows)).value();
+    Require(stack.Update(td).ok(), "making a lazy stack");
+    td = stack;
+  }
+  const RemoteTensorDict remote = server.client["td"];
+  std::vector<double> figures = MedianMs(
+      {[&] { Require(server.client.Put("td", td).ok(), "put"); },
+       [&] { Require(remote.Fetch().ok(), "fetch"); },
+       [&] { Require(remote.GetPadded("tokens").ok(), "padded get"); },
+       [&] { Require(std::ssize(remote.GroupBy("uid").value().groups) == rows / 8, "group_by"); }},
+      7);
+  Require(remote.GetPadded("tokens").value().equal(td.GetPadded("tokens").value()),
+          "the tokens come back");
+  figures.push_back(static_cast<double>(MemoryOfProcess(server.process.pid(), "VmHWM") - idle) /
+                    kMiB);
+  return figures;
+}
+
+// The three operations on a new name with this many keys, a hundred to a group.
+std::vector<std::function<bool()>> KeyOperations(const Client& client, int64_t count,
+                                                 int64_t bytes_each) {
+  TensorDict td;
+  std::vector<NestedKey> half;
+  const at::Tensor tensor = RandomBytes(bytes_each);
+  for (int64_t i = 0; i < count; ++i) {
+    const NestedKey key = absl::StrCat("group", i / 100, ".leaf", i % 100);
+    Require(td.Set(key, tensor).ok(), "set");
+    if (i % 2 == 0) half.push_back(key);
+  }
+  const RemoteTensorDict remote = client.Put(absl::StrCat(count, "x", bytes_each), td).value();
+  return {[=] { return std::ssize(remote.Keys().List().value()) == count; },
+          [=] { return remote.SplitKeys({KeySet::Keys(half)}).value().size() == 2; },
+          [=] { return remote.UnflattenKeys().ok(); }};
+}
+
+}  // namespace
+
+void Ragged(const std::string& device) {
+  const std::array titles = {"put", "fetch", "padded get", "group_by", "server's peak memory"};
+  for (const bool lazy : {false, true}) {
+    const std::vector<double> few = MeasureRagged(device, 10'000, lazy);
+    const std::vector<double> many = MeasureRagged(device, 100'000, lazy);
+    for (size_t i = 0; i < titles.size(); ++i) {
+      Report(
+          {absl::StrCat(lazy ? "Lazy stack" : "Jagged entry", " of 100,000 rows: ", titles.at(i)),
+           many[i], "10 × 10,000 rows", 10 * few[i], kLinear,
+           i + 1 < titles.size() ? "ms" : "MiB"});
+    }
+  }
+}
+
+void Keys(const std::string& device) {
+  const ServerProcess server(device);
+  const auto small = KeyOperations(server.client, 1000, 8);
+  const auto heavy = KeyOperations(server.client, 1000, kMiB / 2);
+  const auto many = KeyOperations(server.client, 100'000, 8);
+  const std::array titles = {"keys", "split_keys", "unflatten_keys"};
+  for (size_t i = 0; i < titles.size(); ++i) {
+    const std::vector<double> ms = MeanMs({small[i], heavy[i]}, 20);
+    Report({absl::StrCat(titles.at(i), ", 1,000 leaves of 512 KiB"), ms[1], "leaves of 8 bytes",
+            ms[0], 1.3});
+    const auto hundred_small = [&] {
+      for (int call = 0; call < 100; ++call) Require(small[i](), "a call");
+    };
+    const std::vector<double> scaled =
+        MedianMs({[&] { Require(many[i](), "a call"); }, hundred_small}, 7);
+    Report({absl::StrCat(titles.at(i), ", 100,000 leaves"), scaled[0], "100 × 1,000 leaves",
+            scaled[1], kLinear});
+  }
+}
+
+void Buffers(const std::string& device) {
+  const ServerProcess server(device);
+  const Client& client = server.client;
+  const TensorDict thousand = Rollouts(1000);
+  const TensorDict eight = Rollouts(8);
+  for (int i = 0; i < 1200; ++i) {
+    Require(client.Append("small", thousand, {.max_rows = 10'000}).ok() &&
+                client.Append("large", thousand, {.max_rows = 1'000'000}).ok(),
+            "append");
+  }
+  const std::vector<double> ms =
+      MeanMs({[&] { return client.Append("large", eight).value().row_count == 1'000'000; },
+              [&] { return client.Append("small", eight).value().row_count == 10'000; },
+              [&] { return client["large"].Sample(256).ok(); },
+              [&] { return client["small"].Sample(256).ok(); }},
+             400);
+  Report({"Append 8 rows to 1,000,000", ms[0], "to 10,000", ms[1], 1.3});
+  Report({"Sample 256 rows of 1,000,000", ms[2], "of 10,000", ms[3]});
+}
+
+}  // namespace tdserve::bench

@@ -1,0 +1,162 @@
+"""The Python client against its peers, on the same data. Each workload checks what comes back."""
+
+import contextlib
+import statistics
+import time
+from functools import partial
+
+import grpc
+import tensordict
+import torch
+from redis.utils import HIREDIS_AVAILABLE
+from tensordict import TensorDict, TensorDictStore, lazy_stack
+
+import tdserve
+from tests.benchmarks import peers
+from tests.benchmarks.report import Row
+from tests.support.processes import Server
+
+MIB = 1 << 20
+STORE = "TensorDictStore"
+
+
+def median_ms(*contenders, rounds=15, calls=1):
+    """Runs the contenders in turn, once to warm up and then `rounds` times."""
+    times = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for samples, contender in zip(times, contenders, strict=True):
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            samples.append((time.perf_counter() - start) * 1000 / calls)
+    return [statistics.median(samples[1:]) for samples in times]
+
+
+def check_equal(*tensordicts):
+    first, *others = (dict(td.items()) for td in tensordicts)
+    for other in others:
+        assert other.keys() == first.keys()
+        assert all(torch.equal(other[key], first[key]) for key in first)
+
+
+@contextlib.contextmanager
+def serving(device):
+    with Server("--device", device) as server, tdserve.connect(server.address) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def on_both(device, td):
+    """Yields a client whose name "td" holds `td`, and a TensorDictStore that does too."""
+    assert HIREDIS_AVAILABLE
+    with serving(device) as client, peers.redis_server() as port:
+        store = TensorDictStore.from_tensordict(td, host="127.0.0.1", port=port)
+        client.put("td", td)
+        try:
+            yield client, store
+        finally:
+            store.close()
+
+
+def transfer(device):
+    tensor = torch.randint(2**62, (32 * MIB,)).view(torch.uint8)
+    array = tensor.numpy()
+    with (
+        serving(device) as client,
+        peers.process("tdserve_bench", "--serve-raw-socket") as raw_port,
+        peers.flight_server() as flight_port,
+    ):
+        others = [
+            peers.RawSocket(raw_port),
+            *(peers.Flight(flight_port, size) for size in (MIB // 4, MIB, 4 * MIB)),
+        ]
+        puts = median_ms(
+            lambda: client.put("td", {"x": tensor}), *(partial(peer.put, array) for peer in others)
+        )
+        gets = median_ms(lambda: client["td"]["x"], *(peer.get for peer in others))
+        assert torch.equal(client["td"]["x"], tensor)
+        assert all((peer.get() == array).all() for peer in others)
+    for verb, (ours, raw, *flights) in [("put", puts), ("get", gets)]:
+        yield Row(f"Python {verb}, 256 MiB", ours, "raw socket", raw, 2.3)
+        yield Row(f"Python {verb}, 256 MiB", ours, "Arrow Flight", min(flights), 1)
+
+
+def leaves(device):
+    for label, count, size, targets in [
+        ("64 MiB in 8 leaves", 8, 8 * MIB, (3, 2)),
+        ("1,000 leaves of 1 KiB", 1000, 1024, (30, 1.5)),
+    ]:
+        td = TensorDict({f"leaf{i}": torch.rand(4, size // 16) for i in range(count)}, [4])
+        with on_both(device, td) as (client, store):
+            remote = client["td"]
+            ms = median_ms(
+                partial(client.put, "td", td),
+                partial(store.update, td),
+                remote.fetch,
+                store.to_tensordict,
+                partial(store.__getitem__, slice(0, 4)),
+            )
+            check_equal(td, remote.fetch(), store.to_tensordict(), store[0:4])
+        yield Row(f"Python put, {label}", ms[0], STORE, ms[1], 1 / targets[0])
+        yield Row(f"Python get, {label}", ms[2], STORE, min(ms[3:]), 1 / targets[1])
+
+
+def random_rows(device):
+    count = 100_000
+    shapes = {"obs": (64,), "next_obs": (64,), "action": (8,), "reward": (1,), "done": (1,)}
+    td = TensorDict({key: torch.rand(count, *shape) for key, shape in shapes.items()}, [count])
+    with on_both(device, td) as (client, store):
+        remote = client["td"]
+        ours, theirs = median_ms(
+            lambda: remote[torch.randint(count, (256,))].fetch(),
+            lambda: store[torch.randint(count, (256,))],
+            calls=20,
+        )
+        rows = torch.randint(count, (256,))
+        check_equal(td[rows], remote[rows].fetch(), store[rows])
+    yield Row("256 random rows of 100,000, 5 leaves", ours, STORE, theirs, 1 / 6)
+
+
+def group_by(device):
+    td = TensorDict(
+        {
+            "uid": torch.randperm(4096) % 512,
+            "obs": torch.rand(4096, 2048),
+            "tokens": torch.randint(50_000, (4096, 512)),
+        },
+        [4096],
+    )
+    with on_both(device, td) as (client, store):
+        contenders = [
+            lambda: client["td"].group_by("uid")[1][7].fetch(),
+            lambda: tensordict.group_by(store.to_tensordict(), "uid")[1][7],
+        ]
+        ours, theirs = median_ms(*contenders)
+        check_equal(*(contender() for contender in contenders))
+    yield Row("group_by of 48 MiB into 512, and one group fetched", ours, STORE, theirs, 1 / 10)
+
+
+def padded(device):
+    lengths = torch.randint(1, 129, (10_000,)).tolist()
+    stack = lazy_stack([TensorDict(tokens=torch.randint(50_000, (n,))) for n in lengths])
+    with serving(device) as client:
+        contenders = [
+            partial(td.get, "tokens", as_padded_tensor=True)
+            for td in (client.put("td", stack), stack)
+        ]
+        ours, theirs = median_ms(*contenders)
+        assert torch.equal(*(contender() for contender in contenders))
+    yield Row("Padded get of 10,000 ragged rows", ours, "tensordict, in process", theirs, 1 / 2)
+
+
+def tiny(device):
+    with (
+        serving(device) as client,
+        peers.process("tdserve_bench", "--serve-empty-calls") as address,
+        grpc.insecure_channel(address) as channel,
+    ):
+        remote = client.put("td", {"x": torch.arange(12)})
+        empty_call = channel.unary_unary("/tdserve.v1.TensorDictService/Renew")
+        ours, theirs = median_ms(lambda: remote.get("x"), lambda: empty_call(b""), calls=400)
+        assert remote.get("x").tolist() == [*range(12)]
+    yield Row("Python tiny get", ours, "empty gRPC call", theirs, 1.5)
