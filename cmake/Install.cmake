@@ -14,7 +14,9 @@ endif()
 
 foreach(program ${programs})
   # Libraries that are installed beside a program come before those that it was built with.
-  set_target_properties(${program} PROPERTIES
+  # Without the first property, CMake would pad the built one's search path with empty entries, which
+  # stand for the working directory.
+  set_target_properties(${program} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
     INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS ${program} COMPONENT programs)
 endforeach()

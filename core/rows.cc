@@ -231,6 +231,10 @@ at::Tensor Rows::On(c10::Device device) {
     if (list.device() == device) return list;
   }
   if (!range_) return lists_.emplace_back(lists_.front().to(device));
+  // A range costs its caller nothing until here, however many rows it has.
+  if (absl::Status status = CheckLimit(&Limits::max_index_rows, size_, "rows in an index");
+      !status.ok())
+    throw absl::BadStatusOrAccess(std::move(status));
   return lists_.emplace_back(at::arange(range_->start, range_->start + (size_ * range_->step),
                                         range_->step, at::TensorOptions(at::kLong).device(device)));
 }

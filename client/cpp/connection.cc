@@ -119,6 +119,16 @@ void Connection::Renew() {
     request.mutable_names()->Assign(kept_.begin(), kept_.end());
     ScheduleRenewal();
   }
+  SendRenewal(std::move(request));
+}
+
+void Connection::Acknowledge(const v1::Result& result) {
+  v1::RenewRequest request;
+  request.add_names(result.name());
+  SendRenewal(std::move(request));
+}
+
+void Connection::SendRenewal(v1::RenewRequest request) {
   CallInBackground<v1::RenewResponse>(
       std::move(request), [](auto& async, auto... arguments) { async.Renew(arguments...); });
 }

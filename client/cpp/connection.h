@@ -42,6 +42,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Lease Keep(const v1::Result& result) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Tells the server, without waiting, that a result has arrived and need not wait for a retry.
+  void Acknowledge(const v1::Result& result);
+
   void WaitForBackground(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mu_);
 
   void CountSent(size_t bytes) { sent_bytes_ += static_cast<int64_t>(bytes); }
@@ -53,6 +56,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void CallInBackground(Request request, const Start& start) ABSL_LOCKS_EXCLUDED(mu_);
   void ScheduleRenewal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Renew() ABSL_LOCKS_EXCLUDED(mu_);
+  void SendRenewal(v1::RenewRequest request) ABSL_LOCKS_EXCLUDED(mu_);
   void Release(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   const std::string address_;

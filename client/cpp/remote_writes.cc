@@ -210,6 +210,7 @@ absl::StatusOr<RemoteTensorDict> RemoteTensorDict::Take(int64_t count,
   TD_ASSIGN_OR_RETURN(const v1::TakeResponse response,
                       CallWaiting(*handle_->connection, &Stub::PrepareAsyncTake, request,
                                   options.timeout, options.call));
+  if (response.has_result()) handle_->connection->Acknowledge(response.result());
   return response.has_result() ? handle_->ToResult(response.result())
                                : Handle::ToName(handle_->connection, request.save_as());
 }

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
+from tests.support.processes import free_port
+
 
 @contextlib.contextmanager
 def process(*command, ready="listening on "):
@@ -25,8 +27,7 @@ def process(*command, ready="listening on "):
 @contextlib.contextmanager
 def redis_server():
     """Yields its port. It never saves to disk."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
     with (
         tempfile.TemporaryDirectory() as folder,

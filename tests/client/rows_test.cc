@@ -139,9 +139,15 @@ TEST_P(RemoteRows, ADefaultThatIsNotUsedNeedNotFit) {
 TEST_P(RemoteRows, TakenRowsWaitForARetryLongerThanOtherResults) {
   FakeClock clock;
   const TestServer timed(GetParam(), {.clock = clock.AsFunction()});
-  const RemoteTensorDict taken = timed.Put(Numbered({1})).Take(1).value();
+  v1::TakeRequest request;
+  request.set_name(timed.Put(Numbered({1})).name());
+  request.set_count(1);
+  grpc::ClientContext context;
+  v1::TakeResponse lost;
+  const auto channel = grpc::CreateChannel(timed.address(), grpc::InsecureChannelCredentials());
+  ASSERT_TRUE(v1::TensorDictService::NewStub(channel)->Take(&context, request, &lost).ok());
   clock.Advance(absl::Seconds(119));
-  EXPECT_SAME(taken.Fetch(), Numbered({1}));
+  EXPECT_SAME(timed.client()[lost.result().name()].Fetch(), Numbered({1}));
 }
 
 TEST_P(RemoteRows, WaitReturnsTheVeryVersionAndCanBeCancelled) {

@@ -140,8 +140,8 @@ def test_a_long_transfer_draws_a_progress_bar_on_a_terminal_only(cpu_server, put
     drawn = os.read(screen, 1 << 16).decode()
     os.close(terminal)
     os.close(screen)
-    assert "get [###" in drawn
-    assert "of 16.0 MiB" in drawn
+    assert "get [#    " in drawn
+    assert "6%  1.0 MiB of 16.0 MiB" in drawn
     assert drawn.endswith("\r\x1b[K")
 
 

@@ -1,36 +1,16 @@
 """The Helm chart against a real API server on loopback. It has no nodes, so no pod runs."""
 
-import contextlib
 import json
 import os
 import re
-import socket
-import subprocess
 
 import pytest
 
 import tdserve
-from tests.support.processes import ROOT, Server, eventually, run
+from tests.support.processes import ROOT, Server, eventually, free_port, run, running
 
 CHART = ROOT / "deploy/helm/tdserve"
 TOKEN = "admin-0123456789abcdef"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextlib.contextmanager
-def running(folder, *command):
-    with (
-        (folder / f"{command[0]}.log").open("w") as log,
-        subprocess.Popen(command, stderr=log, cwd=folder) as process,
-    ):
-        try:
-            yield
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,11 @@
 """The compose file and the Prometheus configuration, as their own tools read them."""
 
+import contextlib
 import json
 import re
+import shutil
 
-from tests.support.processes import ROOT, Server, run
+from tests.support.processes import ROOT, Server, eventually, free_port, http_get, run, running
 
 
 def services(*flags):
@@ -26,13 +28,27 @@ def test_only_the_server_starts_by_default_and_every_port_stays_on_loopback():
     assert {s["build"]["target"] for s in everything.values() if "build" in s} <= set(stages)
 
 
-def test_prometheus_accepts_its_files_and_the_servers_metrics(tmp_path):
-    folder = ROOT / "deploy/prometheus"
-    run("promtool", "check", "config", folder / "prometheus.yml")
-    with Server("--device=cpu", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path) as server:
+def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_name(tmp_path):
+    folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus")
+    address = f"127.0.0.1:{free_port()}"
+
+    def ask(path):
+        with contextlib.suppress(OSError):
+            return json.loads(http_get(f"{address}/api/v1/{path}"))["data"]
+        return []
+
+    flags = ["--device=cpu", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
+    with Server(*flags) as server:
         server.tdctl("show", "absent", check=False)
-        exported = {series.partition("{")[0] for series in server.metrics()}
+        # Compose's DNS is not here, so the target is given by address.
+        config = (folder / "prometheus.yml").read_text().partition("dns_sd_configs:")[0]
+        target = f'static_configs: [{{targets: ["{server.side_address("metrics")}"]}}]'
+        (folder / "prometheus.yml").write_text(config.replace("15s", "1s") + target)
+        with running(folder, "prometheus", f"--web.listen-address={address}"):
+            eventually(lambda: "tdserve_names" in ask("label/__name__/values"))
+            scraped = set(ask("label/__name__/values"))
+            assert len(ask("rules")["groups"][0]["rules"]) == 3
     for page in [folder / "alerts.yml", ROOT / "docs/monitoring.md"]:
         named = set(re.findall(r"tdserve_\w+", page.read_text()))
         assert named
-        assert all({name, f"{name}_count"} & exported for name in named)
+        assert all({name, f"{name}_count"} & scraped for name in named)

@@ -239,6 +239,11 @@ TEST(Limits, SmallRequestsForHugeWorkAreRefusedBeforeItStarts) {
   EXPECT_ERROR(PutOf(server, Dict({{"s", NonTensor::Shared(NonTensorValue::List(500'000))}})),
                kOutOfMemory, "--max-metadata-bytes");
 
+  const TensorDict no_bytes = Dict({}, {int64_t{1} << 30});
+  for (int i = 0; i < 2; ++i) ASSERT_OK(server.client().Append("blocks", no_bytes));
+  EXPECT_ERROR(server.client()["blocks"].Index(Slice{.step = 2}).Fetch(), kLimitExceeded,
+               "--max-index-rows");
+
   // A thousand keys for each of a thousand members.
   Entries shared;
   for (int i = 0; i < 1000; ++i) shared.emplace_back(absl::StrCat(i), NonTensor::Shared(i));

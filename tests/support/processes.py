@@ -1,8 +1,10 @@
 """Runs the programs that `./run test` has built and put on the PATH."""
 
+import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -38,6 +40,29 @@ def eventually(condition):
         time.sleep(0.01)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(folder, *command):
+    with (
+        (folder / f"{command[0]}.log").open("w") as log,
+        subprocess.Popen(command, stderr=log, cwd=folder) as process,
+    ):
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def http_get(address_and_path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{address_and_path}", timeout=TIMEOUT) as reply:
+        return reply.read().decode()
+
+
 class Server:
     """A tdserve process on loopback, with the simulated device loaded if it is asked for."""
 
@@ -67,9 +92,8 @@ class Server:
 
     def metrics(self):
         """Returns each series' value by its name and labels."""
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.side_address('metrics')}/metrics") as reply:
-            lines = [line for line in reply.read().decode().splitlines() if line[0] != "#"]
+        text = http_get(self.side_address("metrics") + "/metrics")
+        lines = [line for line in text.splitlines() if line[0] != "#"]
         return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
 
     def kill(self):

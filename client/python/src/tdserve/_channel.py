@@ -80,6 +80,7 @@ class Channel:
         )
         self.watched: set[Watched] = set()
         self._kept: set[str] = set()
+        self._arrived: list[str] = []
         self._renew_every = float("inf")
         # Names to release, "" to look at the clock, None to stop.
         self._events: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -92,6 +93,11 @@ class Channel:
         if result.ttl_ms / 4000 != self._renew_every:
             self._renew_every = result.ttl_ms / 4000
             self._events.put("")
+
+    def acknowledge(self, name: str) -> None:
+        """Tells the server that a result has arrived, and need not wait for a retry."""
+        self._arrived.append(name)
+        self._events.put("")
 
     def release(self, name: str) -> None:
         self._kept.discard(name)
@@ -110,6 +116,7 @@ class Channel:
         while None not in events:
             events = self._take_events(min(_TICK_SECONDS, self._renew_every))
             self._send("Release", [name for name in events if name])
+            self._send("Renew", [self._arrived.pop() for _ in range(len(self._arrived))])
             now = time.monotonic()
             if now - renewed >= self._renew_every:
                 renewed = now

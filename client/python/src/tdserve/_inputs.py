@@ -56,8 +56,10 @@ def unwrap(value: Any) -> Any:
         return value
     # to_tensordict() would copy the tensors, and fail on a ragged stack.
     inner = value._tensordict.copy()
-    for name, field in value._non_tensordict.items():
-        inner.set(name, NonTensorData(data=field, batch_size=inner.batch_size))
+    stored = set(inner.keys())
+    for name in value.__dataclass_fields__:
+        if name not in stored:  # Such as None.
+            inner.set(name, NonTensorData(data=getattr(value, name), batch_size=inner.batch_size))
     return inner
 
 

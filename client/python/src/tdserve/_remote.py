@@ -264,10 +264,10 @@ class RemoteTensorDict(Reader):
         if save_as is not None:
             source.check_can_save_as(save_as)
         reply = source.connection.wait(request, timeout, pb.TakeResponse)
-        saved = not reply.HasField("result")
-        return RemoteTensorDict(
-            source.to_name(request.save_as) if saved else source.to_result(reply.result)
-        )
+        if not reply.HasField("result"):
+            return RemoteTensorDict(source.to_name(request.save_as))
+        source.connection.channel().acknowledge(reply.result.name)
+        return RemoteTensorDict(source.to_result(reply.result))
 
     def update(
         self, input_dict_or_td: Any, *, expected_version: int | None = None
