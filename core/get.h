@@ -25,4 +25,7 @@ absl::StatusOr<T> Expect(const absl::StatusOr<Value>& result, const NestedKey& k
   return result->get<T>();
 }
 
+// "right" or "left", as Python spells them; otherwise kIncompatible.
+absl::StatusOr<PaddingSide> ParsePaddingSide(std::string_view name);
+
 }  // namespace tdserve

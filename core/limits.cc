@@ -34,7 +34,7 @@ constexpr auto kFlags = std::to_array<LimitFlag>({
     {&Limits::max_view_steps, "max-view-steps", kCount, "Steps in a view"},
     {&Limits::max_uploads, "max-uploads", kCount, "Uploads under way"},
     {&Limits::max_downloads, "max-downloads", kCount, "Downloads under way"},
-    {&Limits::max_waiters, "max-waiters", kCount, "Calls of wait and take under way"},
+    {&Limits::max_waiters, "max-waiters", kCount, "Calls of wait, take and checkpoint under way"},
     {&Limits::max_kept_replies, "max-kept-replies", kCount, "Replies kept for retries"},
     {&Limits::max_queued_calls, "max-queued-calls", kCount, "Calls that wait for a worker"},
 });

@@ -147,6 +147,7 @@ absl::StatusOr<Table> Table::Share() const {
 absl::StatusOr<TensorDict> Table::JoinWith(const JoinOptions& options) const {
   if (blocks_.size() == 1) return blocks_[0].Visible();
   std::vector<RowRun> runs;
+  runs.reserve(blocks_.size());
   for (const Block& block : blocks_) runs.push_back({runs.size(), block.begin, block.rows()});
   return JoinRows(Sources(), runs, options);
 }

@@ -56,6 +56,7 @@ RUN groupadd --gid 10001 tdserve \
  && install -d -o tdserve -g tdserve /var/lib/tdserve
 # The server refuses to start like this until it is given tokens, a client authority or --insecure.
 ENV PATH=/opt/tdserve/bin:$PATH \
+    GRPC_DEFAULT_SSL_ROOTS_FILE_PATH=/opt/tdserve/ssl/cacert.pem \
     TDSERVE_LISTEN=0.0.0.0:7340 \
     TDSERVE_HEALTH_LISTEN=127.0.0.1:7341 \
     TDSERVE_DATA_DIR=/var/lib/tdserve

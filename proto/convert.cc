@@ -193,7 +193,7 @@ v1::Step ToProto(const ViewStep& step) {
                  [&](const RowIndex& index) { SetRows(index, message); },
                  [&](const SelectStep& select) {
                    *message.mutable_select()->mutable_keys() = ToProto(select.keys);
-                   message.mutable_select()->set_skip_missing(!select.options.strict);
+                   message.mutable_select()->set_allow_missing(!select.options.strict);
                  },
                  [&](const ExcludeStep& exclude) {
                    *message.mutable_exclude()->mutable_keys() = ToProto(exclude.keys);
@@ -217,7 +217,8 @@ absl::StatusOr<ViewStep> FromProto(const v1::Step& step) {
       return RowIndex::Mask(
           std::vector<bool>(step.mask().keep().begin(), step.mask().keep().end()));
     case v1::Step::kSelect:
-      return SelectStep{FromProto(step.select().keys()), {.strict = !step.select().skip_missing()}};
+      return SelectStep{FromProto(step.select().keys()),
+                        {.strict = !step.select().allow_missing()}};
     case v1::Step::kExclude:
       return ExcludeStep{FromProto(step.exclude().keys())};
     case v1::Step::STEP_NOT_SET:

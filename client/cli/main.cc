@@ -15,22 +15,19 @@ class CommandLine {
  public:
   CommandLine() {
     app_.set_version_flag("--version", "tdctl " TDSERVE_VERSION);
-    app_.footer("A KEY is its names joined by /, as in next/obs, or a JSON array of names.");
+    app_.footer(
+        "A KEY is its names joined by /, as in next/obs, or a JSON array of names.\n"
+        "The options for access are variables too: --ca-file is TDSERVE_CA_FILE.");
     app_.add_option("--address", arguments_.address,
                     "The server: HOST:PORT or unix:PATH, or several with commas between")
         ->envname("TDSERVE_ADDRESS")
         ->capture_default_str();
     app_.add_option("--token-file", arguments_.token_file,
-                    "A file with the token; or set TDSERVE_TOKEN")
-        ->envname("TDSERVE_TOKEN_FILE");
-    app_.add_flag("--tls", arguments_.tls, "Use TLS, as the three below imply")
-        ->envname("TDSERVE_TLS");
-    app_.add_option("--ca-file", arguments_.ca_file, "Who signed the server's certificate")
-        ->envname("TDSERVE_CA_FILE");
-    app_.add_option("--cert-file", arguments_.cert_file, "This client's certificate")
-        ->envname("TDSERVE_CERT_FILE");
-    app_.add_option("--key-file", arguments_.key_file, "Its private key")
-        ->envname("TDSERVE_KEY_FILE");
+                    "A file with the token; or set TDSERVE_TOKEN");
+    app_.add_flag("--tls", arguments_.tls, "Use TLS, as the three below imply");
+    app_.add_option("--ca-file", arguments_.ca_file, "Who signed the server's certificate");
+    app_.add_option("--cert-file", arguments_.cert_file, "This client's certificate");
+    app_.add_option("--key-file", arguments_.key_file, "Its private key");
     app_.add_flag("--json", arguments_.json, "Print JSON");
     app_.require_subcommand(1)->fallthrough();
     AddTransfers();

@@ -17,6 +17,13 @@
 namespace tdserve::cli {
 namespace {
 
+// The protocol's name in lower case, such as "lazy_stack", which scripts can rely on.
+std::string_view KindToken(Kind kind) {
+  constexpr std::array<std::string_view, 6> kTokens = {
+      "tensor", "jagged_tensor", "non_tensor_data", "non_tensor_stack", "tensordict", "lazy_stack"};
+  return kTokens.at(static_cast<size_t>(kind));
+}
+
 size_t CountCharacters(std::string_view text) {
   return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
 }
@@ -28,7 +35,7 @@ std::string FormatSizes(const Shape& shape) {
 std::string FormatBatch(const TensorDictInfo& info) {
   std::vector<std::string> dims;
   for (size_t dim = 0; dim < info.batch_size.size(); ++dim) {
-    const std::optional<std::string>& name = info.names.at(dim);
+    const std::optional<std::string>& name = info.dim_names.at(dim);
     dims.push_back(
         absl::StrCat(name ? Escape(*name) + "=" : "",
                      info.batch_size[dim] == kRagged ? "*" : absl::StrCat(info.batch_size[dim])));
@@ -125,14 +132,14 @@ std::string FormatTree(const Description& description) {
 
 Json ToJson(const TensorDictInfo& info) {
   Json names = Json::array();
-  for (const auto& name : info.names) names.push_back(name ? Json(*name) : Json());
+  for (const auto& name : info.dim_names) names.push_back(name ? Json(*name) : Json());
   const bool expires = info.expires_in != absl::InfiniteDuration();
   return {{"name", info.name},
           {"server", info.server},
           {"version", info.version},
-          {"kind", KindName(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
+          {"kind", KindToken(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
           {"batch_size", info.batch_size},
-          {"names", names},
+          {"dim_names", names},
           {"device", info.device},
           {"tensor_bytes", info.tensor_bytes},
           {"locked", info.is_locked},
@@ -141,7 +148,7 @@ Json ToJson(const TensorDictInfo& info) {
 
 Json ToJson(const EntryInfo& entry) {
   return {{"key", entry.key.parts()},
-          {"kind", KindName(entry.kind)},
+          {"kind", KindToken(entry.kind)},
           {"shape", entry.shape},
           {"dtype", IsTensor(entry.kind) ? Json(DtypeName(entry.dtype)) : Json()}};
 }

@@ -76,7 +76,9 @@ absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOpt
     return Error(Reason::kInvalidValue, "retry_for must be at most ",
                  absl::FormatDuration(kOutcomeWindow / 2));
   }
-  TD_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, ParseAddresses(address));
+  const std::string given = OrVariable(address, "TDSERVE_ADDRESS");
+  TD_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
+                      ParseAddresses(given.empty() ? "127.0.0.1:7340" : given));
   TD_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::From(options));
   Connections connections;
   for (const std::string& each : addresses)

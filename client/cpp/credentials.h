@@ -2,12 +2,16 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include <grpcpp/security/credentials.h>
 
 #include "tdserve/client.h"
 
 namespace tdserve {
+
+// `given`, unless that is empty, and then the variable, which may be too.
+std::string OrVariable(std::string_view given, const char* variable);
 
 struct Credentials {
   // Reads the files that `options` names. No error shows the token.

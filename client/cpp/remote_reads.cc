@@ -66,7 +66,7 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
           .server = connection.address(),
           .version = message.version(),
           .batch_size = {message.batch_size().begin(), message.batch_size().end()},
-          .names = FromProto(message.dim_names()),
+          .dim_names = FromProto(message.dim_names()),
           .is_lazy_stack = message.kind() == v1::KIND_LAZY_STACK,
           .stack_dim = message.stack_dim(),
           .device = message.device(),
@@ -245,7 +245,7 @@ absl::StatusOr<Groups<TensorDict>> RemoteGrouped::Fetch(const DownloadOptions& d
 }
 
 absl::StatusOr<at::Tensor> RemoteGrouped::FetchIndices(const DownloadOptions& download) const {
-  return indices.GetTensor("indices", download);
+  return indices_.GetTensor("indices", download);
 }
 
 absl::StatusOr<RemoteTensorDict> RemoteTensorDict::Snapshot(const CallOptions& call) const {

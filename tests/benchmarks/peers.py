@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
+from tdserve._buffers import allocate
 from tests.support.processes import free_port
 
 
@@ -50,7 +51,7 @@ class RawSocket:
 
     def get(self):
         self._socket.sendall(struct.pack("<q", 0))
-        array = np.empty(struct.unpack("<q", self._socket.recv(8, socket.MSG_WAITALL)), np.uint8)
+        array = allocate(*struct.unpack("<q", self._socket.recv(8, socket.MSG_WAITALL)))
         rest = array.data
         while rest:
             rest = rest[self._socket.recv_into(rest, 0, socket.MSG_WAITALL) :]

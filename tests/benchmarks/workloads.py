@@ -130,10 +130,13 @@ def group_by(device):
         contenders = [
             lambda: client["td"].group_by("uid")[1][7].fetch(),
             lambda: tensordict.group_by(store.to_tensordict(), "uid")[1][7],
+            lambda: tensordict.group_by(store[0:4096], "uid")[1][7],
         ]
-        ours, theirs = median_ms(*contenders)
+        ours, *theirs = median_ms(*contenders)
         check_equal(*(contender() for contender in contenders))
-    yield Row("group_by of 48 MiB into 512, and one group fetched", ours, STORE, theirs, 1 / 10)
+    yield Row(
+        "group_by of 48 MiB into 512, and one group fetched", ours, STORE, min(theirs), 1 / 10
+    )
 
 
 def padded(device):

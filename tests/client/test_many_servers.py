@@ -70,8 +70,9 @@ def test_results_stay_with_their_source_and_tags_keep_names_together(servers):
     queue = client["{run}queue"]
     queue.take(1, save_as="batch{run}")
     assert client["batch{run}"].group_by("x")[1][0].save_as("{run}group")["x"].tolist() == [0]
-    home = client.server_of("run")
-    assert home.list() == client.list()
+    with client.server_of("run") as home:
+        at_home = home.list()
+    assert at_home == client.list()
     elsewhere = next(name for name in NAMES if client.server_of(name).address != home.address)
     for misplace in [lambda: queue.save_as(elsewhere), lambda: queue.take(1, save_as=elsewhere)]:
         with pytest.raises(ValueError, match=r"the same {tag}"):

@@ -7,6 +7,7 @@
 #include <ATen/ops/view_as_complex.h>
 
 #include "core/errors.h"
+#include "core/get.h"
 #include "core/shape.h"
 #include "tests/support/testing.h"
 

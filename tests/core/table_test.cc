@@ -208,7 +208,7 @@ TEST_P(TableTest, ASeedDrawsTheSameRowsOnEveryDeviceAndFromAnyBlocks) {
   const Table blocks = Appended(30, 4, 100);
   const Table::Sampled drawn = blocks.Sample({.count = 5, .seed = 7}).value();
   // The first outputs of the standard's mt19937_64 for that seed, modulo 100, after the 20 dropped.
-  std::mt19937_64 engine(7);
+  std::mt19937_64 engine(7);  // NOLINT(bugprone-random-generator-seed)
   for (const int64_t id : drawn.ids) EXPECT_EQ(id, 20 + static_cast<int64_t>(engine() % 100));
   EXPECT_SAME(drawn.rows, RowsOf(drawn.ids));
   EXPECT_SAME(Table(RowsOf(Range(20, 100))).Sample({.count = 5, .seed = 7})->rows, drawn.rows);

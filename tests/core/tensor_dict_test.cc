@@ -168,6 +168,17 @@ TEST(Text, ControlCharactersAreEscapedAndCutsKeepCharactersWhole) {
   EXPECT_EQ(Abbreviate("aéz", 2), "a...");
 }
 
+TEST(KeysView, TwoPassesAtOnceDoNotDisturbEachOther) {
+  static_assert(std::ranges::input_range<KeysView>);
+  const TensorDict td = Dict({{"a", Scalar(1)}, {"b", Scalar(2)}});
+  const KeysView keys = td.Keys();
+  std::string pairs;
+  for (const NestedKey& first : keys) {
+    for (const NestedKey& second : keys) pairs += first.Join(".") + second.Join(".") + " ";
+  }
+  EXPECT_EQ(pairs, "aa ab ba bb ");
+}
+
 TEST(HostMemory, ALargeBlockIsUsedAgainOnlyOnceItIsFree) {
   const auto allocate = [](int64_t mib) {
     return Allocate({mib << 20}, at::kByte, at::kCPU).value();

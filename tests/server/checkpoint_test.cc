@@ -160,16 +160,19 @@ TEST_P(Checkpoints, ADamagedMissingOrNewerFileStopsTheStartAndNothingIsTouched) 
   std::map<std::string, std::string> good = Files();
   good.erase("lock");
   for (const auto& [name, content] : good) {
+    const std::string newer = absl::StrReplaceAll(
+        content,
+        {{"format_version\": 1", "format_version\": 2"}, {"version\\\":1", "version\\\":2"}});
     std::vector<std::optional<std::string>> spoiled = {
-        std::nullopt, "", content.substr(0, content.size() - 3),
-        absl::StrReplaceAll(content, {{"format_version\": 1", "format_version\": 2"},
-                                      {"version\\\":1", "version\\\":2"}})};
+        std::nullopt, "", content.substr(0, content.size() - 3), newer};
     for (const auto& [other, other_content] : good) {
       if (other != name) spoiled.emplace_back(other_content);
     }
     for (const size_t position :
          {content.find("checksum") + 14, content.size() / 2, content.size() - 2}) {
-      spoiled.emplace_back(content).value()[position] ^= 1;
+      std::string flipped = content;
+      flipped[position] ^= 1;
+      spoiled.emplace_back(std::move(flipped));
     }
     for (const std::optional<std::string>& bytes : spoiled) {
       fs::remove(folder_ / name);
@@ -178,7 +181,7 @@ TEST_P(Checkpoints, ADamagedMissingOrNewerFileStopsTheStartAndNothingIsTouched) 
       EXPECT_THAT(StartError(), HasSubstr(name));
       EXPECT_EQ(Files(), before);
     }
-    std::ofstream(folder_ / name) << spoiled[3].value();
+    std::ofstream(folder_ / name) << newer;
     EXPECT_THAT(StartError(), HasSubstr("format version 2"));
     std::ofstream(folder_ / name) << content;
   }

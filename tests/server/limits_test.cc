@@ -166,6 +166,7 @@ const std::map<std::string_view, Excess>& Excesses() {
           EXPECT_TRUE(Eventually([&] { return server.client().GetStatus()->waiter_count == 1; }));
           const absl::Status second = server.client().Wait("td").status();
           server.Put(Small(), "awaited");
+          EXPECT_OK(first.get());
           return second;
         }}},
       {"max-kept-replies", {1, [](Server server) { return PutOf(server, Small()); }}},

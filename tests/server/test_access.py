@@ -136,7 +136,7 @@ def test_tls_refuses_plain_text_and_clients_refuse_an_unknown_server(files):
         assert run(*probe, "ls", check=False).returncode == 1
 
 
-def test_mutual_tls_needs_a_signed_certificate_except_for_health(files):
+def test_mutual_tls_needs_a_signed_certificate_except_for_health(files, monkeypatch):
     def holding(name):
         return {"ca_file": "ca.pem", "cert_file": f"{name}.pem", "key_file": f"{name}.key"}
 
@@ -146,6 +146,9 @@ def test_mutual_tls_needs_a_signed_certificate_except_for_health(files):
         assert all("unavailable" in e for e in attempts(server, files, **holding("stranger")))
         assert server.tdctl("--ca-file", files / "ca.pem", "health").stdout == "serving\n"
         assert attempts(server, files, **holding("client")) == ("", "")
+        for option, name in holding("client").items():
+            monkeypatch.setenv(f"TDSERVE_{option.upper()}", str(files / name))
+        assert attempts(server, files) == ("", "")
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,6 @@ struct SelectOptions {
 
 enum class PaddingSide : uint8_t { kRight, kLeft };
 
-// "right" or "left", as Python spells them; otherwise kIncompatible.
-absl::StatusOr<PaddingSide> ParsePaddingSide(std::string_view name);
-
 struct PadOptions {
   PaddingSide side = PaddingSide::kRight;
   // Truncated for integer dtypes; for bool, non-zero is true.

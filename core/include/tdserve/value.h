@@ -1,6 +1,7 @@
 // IWYU pragma: private, include <tdserve/tensor_dict.h>
 #pragma once
 
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -90,18 +91,36 @@ struct Padded {
 // The keys of a TensorDict as they are when the view is used.
 class KeysView {
  public:
+  class Iterator {
+   public:
+    using value_type = NestedKey;
+    using difference_type = std::ptrdiff_t;
+
+    const NestedKey& operator*() const { return (*keys_)[position_]; }
+    Iterator& operator++() {
+      ++position_;
+      return *this;
+    }
+    void operator++(int) { ++position_; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return position_ == keys_->size(); }
+
+   private:
+    friend class KeysView;
+    Iterator(std::shared_ptr<const std::vector<NestedKey>> keys) : keys_(std::move(keys)) {}
+
+    std::shared_ptr<const std::vector<NestedKey>> keys_;
+    size_t position_ = 0;
+  };
+
   std::vector<NestedKey> List() const;
 
   // As in Python, a dense tensordict ignores `leaves_only` here, and a lazy stack finds a key of
   // two names even with neither option set. kWrongType for an empty key.
   absl::StatusOr<bool> Contains(const NestedKey& key) const;
 
-  // Each begin() lists the keys anew.
-  auto begin() {
-    listed_ = List();
-    return listed_.cbegin();
-  }
-  auto end() const { return listed_.cend(); }
+  // Each begin() lists the keys anew, and its iterator owns that list.
+  Iterator begin() const { return {std::make_shared<const std::vector<NestedKey>>(List())}; }
+  static std::default_sentinel_t end() { return {}; }
 
  private:
   friend class TensorDict;
@@ -110,7 +129,6 @@ class KeysView {
 
   std::shared_ptr<const TensorDict> td_;
   KeysOptions options_;
-  std::vector<NestedKey> listed_;
 };
 
 }  // namespace tdserve

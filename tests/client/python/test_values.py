@@ -203,3 +203,17 @@ def test_a_large_downloads_memory_is_used_again_only_once_every_view_of_it_has_g
     again = remote["twos"]
     assert again.data_ptr() == address
     assert torch.equal(again, twos)
+
+
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 3)])
+def test_fetched_members_are_independent_to_autograd(put, lengths):
+    stack = put(lazy_stack([TensorDict(a=torch.ones(n)) for n in lengths])).fetch()
+    weight = torch.ones(1, requires_grad=True)
+    loss = (stack[0]["a"] * weight).sum()
+    stack[1]["a"].mul_(weight)
+    loss.backward()
+    assert weight.grad == 2
+
+
+def test_non_tensor_data_comes_back_with_its_dimension_names(put):
+    assert put(TensorDict({"u": "text"}, [2], names=["t"])).fetch().get("u").names == ["t"]

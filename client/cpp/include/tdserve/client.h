@@ -18,8 +18,9 @@ struct ClientOptions {
   // long; at most a minute. A write applies once however often it is tried.
   absl::Duration retry_for = absl::Seconds(8);
 
-  // A bearer token, or a file that holds one. If both are empty, the variable TDSERVE_TOKEN is
-  // used.
+  // The rest, if left empty, are read from variables: token_file is TDSERVE_TOKEN_FILE.
+
+  // A bearer token, or a file that holds one.
   std::string token;
   std::string token_file;
 
@@ -95,9 +96,9 @@ struct Traffic {
 class Client {
  public:
   // HOST:PORT or unix:PATH, or several with commas between, which every client must spell alike.
-  // Connects on the first call, which fails with UNAVAILABLE if that server is down, and reconnects
-  // by itself.
-  static absl::StatusOr<Client> Connect(std::string_view address,
+  // If empty, it is TDSERVE_ADDRESS, or else 127.0.0.1:7340. Connects on the first call, which
+  // fails with UNAVAILABLE if that server is down, and reconnects by itself.
+  static absl::StatusOr<Client> Connect(std::string_view address = {},
                                         const ClientOptions& options = {});
 
   // Of all its servers.

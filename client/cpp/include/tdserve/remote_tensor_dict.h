@@ -22,7 +22,7 @@ struct TensorDictInfo {
   std::string server;  // Its address.
   uint64_t version = 0;
   Shape batch_size;
-  DimNames names;
+  DimNames dim_names;
   bool is_lazy_stack = false;
   int64_t stack_dim = 0;
   std::string device;  // On the server.
@@ -190,8 +190,12 @@ struct RemoteGrouped {
   absl::StatusOr<Groups<TensorDict>> Fetch(const DownloadOptions& download = {}) const;
   absl::StatusOr<at::Tensor> FetchIndices(const DownloadOptions& download = {}) const;
 
-  // The result whose entry "indices" FetchIndices reads.
-  RemoteTensorDict indices;
+ private:
+  friend class RemoteTensorDict;
+  RemoteGrouped(Value distinct, Groups<RemoteTensorDict> parts, RemoteTensorDict indices)
+      : values(std::move(distinct)), groups(std::move(parts)), indices_(std::move(indices)) {}
+
+  RemoteTensorDict indices_;
 };
 
 }  // namespace tdserve

@@ -30,7 +30,8 @@ def allocate(size: int) -> Buffer:
     block = _take(size + _HUGE_PAGE)
     start = -np.frombuffer(block, np.uint8).ctypes.data % _HUGE_PAGE
     buffer = np.frombuffer(block, np.uint8, size, start)
-    weakref.finalize(buffer, _give, block).atexit = False
+    # At exit the buffer may still be in use.
+    weakref.finalize(buffer, _give, block).atexit = False  # type: ignore[misc]
     return buffer
 
 

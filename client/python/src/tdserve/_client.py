@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdserve._connection import Connection, Settings, to_ms
-from tdserve._credentials import Credentials, File, absolute
+from tdserve._credentials import Credentials, File
 from tdserve._encode import Encoded
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handle import Handle
@@ -31,7 +31,8 @@ class Appended:
 class Client:
     """The tensordicts on one server or several. Made by `connect`; thread-safe and picklable."""
 
-    def __init__(self, connections: Iterable[Connection]) -> None:
+    def __init__(self, connections: Iterable[Connection], *, owns: bool = True) -> None:
+        self._owns = owns
         self._connections = {connection.settings.address: connection for connection in connections}
 
     @property
@@ -41,12 +42,12 @@ class Client:
 
     @property
     def servers(self) -> tuple["Client", ...]:
-        """A client of each server alone. They share this one's connections."""
-        return tuple(Client([connection]) for connection in self._connections.values())
+        """A client of each server alone. They use this one's connections, and never close them."""
+        return tuple(Client([connection], owns=False) for connection in self._connections.values())
 
     def server_of(self, name: str) -> "Client":
         """Returns a client of the server that `name`, and any with its {tag}, belongs on."""
-        return Client([self._connection_of(name)])
+        return Client([self._connection_of(name)], owns=False)
 
     def put(
         self,
@@ -173,7 +174,7 @@ class Client:
 
     def close(self) -> None:
         """Releases this client's results and ends its connections."""
-        for connection in self._connections.values():
+        for connection in self._connections.values() if self._owns else ():
             connection.close()
 
     def __enter__(self) -> "Client":
@@ -217,7 +218,8 @@ def connect(
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
             its connection is tried again. A write applies once however often it is tried.
-        token: A bearer token; by default, the variable TDSERVE_TOKEN. It is never pickled.
+        token: A bearer token, which is never pickled. It and the rest default to variables:
+            TDSERVE_TOKEN, TDSERVE_TOKEN_FILE and so on.
         token_file: A file that holds the token. A pickled client reads it again.
         tls: Use TLS, which naming any of the PEM files below implies.
         ca_file: Who may have signed the server's certificate; by default, the usual authorities.
@@ -235,9 +237,7 @@ def connect(
         raise ValueError("timeouts must be positive")
     if retry_for > _MAX_RETRY_SECONDS:
         raise ValueError(f"retry_for must be at most {_MAX_RETRY_SECONDS}")
-    credentials = Credentials(
-        tls, absolute(ca_file), absolute(cert_file), absolute(key_file), absolute(token_file), token
-    )
+    credentials = Credentials.of(tls, ca_file, cert_file, key_file, token_file, token)
     credentials.check()
     return Client(
         Connection(

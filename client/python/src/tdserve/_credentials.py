@@ -21,19 +21,40 @@ class Credentials:
     token_file: str | None = None
     token: str | None = field(default=None, repr=False)
 
+    @classmethod
+    def of(
+        cls,
+        tls: bool,
+        ca_file: File,
+        cert_file: File,
+        key_file: File,
+        token_file: File,
+        token: str | None,
+    ) -> "Credentials":
+        """Fills what is not given from the variables."""
+        return cls(
+            tls or os.environ.get("TDSERVE_TLS", "").lower() not in ("", "0", "false"),
+            _absolute(ca_file or os.environ.get("TDSERVE_CA_FILE")),
+            _absolute(cert_file or os.environ.get("TDSERVE_CERT_FILE")),
+            _absolute(key_file or os.environ.get("TDSERVE_KEY_FILE")),
+            _absolute(token_file),
+            token,
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Credentials, (self.tls, self.ca_file, self.cert_file, self.key_file, self.token_file)
 
     def headers(self) -> tuple[tuple[str, str], ...]:
-        if self.token is not None and self.token_file is not None:
-            raise ValueError("token and token_file exclude each other")
-        if self.token_file is not None:
-            source, text = self.token_file, Path(self.token_file).read_text("utf-8-sig", "replace")
-        elif self.token is not None:
-            source, text = "the token", self.token
-        elif not (text := os.environ.get(source := "TDSERVE_TOKEN", "")):
+        text, file = self.token, self.token_file
+        if not text and not file:
+            text, file = os.environ.get("TDSERVE_TOKEN"), os.environ.get("TDSERVE_TOKEN_FILE")
+        if text and file:
+            raise ValueError("give a token or a token file, not both")
+        if file:
+            text = Path(file).read_text("utf-8-sig", "replace")
+        elif not text:
             return ()
-        token = text.strip()
+        token, source = text.strip(), file or "the token"
         if not token or not all("!" <= character <= "~" for character in token):
             raise ValueError(f"{source}: expected one word of visible ASCII, and nothing else")
         return (("authorization", f"Bearer {token}"),)
@@ -52,9 +73,9 @@ class Credentials:
             _pem(file)
 
 
-def absolute(file: File) -> str | None:
+def _absolute(file: File) -> str | None:
     """A worker process may have another working directory."""
-    return None if file is None else os.path.abspath(file)
+    return os.path.abspath(file) if file else None
 
 
 def _pem(file: str | None) -> bytes | None:

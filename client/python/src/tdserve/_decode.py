@@ -172,12 +172,13 @@ class Builder:
             shape = entry.shape[:]
             return [flat if len(shape) == 1 else flat.view(shape)]
         shapes = _shapes(entry, count)
+        # To autograd, `data` makes each member a tensor of its own, and not a view of the column.
         if not entry.varying_sizes:
-            return list(flat.view(count, *shapes[0]).unbind())
+            return [part.data for part in flat.view(count, *shapes[0]).unbind()]
         parts = flat.split_with_sizes([math.prod(shape) for shape in shapes])
         if len(entry.shape) == 1:
-            return list(parts)
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+            return [part.data for part in parts]
+        return [part.view(shape).data for part, shape in zip(parts, shapes, strict=True)]
 
     def _jagged_tensor(self, entry: pb.Entry) -> torch.Tensor:
         offsets = self._received.tensor(entry.row_offsets, torch.int64)
@@ -205,7 +206,7 @@ class Builder:
             for child in self._children.get(index, ())
         }
         # The server has checked the shapes, and checking again would take longer than all else.
-        make: Any = TensorDict._new_unsafe if self._device is None else TensorDict
+        make: Any = TensorDict._new_unsafe if self._device is None and not names else TensorDict
         return [
             make(
                 {name: column[instance] for name, column in columns.items()},

@@ -167,21 +167,21 @@ class Reader:
 
     def sample(
         self,
-        n: int,
+        count: int,
         *,
         replacement: bool = True,
         seed: int | None = None,
         return_ids: bool = False,
         device: Device = None,
     ) -> Any:
-        """Downloads `n` rows, drawn uniformly and gathered on the server's device.
+        """Downloads `count` rows, drawn uniformly and gathered on the server's device.
 
         The same seed draws the same positions from the same number of rows. With `return_ids` it
         also returns a tensor of the rows' ids, for `update_rows`.
         """
         request = pb.SampleRequest(
             view=self._handle.view,
-            count=n,
+            count=count,
             without_replacement=not replacement,
             seed=None if seed is None else seed % 2**64,
             with_ids=return_ids,

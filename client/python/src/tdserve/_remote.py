@@ -87,7 +87,7 @@ class RemoteTensorDict(Reader):
         return self._then(pb.Step(at=key_message(key)))
 
     def select(self, *keys: NestedKey, strict: bool = True) -> "RemoteTensorDict":
-        select = pb.Step.Select(keys=map(key_message, keys), skip_missing=not strict)
+        select = pb.Step.Select(keys=map(key_message, keys), allow_missing=not strict)
         return self._then(pb.Step(select=select))
 
     def exclude(self, *keys: NestedKey) -> "RemoteTensorDict":
@@ -252,15 +252,15 @@ class RemoteTensorDict(Reader):
         return UpdatedRows(reply.version, reply.skipped_count)
 
     def take(
-        self, n: int, *, timeout: float | None = None, save_as: str | None = None
+        self, count: int, *, timeout: float | None = None, save_as: str | None = None
     ) -> "RemoteTensorDict":
-        """Waits for `n` rows, and removes and returns the first `n`. No two calls get the same row.
+        """Waits for `count` rows, and removes and returns the first. No two calls get the same row.
 
         The rows are a result, and so are lost if this process dies, unless `save_as` names them.
         Raises TimeoutError after `timeout` seconds.
         """
         source = self._handle
-        request = pb.TakeRequest(name=source.writable_name(), count=n, save_as=save_as)
+        request = pb.TakeRequest(name=source.writable_name(), count=count, save_as=save_as)
         if save_as is not None:
             source.check_can_save_as(save_as)
         reply = source.connection.wait(request, timeout, pb.TakeResponse)

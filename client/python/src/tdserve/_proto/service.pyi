@@ -59,12 +59,12 @@ class Step(_message.Message):
         keep: _containers.RepeatedScalarFieldContainer[bool]
         def __init__(self, keep: _Optional[_Iterable[bool]] = ...) -> None: ...
     class Select(_message.Message):
-        __slots__ = ("keys", "skip_missing")
+        __slots__ = ("keys", "allow_missing")
         KEYS_FIELD_NUMBER: _ClassVar[int]
-        SKIP_MISSING_FIELD_NUMBER: _ClassVar[int]
+        ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
         keys: _containers.RepeatedCompositeFieldContainer[_value_pb2.Key]
-        skip_missing: bool
-        def __init__(self, keys: _Optional[_Iterable[_Union[_value_pb2.Key, _Mapping]]] = ..., skip_missing: _Optional[bool] = ...) -> None: ...
+        allow_missing: bool
+        def __init__(self, keys: _Optional[_Iterable[_Union[_value_pb2.Key, _Mapping]]] = ..., allow_missing: _Optional[bool] = ...) -> None: ...
     class Exclude(_message.Message):
         __slots__ = ("keys",)
         KEYS_FIELD_NUMBER: _ClassVar[int]
