@@ -29,7 +29,8 @@ def test_the_protocols_grpcurl_example_runs(cpu_server):
 
 def test_links_lead_to_files_and_headings():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, heading in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"`[^`]*`", "", page.read_text())
+        for path, heading in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", prose):
             target = page.parent / (path or page.name)
             assert target.exists(), (page, path)
             if heading:

@@ -77,6 +77,8 @@ def test_use_after_fork_names_the_cure_and_leaves_the_parent_alone(cpu_server, t
 
 def test_ctrl_c_interrupts_each_shape_of_call(cpu_server, tmp_path):
     body = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         remote = client.put("blocked", {"x": 1})
         print("ready", flush=True)
         input()
