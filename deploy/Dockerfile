@@ -46,6 +46,8 @@ RUN --mount=type=secret,id=ca make-environment /opt/python Libraries \
  && { [ ! -f /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; } \
  && /opt/python/bin/pip install --no-cache-dir --no-deps --no-build-isolation \
       --requirement requirements.txt ./client/python
+# torch asks for the user's name.
+ENV USER=example HOME=/tmp
 USER 10001:10001
 ENTRYPOINT ["/opt/python/bin/python"]
 CMD ["grpo.py"]
