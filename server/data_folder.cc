@@ -16,10 +16,11 @@ namespace {
 
 constexpr std::string_view kIndexName = "checkpoint.json";
 constexpr std::string_view kExtension = ".safetensors";
+constexpr size_t kFileIdDigits = 32;  // As RandomId makes them.
 
 // Only such files are ever read or removed.
 bool IsBlockFile(std::string_view name) {
-  return absl::ConsumeSuffix(&name, kExtension) && name.size() == RandomId().size() &&
+  return absl::ConsumeSuffix(&name, kExtension) && name.size() == kFileIdDigits &&
          std::ranges::all_of(name, absl::ascii_isxdigit);
 }
 
