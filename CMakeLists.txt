@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tdserve VERSION 0.1.0 LANGUAGES CXX)
+project(tdserve VERSION 0.2.0 LANGUAGES CXX)
 
 option(TDSERVE_BUILD_SERVER "Build the server" ${PROJECT_IS_TOP_LEVEL})
 option(TDSERVE_BUILD_TOOLS "Build tdctl and the examples" ${PROJECT_IS_TOP_LEVEL})

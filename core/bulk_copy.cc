@@ -1,5 +1,6 @@
 #include "core/bulk_copy.h"
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
@@ -18,8 +19,11 @@ constexpr int64_t kMaxRunsPerPiece = 4096;
 constexpr int64_t kMaxRunBytes = int64_t{1} << 20;
 // A scatter costs about as many kernels as copying this many ranges one by one.
 constexpr size_t kMaxDirectRanges = 4;
-// Bounds a scatter's scratch memory, which is a few int64 indices per unit.
-constexpr int64_t kMaxPendingUnits = int64_t{1} << 23;
+// Pending copies are flushed before their scratch memory passes a bound between these. The lower
+// one keeps a full store readable; the upper one lets each kernel run for far longer than its
+// launch.
+constexpr int64_t kMinScratchBytes = int64_t{1} << 20;
+constexpr int64_t kMaxScratchBytes = int64_t{32} << 20;
 
 // All of `storage` as rows of `unit` bytes, in elements of `width` bytes.
 at::Tensor AsUnits(const c10::Storage& storage, int64_t unit, int64_t width) {
@@ -67,6 +71,17 @@ int64_t Region::OffsetOf(int64_t position, int64_t dims) const {
   return at;
 }
 
+BulkCopy::BulkCopy(at::Tensor destination)
+    : destination_(std::move(destination)),
+      max_scratch_bytes_(std::clamp(ScratchCharge::Room(destination_.device()), kMinScratchBytes,
+                                    kMaxScratchBytes)) {}
+
+// Scatter holds the picked bytes and three int64 for each unit. A range has three in the table, and
+// repeat_interleave takes two more.
+int64_t BulkCopy::ScratchBytes(int64_t ranges, int64_t bytes, int64_t unit) {
+  return bytes == 0 ? 0 : bytes + (8 * ((3 * (bytes / unit)) + (5 * ranges)));
+}
+
 void BulkCopy::Add(const at::Tensor& source, const Region& from, const Region& to) {
   const int64_t elements = c10::multiply_integers(from.sizes);
   if (elements == 0) return;
@@ -101,15 +116,16 @@ void BulkCopy::AddBytes(const c10::Storage& source, int64_t from, int64_t to, in
   // One odd range makes the unit smaller for all that are pending from its source.
   Source* pending = &sources_[source.unsafeGetStorageImpl()];
   const int64_t own_unit = std::gcd(bytes, std::gcd(from, to));
-  const auto added_units = [&] {
-    const int64_t before = pending->bytes == 0 ? 0 : pending->bytes / pending->unit;
-    return ((pending->bytes + bytes) / std::gcd(pending->unit, own_unit)) - before;
+  const auto pending_scratch = [&] {
+    return ScratchBytes(std::ssize(pending->ranges), pending->bytes, pending->unit);
   };
-  if (pending_units_ + added_units() > kMaxPendingUnits) {
+  const int64_t most_with_it = ScratchBytes(std::ssize(pending->ranges) + 1, pending->bytes + bytes,
+                                            std::gcd(pending->unit, own_unit));
+  if (scratch_bytes_ - pending_scratch() + most_with_it > max_scratch_bytes_) {
     Flush();
     pending = &sources_[source.unsafeGetStorageImpl()];
   }
-  pending_units_ += added_units();
+  scratch_bytes_ -= pending_scratch();
   Range* last = pending->ranges.empty() ? nullptr : &pending->ranges.back();
   if (last == nullptr) pending->storage = source;
   if (last != nullptr && last->from + last->bytes == from && last->to + last->bytes == to) {
@@ -119,6 +135,7 @@ void BulkCopy::AddBytes(const c10::Storage& source, int64_t from, int64_t to, in
   }
   pending->bytes += bytes;
   pending->unit = std::gcd(pending->unit, own_unit);
+  scratch_bytes_ += pending_scratch();
 }
 
 void BulkCopy::Flush() {
@@ -140,6 +157,7 @@ void BulkCopy::Flush() {
     }
   }
   if (!scattered.empty()) {
+    const ScratchCharge scratch = ScratchCharge::Force(scratch_bytes_, destination_.device());
     const at::Tensor on_device = HostTensor(table).to(destination_.device()).view({-1, 3});
     int64_t first = 0;
     for (const Source* source : scattered) {
@@ -148,7 +166,7 @@ void BulkCopy::Flush() {
     }
   }
   sources_.clear();
-  pending_units_ = 0;
+  scratch_bytes_ = 0;
 }
 
 void BulkCopy::CopyRange(const c10::Storage& source, const Range& range) const {

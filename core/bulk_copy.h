@@ -29,10 +29,11 @@ struct Region {
 // follows the bytes and the number of source storages, not the number of pieces. Stacking,
 // padding, jagged gathers and packing are all written with it.
 //
+// Its scratch memory is counted, and is at most 32 MiB; less if the budget has no room for that.
 // The destinations must not overlap. Methods throw what libtorch throws.
 class BulkCopy {
  public:
-  explicit BulkCopy(at::Tensor destination) : destination_(std::move(destination)) {}
+  explicit BulkCopy(at::Tensor destination);
 
   // Copies `from`, in the storage of `source`, to `to`, of the same sizes, in the storage of the
   // destination. Both count elements of `source`'s dtype.
@@ -58,12 +59,16 @@ class BulkCopy {
     int64_t unit = 0;  // Divides every offset and length.
   };
 
+  // What scattering that many ranges of a source takes.
+  static int64_t ScratchBytes(int64_t ranges, int64_t bytes, int64_t unit);
+
   void CopyRange(const c10::Storage& source, const Range& range) const;
   void Scatter(const Source& source, const at::Tensor& table) const;
 
   at::Tensor destination_;
   absl::flat_hash_map<const c10::StorageImpl*, Source> sources_;
-  int64_t pending_units_ = 0;
+  int64_t max_scratch_bytes_;
+  int64_t scratch_bytes_ = 0;  // For all of `sources_`.
 };
 
 }  // namespace tdserve

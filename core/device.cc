@@ -7,9 +7,11 @@
 #include <filesystem>
 #include <fstream>
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/errors.h"
@@ -25,6 +27,7 @@ absl::Status LoadCuda() {
   const std::filesystem::path library =
       std::filesystem::path(torch.dli_fname).replace_filename("libtorch_cuda.so");
   if (std::error_code error; !std::filesystem::exists(library, error)) {
+    if (c10::impl::hasDeviceGuardImpl(c10::kCUDA)) return absl::OkStatus();  // It is linked in.
     return Error(Reason::kInvalidValue, "this libtorch is a CPU build: there is no ",
                  library.string());
   }
@@ -32,9 +35,23 @@ absl::Status LoadCuda() {
   return Error(Reason::kInvalidValue, "cannot load CUDA: ", dlerror());  // NOLINT(*-mt-unsafe)
 }
 
-int CountDevices(c10::DeviceType type) {
-  return c10::impl::hasDeviceGuardImpl(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount()
-                                             : 0;
+// At least one, or the reason why there is none.
+absl::StatusOr<int> CountDevices(c10::DeviceType type) {
+  if (type == c10::kCUDA) {
+    static const auto* const loaded = new absl::Status(LoadCuda());
+    TD_RETURN_IF_ERROR(*loaded);
+  }
+  if (!c10::impl::hasDeviceGuardImpl(type))
+    return Error(Reason::kInvalidValue, "this libtorch has no such accelerator");
+  if (const c10::DeviceIndex count = c10::impl::getDeviceGuardImpl(type)->deviceCount(); count > 0)
+    return count;
+  // Counting hides a missing or an old driver. Starting the backend throws the driver's own words.
+  const absl::Status started = CatchErrors([&] {
+    at::globalContext().lazyInitDevice(type);
+    return absl::OkStatus();
+  });
+  return Error(Reason::kInvalidValue,
+               started.ok() ? "no such accelerator was found" : started.message());
 }
 
 absl::StatusOr<c10::Device> ParseDevice(std::string_view name) {
@@ -49,25 +66,34 @@ absl::StatusOr<c10::Device> ParseDevice(std::string_view name) {
 }
 
 absl::StatusOr<c10::Device> FindDevice(std::string_view name) {
-  if (name == "auto") {
-    LoadCuda().IgnoreError();
-    for (const c10::DeviceType type : {c10::kCUDA, c10::kPrivateUse1}) {
-      if (CountDevices(type) > 0) return c10::Device(type, 0);
-    }
-    return c10::Device(c10::kCPU);
-  }
+  if (name == "auto") return FindAccelerator().value_or(c10::kCPU);
   TD_ASSIGN_OR_RETURN(const c10::Device device, ParseDevice(name));
-  if (device.is_cpu()) return device;
-  const std::string context = absl::StrCat("device ", device.str(), " is not available");
-  if (device.is_cuda()) TD_RETURN_IF_ERROR(WithContext(LoadCuda(), context));
-  const int count = CountDevices(device.type());
-  if (device.index() < count) return device;
-  if (count > 0) return Error(Reason::kInvalidValue, context, ": there are only ", count);
-  return Error(Reason::kInvalidValue, context,
-               ": no such accelerator was found; is its driver installed?");
+  TD_RETURN_IF_ERROR(CheckAvailable(device));
+  return device;
 }
 
 }  // namespace
+
+absl::Status CheckAvailable(c10::Device device) {
+  if (device.is_cpu() || device.is_meta()) return absl::OkStatus();
+  const absl::StatusOr<int> count = CountDevices(device.type());
+  if (count.ok() && device.index() < *count) return absl::OkStatus();
+  return Error(Reason::kInvalidValue, "device ", device.str(), " is not available: ",
+               count.ok() ? absl::StrCat("there are only ", *count) : count.status().message());
+}
+
+absl::StatusOr<c10::Device> FindAccelerator() {
+  const absl::Status cuda = CountDevices(c10::kCUDA).status();
+  if (cuda.ok()) return c10::Device(c10::kCUDA, 0);
+  if (!c10::impl::hasDeviceGuardImpl(c10::kPrivateUse1)) return cuda;
+  TD_RETURN_IF_ERROR(CountDevices(c10::kPrivateUse1).status());
+  return c10::Device(c10::kPrivateUse1, 0);
+}
+
+bool MachineHasAccelerator() {
+  // NVIDIA's kernel driver makes this file, and a container has it only if it was given a GPU.
+  return access("/dev/nvidiactl", F_OK) == 0 || c10::impl::hasDeviceGuardImpl(c10::kPrivateUse1);
+}
 
 absl::StatusOr<c10::Device> OpenDevice(std::string_view name) {
   return CatchErrors([&]() -> absl::StatusOr<c10::Device> {
@@ -88,6 +114,7 @@ absl::Status CheckDeviceWorks(c10::Device device) {
 
 int64_t MemoryOf(c10::Device device) {
   if (!device.is_cpu()) {
+    const c10::DeviceGuard guard(device);
     return static_cast<int64_t>(
         c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second);
   }
@@ -97,6 +124,20 @@ int64_t MemoryOf(c10::Device device) {
     if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
   }
   return bytes;
+}
+
+AllocatorUsage UsageOf(c10::Device device) {
+  if (device.is_cpu()) return {};
+  constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+  return {.allocated_bytes = stats.allocated_bytes[kAllPools].current,
+          .reserved_bytes = stats.reserved_bytes[kAllPools].current,
+          .ever_allocated_bytes = stats.allocated_bytes[kAllPools].allocated};
+}
+
+void ReleaseCachedMemory(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  c10::getDeviceAllocator(device.type())->emptyCache();
 }
 
 }  // namespace tdserve

@@ -99,7 +99,7 @@ Downloader::Window Downloader::StartWindow() {
 }
 
 // The ranges' bytes as one tensor on their device. Leaves each `from` counting from its start.
-at::Tensor Downloader::Pack(const std::vector<Range*>& ranges) {
+at::Tensor Downloader::Pack(const std::vector<Range*>& ranges, ScratchCharge& charge) {
   const Range first = *ranges.front();
   const int64_t span = ranges.back()->from + ranges.back()->bytes - first.from;
   const auto apart = [](const Range* a, const Range* b) {
@@ -112,6 +112,7 @@ at::Tensor Downloader::Pack(const std::vector<Range*>& ranges) {
   }
   int64_t total = 0;
   for (const Range* range : ranges) total += range->bytes;
+  charge = ScratchCharge::Force(total, first.storage.device());
   at::Tensor packed =
       at::empty({total}, at::TensorOptions(at::kByte).device(first.storage.device()));
   BulkCopy scatter(packed);
@@ -130,11 +131,11 @@ at::Tensor Downloader::Pack(const std::vector<Range*>& ranges) {
 }
 
 void Downloader::StartCopy(Window& window, const std::vector<Range*>& on_device) {
-  const at::Tensor source = Pack(on_device);
+  const at::Tensor source = Pack(on_device, window.packed);
   if (!stream_) stream_ = std::make_unique<CopyStream>(source.device());
   window.buffer = stream_->TakeBuffer();
   for (Range* range : on_device) range->storage = window.buffer->storage();
-  window.batch = std::make_unique<CopyStream::Batch>(source.device().type());
+  window.batch = std::make_unique<CopyStream::Batch>();
   window.batch->Add(source, ViewOf(window.buffer->storage(), at::kByte, 0, source.sizes()));
   stream_->WaitForCompute();
   stream_->Start(*window.batch);
@@ -145,6 +146,7 @@ absl::Cord Downloader::Next() {
     current_ = position_ == 0 ? StartWindow() : std::move(ahead_);
     ahead_ = StartWindow();
     if (current_.batch) current_.batch->Wait();
+    current_.packed = {};
   }
   const int64_t end = std::min(position_ + kMessageBytes, size_);
   absl::Cord cord;
@@ -159,12 +161,15 @@ absl::Cord Downloader::Next() {
     const std::string_view bytes(static_cast<const char*>(range.storage.data()) + range.from,
                                  range.bytes);
     const bool staged = current_.buffer && range.storage.is_alias_of(current_.buffer->storage());
-    if (staged || range.bytes < kMinReferencedBytes) {
+    const bool large = range.bytes >= kMinReferencedBytes;
+    if (staged && large && !current_.loan) current_.loan = current_.buffer.Lend();
+    if (!large || (staged && !current_.loan)) {
       packed += bytes;
       continue;
     }
     cord.Append(std::exchange(packed, {}));
-    cord.Append(absl::MakeCordFromExternal(bytes, [storage = range.storage] {}));
+    cord.Append(absl::MakeCordFromExternal(
+        bytes, [storage = range.storage, loan = staged ? current_.loan : nullptr] {}));
   }
   if (current_.ranges.empty()) current_ = {};
   cord.Append(std::move(packed));
@@ -180,7 +185,9 @@ void Downloader::Pause() {
     for (Range& range : window->ranges) {
       if (range.storage.is_alias_of(window->buffer->storage())) range.storage = pageable.storage();
     }
-    window->buffer.reset();
+    window->buffer = {};
+    window->loan.reset();
+    window->packed = {};
   }
 }
 

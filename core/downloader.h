@@ -10,6 +10,7 @@
 #include <absl/strings/cord.h>
 #include <absl/types/span.h>
 
+#include "core/memory.h"
 #include "core/staging.h"
 
 namespace tdserve {
@@ -17,8 +18,8 @@ namespace tdserve {
 // Reads tensors on any device as one stream of row-major bytes on the host, a chunk at a time.
 // Large host tensors are not copied: the chunks refer to them and keep them alive. Each kChunkBytes
 // from an accelerator take one transfer, however many tensors they cover, and the next is under way
-// while the caller sends these. Dropping it waits for that one. No chunk refers to a pinned buffer,
-// which a receiver could otherwise hold for as long as it likes.
+// while the caller sends these. Dropping it waits for that one. Chunks refer to the staging buffers
+// too, as long as those can be lent.
 class Downloader {
  public:
   // Puts `tensors`, which have one dtype, one after the other at `offset`, which must be at least
@@ -47,10 +48,12 @@ class Downloader {
   struct Window {
     std::deque<Range> ranges;
     StagingBuffer buffer;
+    StagingBuffer::Loan loan;  // Of `buffer`, once a chunk refers to it.
+    ScratchCharge packed;      // For the batch's source, if it is a copy.
     std::unique_ptr<CopyStream::Batch> batch;
   };
 
-  static at::Tensor Pack(const std::vector<Range*>& ranges);
+  static at::Tensor Pack(const std::vector<Range*>& ranges, ScratchCharge& charge);
   void AppendPlain(const at::Tensor& tensor);
   Window StartWindow();
   void StartCopy(Window& window, const std::vector<Range*>& on_device);

@@ -31,6 +31,24 @@ struct SortableRows {
   at::Tensor has_nan;  // [rows]; undefined for integers.
 };
 
+// The most that MakeSortable and ranking its rows hold at once.
+int64_t RankingScratchBytes(const at::Tensor& key) {
+  int64_t per_value = IsPlain(key) ? 0 : key.element_size();
+  if (key.is_floating_point()) {
+    per_value += (3 * 8) + 2;  // Doubles, magnitudes, words and two masks.
+  } else if (key.scalar_type() != at::kLong) {
+    per_value += int64_t{2} * 8;
+  }
+  if (key.numel() == key.size(0)) return per_value * key.numel();
+  // unique_dim copies the words three times, and sorts and scans indices of the rows.
+  return ((per_value + (int64_t{3} * 8)) * key.numel()) + (key.size(0) * 6 * 8);
+}
+
+// For each row: a radix sort has three buffers of values and three of indices.
+constexpr int64_t kSortingScratchBytes = int64_t{6} * 8;
+// For each value in the ranks' span: its slot, and its group's start twice.
+constexpr int64_t kCountingScratchBytes = int64_t{3} * 8;
+
 SortableRows MakeSortable(const at::Tensor& key) {
   const at::Tensor rows = key.detach().resolve_neg().reshape({key.size(0), -1});
   const c10::ScalarType dtype = rows.scalar_type();
@@ -64,10 +82,13 @@ at::Tensor OrderBySorting(const at::Tensor& ranks, const at::Tensor& has_nan,
 
 // On the host this is several times faster. Undefined if the ranks span more values than there are
 // rows.
-at::Tensor OrderByCounting(const at::Tensor& ranks, const at::Tensor& order) {
+absl::StatusOr<at::Tensor> OrderByCounting(const at::Tensor& ranks, const at::Tensor& order) {
   const c10::IntArrayRef values = HostValues(ranks);
   const auto [least, most] = std::ranges::minmax(values);
-  if (static_cast<uint64_t>(most) - static_cast<uint64_t>(least) >= values.size()) return {};
+  if (static_cast<uint64_t>(most) - static_cast<uint64_t>(least) >= values.size())
+    return at::Tensor();
+  TD_ASSIGN_OR_RETURN(const ScratchCharge counting,
+                      ScratchCharge::Take(kCountingScratchBytes * (most - least + 1), at::kCPU));
   std::vector<int64_t> next(most - least + 1);
   for (const int64_t value : values) ++next[value - least];
   std::vector<int64_t> starts;
@@ -91,13 +112,21 @@ absl::StatusOr<Grouping> GroupTensor(const at::Tensor& key) {
   TD_ASSIGN_OR_RETURN(at::Tensor indices, Allocate({rows}, at::kLong, key.device()));
   if (rows == 0) return Grouping{key, indices, {0}};
 
+  TD_ASSIGN_OR_RETURN(const ScratchCharge ranking,
+                      ScratchCharge::Take(RankingScratchBytes(key), key.device()));
   const auto [words, has_nan] = MakeSortable(key);
   const at::Tensor ranks =
       words.size(1) == 1 ? words.select(1, 0)
                          : std::get<1>(at::unique_dim(words, 0, true, /*return_inverse=*/true));
   at::Tensor starts;
-  if (ranks.is_cpu() && !has_nan.defined()) starts = OrderByCounting(ranks.contiguous(), indices);
-  if (!starts.defined()) starts = OrderBySorting(ranks, has_nan, indices);
+  if (ranks.is_cpu() && !has_nan.defined()) {
+    TD_ASSIGN_OR_RETURN(starts, OrderByCounting(ranks.contiguous(), indices));
+  }
+  if (!starts.defined()) {
+    TD_ASSIGN_OR_RETURN(const ScratchCharge sorting,
+                        ScratchCharge::Take(kSortingScratchBytes * rows, key.device()));
+    starts = OrderBySorting(ranks, has_nan, indices);
+  }
 
   Rows first_rows(indices.index_select(0, starts));
   TD_ASSIGN_OR_RETURN(at::Tensor values, TakeRows(key, first_rows));

@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "core/device.h"
 #include "core/errors.h"
 #include "core/host_memory.h"
 #include "core/shape.h"
@@ -87,6 +88,7 @@ int64_t MemoryBudget::used_bytes(c10::Device device) const { return PoolOf(devic
 absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
                                     c10::Device device) {
   using Charge = MemoryBudget::Charge;
+  TD_RETURN_IF_ERROR(CheckAvailable(device));
   TD_ASSIGN_OR_RETURN(const int64_t elements, CountElements(shape));
   const int64_t bytes = elements * static_cast<int64_t>(c10::elementSize(dtype));
   std::unique_ptr<Charge> charge;
@@ -106,6 +108,30 @@ absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtyp
 
 absl::Status MemoryBudget::CheckWithinWriteShare(c10::Device device) const {
   return Charge::Take(PoolOf(device), Use::kWrite, 0, device).status();
+}
+
+absl::StatusOr<ScratchCharge> ScratchCharge::TakeAs(MemoryBudget::Use use, int64_t bytes,
+                                                    c10::Device device) {
+  ScratchCharge scratch;
+  if (current_scope == nullptr || bytes == 0) return scratch;
+  if (current_scope->use_ == MemoryBudget::Use::kRestore) use = MemoryBudget::Use::kRestore;
+  const auto& pool = current_scope->budget_.PoolOf(device);
+  TD_ASSIGN_OR_RETURN(scratch.charge_, MemoryBudget::Charge::Take(pool, use, bytes, device));
+  return scratch;
+}
+
+absl::StatusOr<ScratchCharge> ScratchCharge::Take(int64_t bytes, c10::Device device) {
+  return WithContext(TakeAs(MemoryBudget::Use::kRead, bytes, device), "scratch memory");
+}
+
+ScratchCharge ScratchCharge::Force(int64_t bytes, c10::Device device) {
+  return TakeAs(MemoryBudget::Use::kRestore, bytes, device).value();
+}
+
+int64_t ScratchCharge::Room(c10::Device device) {
+  if (current_scope == nullptr) return INT64_MAX;
+  const MemoryBudget& budget = current_scope->budget_;
+  return std::max<int64_t>(budget.max_bytes(device) - budget.used_bytes(device), 0);
 }
 
 absl::Status AsWrite(absl::FunctionRef<absl::Status()> step) {

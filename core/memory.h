@@ -35,6 +35,7 @@ class MemoryBudget {
     friend absl::Status CheckMetadataRoom(double);
     friend absl::Status AsWrite(absl::FunctionRef<absl::Status()>);
     friend class MetadataCharge;
+    friend class ScratchCharge;
 
     const MemoryBudget& budget_;
     Use use_;
@@ -57,6 +58,7 @@ class MemoryBudget {
   friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
   friend absl::Status CheckMetadataRoom(double);
   friend class MetadataCharge;
+  friend class ScratchCharge;
   class Charge;
   struct Pool {
     absl::Status Refusal(int64_t bytes, std::string_view what, Use use, int64_t share) const;
@@ -94,8 +96,31 @@ class MetadataCharge {
   int64_t bytes_ = 0;
 };
 
+// Stands, while it or a copy lives, for memory that Allocate does not see: what libtorch's kernels
+// and their intermediate results take. It counts against the current Scope's budget. It does not
+// outlast a call, so that even a write's may use the share that is kept for reads.
+class ScratchCharge {
+ public:
+  ScratchCharge() = default;
+
+  // kOutOfMemory if there is no room.
+  static absl::StatusOr<ScratchCharge> Take(int64_t bytes, c10::Device device);
+
+  // Counted but never refused. For the few MiB without which a full store could not be read.
+  static ScratchCharge Force(int64_t bytes, c10::Device device);
+
+  // The most that Take would grant now.
+  static int64_t Room(c10::Device device);
+
+ private:
+  static absl::StatusOr<ScratchCharge> TakeAs(MemoryBudget::Use use, int64_t bytes,
+                                              c10::Device device);
+
+  std::shared_ptr<const MemoryBudget::Charge> charge_;
+};
+
 // An uninitialised contiguous tensor. kOutOfMemory, before anything is allocated, if the current
-// Scope's budget has no room for it.
+// Scope's budget has no room for it; kInvalidValue if the device is absent.
 absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtype,
                                     c10::Device device);
 

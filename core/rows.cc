@@ -230,6 +230,7 @@ at::Tensor Rows::On(c10::Device device) {
   for (const at::Tensor& list : lists_) {
     if (list.device() == device) return list;
   }
+  if (!device.is_cpu()) on_accelerator_ = ScratchCharge::Take(size_ * 8, device).value();
   if (!range_) return lists_.emplace_back(lists_.front().to(device));
   // A range costs its caller nothing until here, however many rows it has.
   if (absl::Status status = CheckLimit(&Limits::max_index_rows, size_, "rows in an index");

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/memory.h"
 #include "core/node.h"
 
 namespace tdserve {
@@ -29,6 +30,7 @@ class Rows {
   int64_t size() const { return size_; }
   const std::optional<Range>& range() const { return range_; }
 
+  // Throws if a list would pass a limit or, on an accelerator, the budget.
   at::Tensor On(c10::Device device);
   c10::IntArrayRef OnHost() { return HostValues(On(at::kCPU)); }
 
@@ -36,6 +38,7 @@ class Rows {
   std::optional<Range> range_;
   int64_t size_;
   std::vector<at::Tensor> lists_;  // One per device.
+  ScratchCharge on_accelerator_;   // For a list that On has made there.
 };
 
 // Says whether the data of the leaf at a path will be read. If empty, all will be.

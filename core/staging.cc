@@ -1,5 +1,6 @@
 #include "core/staging.h"
 
+#include <atomic>
 #include <map>
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -13,9 +14,27 @@
 namespace tdserve {
 namespace {
 
-constexpr int kMaxPinnedBuffers = 64;
+constexpr int kMaxPinnedInUse = 64;
+constexpr int kMaxPinnedLoans = 32;
 constexpr size_t kMaxPinnedPerCall = 2;
 
+constinit std::atomic<int> pinned_in_use = 0;
+constinit std::atomic<int> pinned_loans = 0;
+
+// Adds one to `count` for as long as the result lives, and keeps `held` as long. Null at `most`.
+std::shared_ptr<const void> TakeOne(std::atomic<int>& count, int most,
+                                    std::shared_ptr<const void> held = nullptr) {
+  int taken = count;
+  do {
+    if (taken == most) return nullptr;
+  } while (!count.compare_exchange_weak(taken, taken + 1));
+  return {&count, [held = std::move(held)](std::atomic<int>* counter) mutable {
+            held.reset();
+            --*counter;
+          }};
+}
+
+// Pinning takes milliseconds, so buffers are kept for good. The two limits above bound them.
 class PinnedPool {
  public:
   static PinnedPool& Get() {
@@ -23,50 +42,43 @@ class PinnedPool {
     return *pool;
   }
 
-  // Null if all are in use.
-  StagingBuffer Take(c10::DeviceType type) {
-    at::Tensor buffer;
-    {
-      const absl::MutexLock lock(mu_);
-      if (in_use_ == kMaxPinnedBuffers) return nullptr;
-      ++in_use_;
-      if (std::vector<at::Tensor>& idle = idle_[type]; !idle.empty()) {
-        buffer = std::move(idle.back());
-        idle.pop_back();
-      }
-    }
-    const std::shared_ptr<at::Tensor> lease(
-        new at::Tensor(std::move(buffer)), [this, type](at::Tensor* held) {
-          Return(type, std::move(*std::unique_ptr<at::Tensor>(held)));
-        });
-    if (!lease->defined()) {
+  std::shared_ptr<const at::Tensor> Take(c10::Device device) {
+    const c10::DeviceType type = device.type();
+    at::Tensor buffer = TakeIdle(type);
+    if (!buffer.defined()) {
+      const c10::DeviceGuard guard(device);  // Pinning starts a context on the current device.
       // TensorOptions::pinned_memory would pin for one accelerator only, perhaps not this one.
-      *lease = ViewOf(c10::Storage({}, kChunkBytes, at::getHostAllocator(type)), at::kByte, 0,
+      buffer = ViewOf(c10::Storage({}, kChunkBytes, at::getHostAllocator(type)), at::kByte, 0,
                       {kChunkBytes});
     }
-    return lease;
-  }
-
-  int in_use() {
-    const absl::MutexLock lock(mu_);
-    return in_use_;
+    return {new at::Tensor(std::move(buffer)), [this, type](at::Tensor* held) {
+              const std::unique_ptr<at::Tensor> owned(held);
+              const absl::MutexLock lock(mu_);
+              idle_[type].push_back(std::move(*owned));
+            }};
   }
 
  private:
-  void Return(c10::DeviceType type, at::Tensor buffer) {
+  at::Tensor TakeIdle(c10::DeviceType type) {
     const absl::MutexLock lock(mu_);
-    --in_use_;
-    if (buffer.defined()) idle_[type].push_back(std::move(buffer));
+    std::vector<at::Tensor>& idle = idle_[type];
+    if (idle.empty()) return {};
+    at::Tensor buffer = std::move(idle.back());
+    idle.pop_back();
+    return buffer;
   }
 
   absl::Mutex mu_;
   std::map<c10::DeviceType, std::vector<at::Tensor>> idle_ ABSL_GUARDED_BY(mu_);
-  int in_use_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
 }  // namespace
 
-int PinnedBuffersInUse() { return PinnedPool::Get().in_use(); }
+StagingBuffer::Loan StagingBuffer::Lend() const {
+  return in_use_ ? TakeOne(pinned_loans, kMaxPinnedLoans, memory_) : memory_;
+}
+
+int PinnedBuffersInUse() { return pinned_in_use; }
 
 CopyStream::Batch::~Batch() {
   try {
@@ -76,41 +88,44 @@ CopyStream::Batch::~Batch() {
 }
 
 void CopyStream::Batch::Wait() {
-  if (std::exchange(running_, false)) done_.synchronize();
+  if (const std::unique_ptr<DeviceEvent> done = std::move(done_)) done->Wait();
   copies_.clear();
 }
 
-CopyStream::CopyStream(c10::Device device)
-    : stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)) {}
+c10::Stream NextCopyStream(c10::Device device) {
+  const c10::DeviceGuard guard(device);  // The pool's first use starts the current device.
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+CopyStream::CopyStream(c10::Device device) : stream_(NextCopyStream(device)) {}
 
 StagingBuffer CopyStream::TakeBuffer() {
-  std::erase_if(pinned_, [](const auto& buffer) { return buffer.expired(); });
-  if (pinned_.size() < kMaxPinnedPerCall) {
-    const c10::DeviceGuard guard(stream_.device());  // Pinning would start a context on device 0.
-    if (StagingBuffer buffer = PinnedPool::Get().Take(stream_.device_type())) {
-      pinned_.push_back(buffer);
-      return buffer;
-    }
+  std::erase_if(pinned_, [](const auto& in_use) { return in_use.expired(); });
+  StagingBuffer buffer;
+  if (pinned_.size() < kMaxPinnedPerCall) buffer.in_use_ = TakeOne(pinned_in_use, kMaxPinnedInUse);
+  if (buffer.in_use_) {
+    buffer.memory_ = PinnedPool::Get().Take(stream_.device());
+    pinned_.push_back(buffer.in_use_);
+  } else {
+    buffer.memory_ = std::make_shared<const at::Tensor>(at::empty({kChunkBytes}, at::kByte));
   }
-  return std::make_shared<const at::Tensor>(at::empty({kChunkBytes}, at::kByte));
+  return buffer;
 }
 
 void CopyStream::WaitForCompute() {
-  c10::Event computed(stream_.device_type());
-  computed.record(c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device()));
-  computed.block(stream_);
+  DeviceEvent(c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device()))
+      .Precede(stream_);
 }
 
 void CopyStream::Start(Batch& batch) {
   const c10::StreamGuard guard(stream_);
   try {
     for (const auto& [from, to] : batch.copies_) to.copy_(from, /*non_blocking=*/true);
-    batch.done_.record(stream_);
+    batch.done_ = std::make_unique<DeviceEvent>(stream_);
   } catch (...) {
     stream_.synchronize();
     throw;
   }
-  batch.running_ = true;
 }
 
 }  // namespace tdserve

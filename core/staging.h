@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
+
+#include "core/device_event.h"
 
 // What uploads and downloads share: pinned buffers, and the stream that their copies run on.
 
@@ -22,11 +22,31 @@ constexpr int64_t AlignUp(int64_t offset) {
   return (offset + kAlignment - 1) / kAlignment * kAlignment;
 }
 
-// kChunkBytes of host memory. A pinned one returns to its pool when the last reference goes.
-using StagingBuffer = std::shared_ptr<const at::Tensor>;
+// kChunkBytes of host memory, or none. A pinned one returns to the process's pool when its last
+// copy and its last loan have gone.
+class StagingBuffer {
+ public:
+  using Loan = std::shared_ptr<const void>;
 
-// The number of pinned buffers that are out of the process's pool.
+  explicit operator bool() const { return memory_ != nullptr; }
+  const at::Tensor* operator->() const { return memory_.get(); }
+
+  // Keeps the bytes for a receiver, who may hold them for as long as it likes. Pinned loans have
+  // a limit of their own, so that receivers cannot starve transfers; past it this returns null.
+  Loan Lend() const;
+
+ private:
+  friend class CopyStream;
+
+  std::shared_ptr<const void> in_use_;  // Its place among the buffers in use; null if pageable.
+  std::shared_ptr<const at::Tensor> memory_;
+};
+
+// The number of pinned buffers that transfers hold. Loans are not counted.
 int PinnedBuffersInUse();
+
+// Hands out, in turn, the streams on which copies to and from an accelerator run.
+c10::Stream NextCopyStream(c10::Device device);
 
 // One call's asynchronous copies between the host and one accelerator. Not thread-safe. Methods
 // throw what libtorch throws.
@@ -35,7 +55,7 @@ class CopyStream {
   // A batch of copies. It keeps both ends of each referenced, and waits for them if it is dropped.
   class Batch {
    public:
-    explicit Batch(c10::DeviceType type) : done_(type) {}
+    Batch() = default;
     ~Batch();
     Batch(const Batch&) = delete;
     Batch& operator=(const Batch&) = delete;
@@ -48,8 +68,7 @@ class CopyStream {
    private:
     friend class CopyStream;
     std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
-    c10::Event done_;
-    bool running_ = false;
+    std::unique_ptr<DeviceEvent> done_;  // Null unless it is running.
   };
 
   explicit CopyStream(c10::Device device);
@@ -65,7 +84,7 @@ class CopyStream {
 
  private:
   c10::Stream stream_;
-  std::vector<std::weak_ptr<const at::Tensor>> pinned_;
+  std::vector<std::weak_ptr<const void>> pinned_;
 };
 
 }  // namespace tdserve

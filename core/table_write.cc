@@ -109,9 +109,11 @@ class RowWriter {
     if (target.use_count() > 1 || target.storage().use_count() > 1 || !IsPlain(target)) {
       TD_ASSIGN_OR_RETURN(target, CopyTo(target, target.device()));
     }
-    TD_ASSIGN_OR_RETURN(const at::Tensor source, TakeRows(value, moves.from));
-    scatters_.push_back(
-        {AsBits(target), moves.to.On(target.device()), AsBits(source).to(target.device())});
+    TD_ASSIGN_OR_RETURN(at::Tensor source, TakeRows(value, moves.from));
+    if (source.device() != target.device()) {
+      TD_ASSIGN_OR_RETURN(source, CopyTo(source, target.device()));
+    }
+    scatters_.push_back({AsBits(target), moves.to.On(target.device()), AsBits(source)});
     return absl::OkStatus();
   }
 

@@ -20,7 +20,7 @@ void Uploader::Write(const c10::Storage& storage, int64_t offset, std::string_vi
   while (!bytes.empty()) {
     if (!filling_.buffer) {
       filling_.buffer = stream_->TakeBuffer();
-      filling_.batch = std::make_unique<CopyStream::Batch>(storage.device_type());
+      filling_.batch = std::make_unique<CopyStream::Batch>();
     }
     std::vector<Run>& runs = filling_.runs;
     if (runs.empty()) filling_.batch->Wait();  // Its last use.
@@ -56,7 +56,7 @@ void Uploader::Finish() {
   if (!filling_.runs.empty()) StartCopies();
   for (Stage* stage : {&filling_, &copying_}) {
     if (stage->batch) stage->batch->Wait();
-    stage->buffer.reset();
+    stage->buffer = {};
   }
 }
 

@@ -3,6 +3,7 @@ add_library(tdserve_server
   checkpoint_index.cc
   checkpointer.cc
   data_folder.cc
+  device_watch.cc
   gate.cc
   log.cc
   metrics.cc
@@ -35,7 +36,7 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   VERBATIM)
 
-add_executable(tdserve main.cc ${health})
+add_executable(tdserve main.cc process.cc ${health})
 tdserve_configure(tdserve)
 target_include_directories(tdserve SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(tdserve PRIVATE tdserve::server protobuf::libprotobuf CLI11::CLI11)

@@ -13,7 +13,12 @@ void Log::WriteLine(std::string_view line) {
   if (!sink_) return;
   const std::string escaped = Escape(Abbreviate(line, kMaxLineBytes));
   const absl::MutexLock lock(mu_);
-  sink_(escaped);
+  if (!closed_) sink_(escaped);
+}
+
+void Log::Close() {
+  const absl::MutexLock lock(mu_);
+  closed_ = true;
 }
 
 void Log::WriteSparingly(std::string_view line) {

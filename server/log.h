@@ -23,6 +23,9 @@ class Log {
     WriteLine(absl::StrCat(parts...));
   }
 
+  // The sink is never called once this has returned.
+  void Close() ABSL_LOCKS_EXCLUDED(mu_);
+
   // For what clients can cause at any rate: at most a line a second, which counts those left out.
   void WriteSparingly(std::string_view line) ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -31,6 +34,7 @@ class Log {
 
   const Sink sink_;
   absl::Mutex mu_;
+  bool closed_ ABSL_GUARDED_BY(mu_) = false;
   absl::Time quiet_until_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   int64_t left_out_ ABSL_GUARDED_BY(mu_) = 0;
 };

@@ -1,25 +1,24 @@
 // The tdserve program.
 
-#include <malloc.h>
-#include <pthread.h>
-#include <unistd.h>
-
-#include <csignal>
+#include <algorithm>
 #include <cstdlib>
+#include <future>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
 
 #include "core/limits.h"
 #include "core/text.h"
+#include "server/process.h"
 #include "tdserve/server.h"
 
 namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(250);
 
 std::string VariableOf(std::string_view flag) {
   return "TDSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}}));
@@ -44,20 +43,6 @@ void AddDuration(CLI::App& app, const std::string& name, absl::Duration& value,
       });
 }
 
-void TuneProcess() {
-  // Keep freed memory for the next message: faulting it in again costs more than the copy. An
-  // operator's own settings stand.
-  // NOLINTBEGIN(concurrency-mt-unsafe): no thread has started.
-  const char* tunables = std::getenv("GLIBC_TUNABLES");
-  if (tunables == nullptr || !absl::StrContains(tunables, "glibc.malloc.")) {
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 128 << 20);
-  }
-  // Idle OpenMP threads would spin on the cores that the network needs.
-  setenv("KMP_BLOCKTIME", "0", /*replace=*/0);
-  // NOLINTEND(concurrency-mt-unsafe)
-}
-
 void AddLimits(CLI::App& app, tdserve::Limits& limits) {
   for (const tdserve::LimitFlag& flag : tdserve::LimitFlags()) {
     CLI::Option* option =
@@ -69,15 +54,19 @@ void AddLimits(CLI::App& app, tdserve::Limits& limits) {
               "How long a stream may wait for its client");
 }
 
-void AddFlags(CLI::App& app, tdserve::ServerOptions& options) {
+void AddFlags(CLI::App& app, tdserve::ServerOptions& options, pid_t& parent) {
   AddFlag(app, "listen", options.listen, "HOST:PORT (port 0 picks a free one) or unix:PATH");
   AddFlag(app, "health-listen", options.health_listen, "Also serve health here, without TLS");
   AddFlag(app, "metrics-listen", options.metrics_listen, "Serve Prometheus metrics on HOST:PORT");
   AddFlag(app, "device", options.device, "auto, cpu or cuda:N");
+  AddDuration(app, "device-timeout", options.device_timeout,
+              "How long a GPU may hang before the server ends");
   AddFlag(app, "workers", options.workers, "Threads that run calls; 0 is one per core, at least 4");
   AddDuration(app, "result-ttl", options.result_ttl, "How long a result outlives its last use");
   AddDuration(app, "shutdown-grace", options.shutdown_grace,
               "How long calls get to finish after SIGTERM");
+  AddFlag(app, "parent-pid", parent, "Stop when this process ends; 0 is none")
+      ->check(CLI::Range(0, std::numeric_limits<pid_t>::max()).description(""));
 
   app.option_defaults()->group("Access");
   AddFlag(app, "tls-cert", options.tls_cert, "The server's certificate chain")->type_name("PEM");
@@ -105,42 +94,50 @@ void Log(std::string_view line) {
       absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", absl::Now(), absl::UTCTimeZone()), line, "\n");
 }
 
+// A driver can hang at the start too, so this thread stays free to hear a request to stop. If one
+// comes, the start gets the calls' grace to finish. Nothing has been written that could be lost.
+absl::StatusOr<std::unique_ptr<tdserve::Server>> Start(const tdserve::ServerOptions& options,
+                                                       const tdserve::StopRequests& requests,
+                                                       std::optional<std::string>& request) {
+  auto starting = std::async(std::launch::async, [&] { return tdserve::Server::Start(options); });
+  const auto ends_within = [&](absl::Duration time) {
+    return starting.wait_for(absl::ToChronoMilliseconds(time)) == std::future_status::ready;
+  };
+  while (!request && !ends_within(kPollInterval)) request = requests.Wait(absl::ZeroDuration());
+  if (request &&
+      !ends_within(std::clamp(options.shutdown_grace, absl::Seconds(1), absl::Hours(1)))) {
+    Log(absl::StrCat("stopping", *request, ", before the start has finished"));
+    std::_Exit(EXIT_SUCCESS);
+  }
+  return starting.get();
+}
+
 int Main(int argc, char** argv) {
   tdserve::ServerOptions options{.log = Log, .on_device_failure = [](const absl::Status& cause) {
                                    Log(tdserve::Escape(cause.message()));
-                                   kill(getpid(), SIGUSR1);
+                                   tdserve::StopRequests::RequestForFailure();
                                  }};
+  pid_t parent = 0;
   CLI::App app("Keeps named TensorDicts in device memory and serves them over gRPC.", "tdserve");
   app.set_version_flag("--version", "tdserve " TDSERVE_VERSION);
-  AddFlags(app, options);
+  AddFlags(app, options, parent);
   CLI11_PARSE(app, argc, argv);
 
-  // Blocked before any thread starts, so that only sigwait sees them.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  sigaddset(&stop_signals, SIGUSR1);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  // A closed log, or a limit on the size of files, must fail a write and not end the process.
-  for (const int ignored : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(ignored, SIG_IGN);
-  TuneProcess();
-
-  const auto server = tdserve::Server::Start(options);
+  tdserve::TuneProcess();
+  const tdserve::StopRequests requests(parent);
+  std::optional<std::string> request;
+  const auto server = Start(options, requests, request);
   if (!server.ok()) {
     std::cerr << "tdserve: " << tdserve::Escape(server.status().message()) << '\n';
     return EXIT_FAILURE;
   }
   std::cout << "listening on " << (*server)->address() << '\n' << std::flush;
 
-  int signal = 0;
-  sigwait(&stop_signals, &signal);
-  Log(signal == SIGUSR1   ? "stopping"
-      : signal == SIGTERM ? "stopping on SIGTERM"
-                          : "stopping on SIGINT");
+  while (!request) request = requests.Wait(kPollInterval);
+  Log("stopping" + *request);
   if ((*server)->Stop().ok()) return EXIT_SUCCESS;
-  std::_Exit(
-      EXIT_FAILURE);  // The cause has been logged. Freeing a failed device's memory could hang.
+  // The cause has been logged. Freeing a failed device's memory could hang.
+  std::_Exit(EXIT_FAILURE);
 }
 
 }  // namespace

@@ -39,6 +39,10 @@ class Gauges final : public prometheus::Collectable {
     for (const auto& memory : report.memory())
       set_memory(memory.device(), memory.used_bytes(), memory.max_bytes());
     set_memory("metadata", report.metadata_bytes(), report.max_metadata_bytes());
+    if (report.memory_size() > 1) {
+      set("memory_reserved_bytes", "Device memory that is in use or kept for reuse.",
+          report.reserved_bytes(), {{"pool", report.memory(0).device()}});
+    }
     set("names", "Stored names.", report.name_count());
     set("results", "Live results.", report.result_count());
     set("waiters", "Calls of wait and take that are waiting.", report.waiter_count());

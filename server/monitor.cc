@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/device.h"
 #include "core/text.h"
 
 namespace tdserve {
@@ -24,6 +25,7 @@ v1::GetStatusResponse Monitor::Report() const {
   };
   add_memory(device_);
   if (!device_.is_cpu()) add_memory(c10::kCPU);
+  report.set_reserved_bytes(UsageOf(device_).reserved_bytes);
   report.set_metadata_bytes(budget_.used_metadata_bytes());
   report.set_max_metadata_bytes(budget_.max_metadata_bytes());
 

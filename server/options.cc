@@ -45,6 +45,7 @@ absl::Status ServerOptions::Validate() const {
   if (workers < 0 || workers > 4096) return invalid("--workers must be from 0 to 4096");
   if (result_ttl < absl::Milliseconds(100) || result_ttl > absl::Hours(24 * 365))
     return invalid("--result-ttl must be from 100ms to a year");
+  if (device_timeout < absl::Seconds(1)) return invalid("--device-timeout must be at least 1s");
   if (checkpoint_interval < absl::ZeroDuration())
     return invalid("--checkpoint-interval must not be negative");
   if (tls_cert.empty() != tls_key.empty() || (tls_cert.empty() && !tls_client_ca.empty()))

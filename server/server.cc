@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <thread>
 
+#include <absl/base/call_once.h>
 #include <absl/strings/strip.h>
 #include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
@@ -19,6 +20,7 @@
 #include "core/text.h"
 #include "proto/transport.h"
 #include "server/address.h"
+#include "server/device_watch.h"
 #include "server/service.h"
 #include "server/stream_watch.h"
 
@@ -28,6 +30,8 @@ namespace {
 constexpr const char* kServiceName = "tdserve.v1.TensorDictService";
 constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
+// What stopping may take beyond the calls' grace, once the device has failed.
+constexpr absl::Duration kFailedStopTime = absl::Seconds(2);
 
 MemoryBudget BudgetFor(const Limits& limits, c10::Device device) {
   const auto or_default = [](int64_t given, int64_t fallback) {
@@ -127,7 +131,12 @@ class Server::Impl {
         workers_(options.workers > 0
                      ? options.workers
                      : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
-                 options.limits.max_queued_calls) {}
+                 options.limits.max_queued_calls),
+        watch_({.device = device,
+                .timeout = options.device_timeout,
+                .clock = [this] { return store_.Now(); },
+                .is_suspect = [this] { return DeviceIsSuspect(); },
+                .on_failure = [this](const absl::Status& cause) { OnDeviceFailure(cause); }}) {}
 
   ~Impl() { Stop().IgnoreError(); }
   Impl(const Impl&) = delete;
@@ -136,6 +145,10 @@ class Server::Impl {
   absl::Status Start() {
     log_.Write("tdserve ", TDSERVE_VERSION, " is using device ", device_.str(),
                " with a budget of ", FormatBytes(budget_.max_bytes(device_)));
+    if (options_.device == "auto" && device_.is_cpu()) {
+      log_.Write(MachineHasAccelerator() ? "warning: " : "",
+                 "no GPU is used: ", FindAccelerator().status().message());
+    }
     if (!options_.data_dir.empty()) {
       const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRestore);
       const bool periodic = options_.checkpoint_interval > absl::ZeroDuration();
@@ -161,42 +174,69 @@ class Server::Impl {
     sweeper_ = std::jthread([this] {
       while (!stopping_.WaitForNotificationWithTimeout(kSweepInterval)) Sweep();
     });
+    watch_.Start();
     return absl::OkStatus();
   }
 
+  // Nearly every step of stopping waits for a thread that a hung device may hold, so another thread
+  // takes them, and this one can give up.
   absl::Status Stop() {
     if (stopping_.HasBeenNotified()) return absl::OkStatus();
     stopping_.Notify();
-    if (sweeper_.joinable()) sweeper_.join();
-    const bool was_serving = main_.server != nullptr;
-    main_.ReportNotServing();
-    health_.ReportNotServing();
-    main_.Stop(options_.shutdown_grace);
-    // What a failed device gives back cannot be trusted to replace a good checkpoint.
-    absl::Status status = device_failure_;
-    status.Update(checkpointer_.Stop(/*save=*/was_serving && status.ok()));
-    health_.Stop(absl::ZeroDuration());
-    return status;
+    std::jthread stopper([this] {
+      stop_outcome_ = StopEverything();
+      stopped_.Notify();
+    });
+    while (watch_.failure().ok()) {
+      if (stopped_.WaitForNotificationWithTimeout(kSweepInterval)) return stop_outcome_;
+    }
+    if (!stopped_.WaitForNotificationWithTimeout(options_.shutdown_grace + kFailedStopTime)) {
+      is_abandoned_ = true;
+      log_.Close();
+      stopper.detach();
+    }
+    return watch_.failure();
   }
 
  private:
   friend class Server;
+
+  absl::Status StopEverything() {
+    const bool was_serving = main_.server != nullptr;
+    ReportNotServing();
+    main_.Stop(options_.shutdown_grace);
+    if (sweeper_.joinable()) sweeper_.join();
+    // What a failed device gives back cannot be trusted to replace a good checkpoint.
+    absl::Status status = checkpointer_.Stop(/*save=*/was_serving && watch_.failure().ok());
+    health_.Stop(absl::ZeroDuration());
+    watch_.Stop();
+    status.Update(watch_.failure());
+    return status;
+  }
+
+  // Only once, because the watch may ask for it while the listeners are being destroyed.
+  void ReportNotServing() {
+    absl::call_once(reported_not_serving_, [this] {
+      main_.ReportNotServing();
+      health_.ReportNotServing();
+    });
+  }
+
+  bool DeviceIsSuspect() {
+    const std::optional<Checkpointer::State> checkpoint = checkpointer_.state();
+    return saw_internal_error_.exchange(false) || (checkpoint && !checkpoint->outcome.ok());
+  }
+
+  void OnDeviceFailure(const absl::Status& cause) {
+    ReportNotServing();
+    if (options_.on_device_failure) options_.on_device_failure(cause);
+  }
 
   void Sweep() {
     store_.RemoveExpired();
     outcomes_.RemoveExpired();
     TrimHostMemory(kKeepFreedMemoryFor);
     streams_.Sweep(store_.Now(), options_.limits.idle_timeout);
-    const std::optional<Checkpointer::State> checkpoint = checkpointer_.state();
-    const bool suspect =
-        saw_internal_error_.exchange(false) || (checkpoint && !checkpoint->outcome.ok());
-    if (!suspect || !device_failure_.ok()) return;
-    device_failure_ =
-        WithContext(CheckDeviceWorks(device_), "device " + device_.str() + " has failed");
-    if (device_failure_.ok()) return;
-    main_.ReportNotServing();
-    health_.ReportNotServing();
-    if (options_.on_device_failure) options_.on_device_failure(device_failure_);
   }
 
   const ServerOptions options_;
@@ -213,14 +253,18 @@ class Server::Impl {
   Metrics metrics_;
   Handlers handlers_;
   std::atomic<bool> saw_internal_error_ = false;
-  absl::Status device_failure_;  // The sweeper's, until that has ended.
   std::unique_ptr<grpc::Service> service_;
   WorkerPool workers_;  // After all that its tasks use.
   Listener main_;
   Listener health_;
   std::string metrics_address_;
+  absl::once_flag reported_not_serving_;
   absl::Notification stopping_;
+  absl::Status stop_outcome_;  // Written before `stopped_` is notified.
+  absl::Notification stopped_;
+  bool is_abandoned_ = false;  // Whether threads that a hung device holds still use all this.
   std::jthread sweeper_;
+  DeviceWatch watch_;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
@@ -235,7 +279,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 }
 
 Server::Server(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
-Server::~Server() = default;
+Server::~Server() {
+  impl_->Stop().IgnoreError();
+  if (impl_->is_abandoned_) std::ignore = impl_.release();
+}
 
 absl::Status Server::Stop() { return impl_->Stop(); }
 

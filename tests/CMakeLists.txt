@@ -1,7 +1,8 @@
 find_package(GTest CONFIG REQUIRED)
 
 # Shared, so that LD_PRELOAD can put it into an unchanged tdserve.
-add_library(tdserve_sim SHARED sim/backend.cc sim/kernels.cc sim/machine.cc)
+add_library(tdserve_sim SHARED
+  sim/backend.cc sim/caching_allocator.cc sim/kernels.cc sim/machine.cc)
 tdserve_configure(tdserve_sim)
 target_link_libraries(tdserve_sim PUBLIC tdserve::torch)
 set_target_properties(tdserve_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
@@ -32,6 +33,7 @@ add_executable(tdserve_tests
   proto/safetensors_test.cc
   proto/value_stream_test.cc
   server/checkpoint_test.cc
+  server/device_faults_test.cc
   server/device_traffic_test.cc
   server/limits_test.cc
   server/service_test.cc
@@ -55,6 +57,7 @@ endforeach()
 
 add_executable(tdserve_bench
   benchmarks/calls.cc
+  benchmarks/device_work.cc
   benchmarks/harness.cc
   benchmarks/main.cc
   benchmarks/raw_socket.cc

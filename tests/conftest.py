@@ -1,6 +1,7 @@
 """Real server processes, for the tests that are written in Python."""
 
 import itertools
+from fractions import Fraction
 
 import pytest
 
@@ -8,9 +9,38 @@ import tdserve
 from tests.support.processes import Server
 
 
-@pytest.fixture(scope="session", params=["cpu", "sim:0"])
-def server(request):
-    with Server("--device", request.param) as running:
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        help="the servers' device, such as cuda:0; may be repeated (default: cpu and sim:0)",
+    )
+    parser.addoption(
+        "--scale",
+        type=Fraction,
+        default=Fraction(1, 512),
+        help="of the sizes in tests/gpu, where 1 suits a GPU of 80 GB (default: 1/512)",
+    )
+
+
+def devices_of(config):
+    return config.getoption("device") or ["cpu", "sim:0"]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices_of(metafunc.config), scope="session")
+
+
+@pytest.fixture(scope="session")
+def devices(pytestconfig):
+    """For a test that goes through them itself. One that takes `device` runs once for each."""
+    return devices_of(pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def server(device):
+    with Server("--device", device) as running:
         yield running
 
 

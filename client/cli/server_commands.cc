@@ -18,6 +18,7 @@ Json ToJson(const std::string& address, const ServerStatus& status) {
                {"waiter_count", status.waiter_count},
                {"upload_count", status.upload_count},
                {"download_count", status.download_count},
+               {"reserved_bytes", status.reserved_bytes},
                {"metadata_bytes", status.metadata_bytes},
                {"max_metadata_bytes", status.max_metadata_bytes},
                {"largest_names", Json::array()},
@@ -53,6 +54,10 @@ std::string FormatStatus(const std::string& address, const ServerStatus& status)
                                   FormatBytes(in_results), " in results, ",
                                   FormatBytes(std::max<int64_t>(used - in_names - in_results, 0)),
                                   " in transfers and old versions")});
+  }
+  if (status.reserved_bytes > 0) {
+    table.push_back({"reserved", absl::StrCat(FormatBytes(status.reserved_bytes),
+                                              " of the device, in use or kept for reuse")});
   }
   table.push_back({"metadata", share(status.metadata_bytes, status.max_metadata_bytes)});
   table.push_back(

@@ -58,7 +58,8 @@ ServerStatus FromProto(const v1::GetStatusResponse& response) {
                       .waiter_count = response.waiter_count(),
                       .upload_count = response.upload_count(),
                       .download_count = response.download_count(),
-                      .checkpoint_error = response.checkpoint_error()};
+                      .checkpoint_error = response.checkpoint_error(),
+                      .reserved_bytes = response.reserved_bytes()};
   for (const auto& memory : response.memory())
     status.memory.push_back({memory.device(), memory.used_bytes(), memory.max_bytes(),
                              memory.name_bytes(), memory.result_bytes()});

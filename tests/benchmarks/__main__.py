@@ -8,23 +8,30 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import report, workloads
+from tests.benchmarks import report
+from tests.support.processes import variables_for
 
+# The functions of workloads.py. That module and page.py are imported only when they are needed, so
+# that the C++ rows run on a host without the peers' packages.
 IN_PYTHON = {
-    "py-transfer": workloads.transfer,
-    "py-leaves": workloads.leaves,
-    "py-rows": workloads.random_rows,
-    "py-group": workloads.group_by,
-    "py-padded": workloads.padded,
-    "py-tiny": workloads.tiny,
+    "py-transfer": "transfer",
+    "py-leaves": "leaves",
+    "py-rows": "random_rows",
+    "py-group": "group_by",
+    "py-padded": "padded",
+    "py-tiny": "tiny",
 }
-ALL = ["transfer", *IN_PYTHON, "tiny", "group-core", "clients"]
+ALL = ["transfer", *IN_PYTHON, "tiny", "group", "sample", "padded", "clients"]
 ALL += ["keys", "buffers", "ragged", "waiters", "large"]
 
 
 def in_cpp(name, device):
     done = subprocess.run(
-        ["tdserve_bench", name, device], capture_output=True, text=True, check=False
+        ["tdserve_bench", name, device],
+        capture_output=True,
+        text=True,
+        check=False,
+        env=variables_for(device),
     )
     if done.returncode != 0:
         sys.exit(done.stderr)
@@ -32,8 +39,12 @@ def in_cpp(name, device):
 
 
 def run(name, device):
+    if name not in IN_PYTHON:
+        return in_cpp(name, device)
+    from tests.benchmarks import workloads
+
     torch.manual_seed(0)
-    return IN_PYTHON[name](device) if name in IN_PYTHON else in_cpp(name, device)
+    return getattr(workloads, IN_PYTHON[name])(device)
 
 
 def main():
@@ -52,7 +63,9 @@ def main():
             rows.append(row)
             print(report.line(row.cells()), flush=True)
     if arguments.page:
-        report.rewrite(arguments.page, rows)
+        from tests.benchmarks import page
+
+        page.rewrite(arguments.page, rows)
 
 
 if __name__ == "__main__":

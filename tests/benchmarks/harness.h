@@ -72,15 +72,17 @@ struct ServerProcess {
   Client client;
 };
 
-// In calls.cc, scaling.cc and transfers.cc.
+// In calls.cc, device_work.cc, scaling.cc and transfers.cc.
 void TinyCalls(const std::string& device);
 void ManyClients(const std::string& device);
 void Waiters(const std::string& device);
+void GroupBy(const std::string& device);
+void Sampling(const std::string& device);
+void PaddedGet(const std::string& device);
 void Keys(const std::string& device);
 void Buffers(const std::string& device);
 void Ragged(const std::string& device);
 void Transfer(const std::string& device);
-void GroupInCore(const std::string& device);
 void Large(const std::string& device);
 
 // A bare gRPC server that answers Renew with nothing, until it is stopped.

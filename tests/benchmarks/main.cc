@@ -14,7 +14,9 @@ namespace {
 int Main(int argc, char** argv) {
   const std::map<std::string_view, void (*)(const std::string&)> benchmarks = {
       {"transfer", Transfer},
-      {"group-core", GroupInCore},
+      {"group", GroupBy},
+      {"sample", Sampling},
+      {"padded", PaddedGet},
       {"tiny", TinyCalls},
       {"clients", ManyClients},
       {"waiters", Waiters},

@@ -120,7 +120,12 @@ bool Holds(const Json& predicate, const EntryInfo& leaf) {
 const std::vector<Json>& ConformanceCases() {
   static const std::vector<Json> cases = [] {
     std::vector<Json> read;
-    std::ifstream file(TDSERVE_TESTS_DIR "/conformance/cases.jsonl");
+    // The variable is for a program that has been moved to another machine.
+    const char* moved = std::getenv("TDSERVE_TESTS_DIR");  // NOLINT(concurrency-mt-unsafe)
+    const std::string path =
+        absl::StrCat(moved != nullptr ? moved : TDSERVE_TESTS_DIR, "/conformance/cases.jsonl");
+    std::ifstream file(path);
+    if (!file) throw std::runtime_error("cannot read " + path);
     for (std::string line; std::getline(file, line);) read.push_back(Json::parse(line));
     return read;
   }();

@@ -71,11 +71,11 @@ class Workload:
         self.written = {name: client[name].version for name in client}
 
 
-def test_fifty_kills_during_writes_and_checkpoints_lose_nothing_acknowledged(tmp_path):
+def test_fifty_kills_during_writes_and_checkpoints_lose_nothing_acknowledged(tmp_path, devices):
     pauses, work = random.Random(0), Workload()
     interrupted = 0
     for round_number in range(51):
-        device = "sim:0" if round_number % 5 == 0 else "cpu"
+        device = devices[-1 if round_number % 5 == 0 else 0]
         server = Server("--device", device, "--data-dir", tmp_path, "--checkpoint-interval=5ms")
         with tdserve.connect(server.address, retry_for=0) as client, ThreadPoolExecutor() as pool:
             try:
@@ -94,11 +94,11 @@ def test_fifty_kills_during_writes_and_checkpoints_lose_nothing_acknowledged(tmp
     assert interrupted > 0
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path):
+def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path, device):
     def limit_files_to(size):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
-    server = Server("--device=cpu", "--data-dir", tmp_path)
+    server = Server("--device", device, "--data-dir", tmp_path)
     with tdserve.connect(server.address) as client:
         client.put("a", rows([1]))
         assert server.tdctl("checkpoint").stdout.startswith("1 names are durable; wrote ")
@@ -113,7 +113,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path):
         assert len(client["b"]) == 100
     assert "the checkpoint failed" in server.stop()
     assert server.process.returncode == 1
-    with Server("--device=cpu", "--data-dir", tmp_path) as server:
+    with Server("--device", device, "--data-dir", tmp_path) as server:
         client = tdserve.connect(server.address)
         assert client.list() == ["a"]
         assert_same(client["a"].fetch(), rows([1]))
@@ -136,7 +136,6 @@ def every_kind():
     return TensorDict(entries, batch_size=[4], names=["row"])
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim:0"])
 def test_a_folder_of_format_version_1_opens_whole(tmp_path, device):
     folder = shutil.copytree(FORMAT_1, tmp_path / "data")
     with contextlib.ExitStack() as stack:

@@ -5,12 +5,11 @@ import os
 import re
 import shutil
 
-import grpc
 import pytest
 import torch
 
 import tdserve
-from tests.support.processes import ROOT, TIMEOUT, Server, run
+from tests.support.processes import ROOT, Server, run
 
 SERVICE = "tdserve.v1.TensorDictService"
 
@@ -42,6 +41,8 @@ def test_flags_are_also_variables(tmp_path):
         (["--device", "gpu"], "expected auto, cpu or cuda:N"),
         (["--result-ttl", "soon"], "expected a duration"),
         (["--max-bytes", "lots"], "--max-bytes"),
+        (["--device-timeout", "10ms"], "--device-timeout must be at least 1s"),
+        (["--parent-pid", "-1"], "--parent-pid"),
         (["--workers", "-1"], "--workers"),
         (["--max-rank", "33"], "--max-rank must be from 1 to 32"),
         (["--max-names", "0"], "--max-names must be from 1"),
@@ -60,25 +61,6 @@ def test_the_docs_list_every_flag():
     flags = set(re.findall(r"^ +(--[a-z-]+)", run("tdserve", "--help").stdout, re.MULTILINE))
     pages = "".join((ROOT / "docs" / page).read_text() for page in ["server.md", "limits.md"])
     assert set(re.findall(r"^\| `(--[a-z-]+)`", pages, re.MULTILINE)) == flags - {"--version"}
-
-
-def test_a_failed_device_turns_health_off_and_ends_the_process_sparing_the_checkpoint(tmp_path):
-    flags = ["--device", "sim:0", "--data-dir", tmp_path]
-    server = Server(*flags, env={"TDSERVE_SIM_FATAL_SIZE": "4004"})
-    watch = grpc.insecure_channel(server.address).unary_stream("/grpc.health.v1.Health/Watch")(b"")
-    assert next(watch) == b"\x08\x01"  # SERVING
-    with tdserve.connect(server.address, retry_for=0) as client:
-        client.put("saved", {"x": torch.ones(2)})
-        client.checkpoint()
-        with pytest.raises(tdserve.Error, match="illegal memory access"):
-            client.put("fatal", {"x": torch.ones(1001)})
-    assert next(watch) == b"\x08\x02"  # NOT_SERVING
-    watch.cancel()
-    server.process.communicate(timeout=TIMEOUT)
-    assert server.process.returncode == 1
-    assert "device sim:0 has failed: sim error" in server.log()
-    with Server(*flags) as restarted, tdserve.connect(restarted.address) as client:
-        assert client["saved"]["x"].tolist() == [1, 1]
 
 
 def test_metrics_status_and_log_show_what_happens_without_raw_user_text(tmp_path):

@@ -19,8 +19,25 @@ constexpr c10::StreamId kPoolStreams = 1024;
 thread_local c10::DeviceIndex current_device = 0;
 thread_local std::array<c10::StreamId, kDeviceCount> current_streams = {};
 
+bool HasOldDriver() { return NumberIn("TDSERVE_SIM_OLD_DRIVER") == 1; }
+
+void StartContext() { Locked()->has_context.at(current_device) = true; }
+
+// As c10::cuda::SetDevice does: a change of device starts the new one.
+void Select(c10::DeviceIndex device) {
+  if (std::exchange(current_device, device) != device) StartContext();
+}
+
+// As libtorch's CUDA events do: they select their device, and then the one that was current.
+void Visit(c10::DeviceIndex device) {
+  const c10::DeviceIndex current = current_device;
+  Select(device);
+  Select(current);
+}
+
 c10::DataPtr Allocate(size_t size, c10::Device device) {
   if (size == 0) return {nullptr, device};
+  StartContext();
   void* address = Locked()->Allocate(size, /*pinned=*/device.is_cpu());
   return {address, address, [](void* freed) { Locked()->Free(freed); }, device};
 }
@@ -30,14 +47,26 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override { return Allocate(size, {kSim, current_device}); }
   void copy_data(void*, const void*, size_t) const override { TORCH_CHECK(false, "not simulated"); }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
+  void emptyCache(c10::MempoolId_t) override {
+    StartContext();
+    Locked()->allocator.EmptyCache();
+  }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    const Locked machine;
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[kAllPools].current = machine->allocator.allocated_bytes();
+    stats.allocated_bytes[kAllPools].allocated = machine->allocator.ever_allocated_bytes();
+    stats.reserved_bytes[kAllPools].current = machine->allocator.reserved_bytes();
+    return stats;
+  }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override {}
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
     const Locked machine;
-    return {std::max<int64_t>(0, machine->capacity - machine->allocated_bytes), machine->capacity};
+    const int64_t free = machine->UsableBytes() - machine->allocator.reserved_bytes();
+    return {std::max<int64_t>(free, 0), machine->capacity};
   }
 };
 
@@ -56,6 +85,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
+  void init() const override { TORCH_CHECK(!HasOldDriver(), "the sim driver is too old"); }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
@@ -71,13 +101,16 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kSim; }
-  c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return HasOldDriver() ? 0 : kDeviceCount;
+  }
 
   c10::Device getDevice() const override { return {kSim, current_device}; }
   void setDevice(c10::Device device) const override {
     TORCH_CHECK(device.index() < kDeviceCount, "invalid device ordinal");
-    uncheckedSetDevice(device);
+    if (device.has_index()) Select(device.index());
   }
+  // A DeviceGuard ends with this, which on CUDA selects a device lazily, without a context.
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index()) current_device = device.index();
   }
@@ -115,14 +148,17 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     machine->Synchronize(machine->Record(stream));
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
+    Visit(device);
     Locked()->SynchronizeDevice(device);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag) const override {
+    Visit(stream.device_index());
     delete static_cast<Mark*>(std::exchange(*event, new Mark(Locked()->Record(stream))));
   }
   void block(void* event, const c10::Stream& stream) const override {
+    Visit(stream.device_index());
     Locked()->WaitInStream(stream, *static_cast<Mark*>(event));
   }
   bool queryEvent(void* event) const override {
@@ -131,7 +167,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) Locked()->Synchronize(*static_cast<Mark*>(event));
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+  void destroyEvent(void* event, c10::DeviceIndex device) const noexcept override {
+    if (event != nullptr) Visit(device);
     delete static_cast<Mark*>(event);
   }
 };

@@ -2,11 +2,15 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <iostream>
+#include <sstream>
 #include <utility>
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 namespace tdserve::sim {
@@ -14,6 +18,9 @@ namespace {
 
 constexpr int kPoison = 0xA5;
 constexpr size_t kMaxRecentWrites = 256;
+
+// Apart from the Machine, whose mutex a waiting thread keeps, as one in a driver keeps its locks.
+constinit std::atomic<bool> is_hung = false;
 
 void Require(bool holds, const char* violation) {
   if (holds) return;
@@ -25,30 +32,43 @@ bool IsCompute(c10::Stream stream) { return stream.id() == 0; }
 
 }  // namespace
 
+std::optional<int64_t> NumberIn(const char* variable) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  int64_t number = 0;
+  if (text != nullptr && std::istringstream(text) >> number) return number;
+  return std::nullopt;
+}
+
 Machine& Machine::Get() {
   static auto* const machine = new Machine;
   return *machine;
 }
 
 void* Machine::Allocate(size_t size, bool pinned) {
-  static const char* const fatal_size =
-      std::getenv("TDSERVE_SIM_FATAL_SIZE");  // NOLINT(*-mt-unsafe)
-  failed_ = failed_ || (fatal_size != nullptr && std::to_string(size) == fatal_size);
+  static const std::optional<int64_t> fatal_size = NumberIn("TDSERVE_SIM_FATAL_SIZE");
+  static const std::optional<int64_t> hang_size = NumberIn("TDSERVE_SIM_HANG_SIZE");
+  const auto wanted = static_cast<int64_t>(size);
+  if (wanted == hang_size) SetHung(true);
+  failed_ = failed_ || wanted == fatal_size;
   TORCH_CHECK(!failed_, "sim error: an illegal memory access was encountered");
-  TORCH_CHECK_WITH(OutOfMemoryError,
-                   pinned || std::cmp_less_equal(size, capacity - allocated_bytes),
-                   "sim out of memory");
-  Block block{
-      .bytes = static_cast<char*>(c10::alloc_cpu(size)), .size = size, .allocated = ++ticket_};
-  std::memset(block.bytes, kPoison, size);
-  block.address = block.bytes;
+
+  Block block{.size = size, .allocated = ++ticket_};
   if (!pinned) {
     void* address =
         mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    Require(address != MAP_FAILED, "out of address space");
+    // libtorch's own reading of PYTORCH_ALLOC_CONF, which CUDA's allocator goes by too.
+    const bool expandable =
+        c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+    const bool fits =
+        address != MAP_FAILED && allocator.Allocate(address, wanted, UsableBytes(), expandable);
+    if (!fits && address != MAP_FAILED) munmap(address, size);
+    TORCH_CHECK_WITH(OutOfMemoryError, fits, "sim out of memory");
+    peak_bytes = std::max(peak_bytes, allocator.allocated_bytes());
     block.address = static_cast<char*>(address);
-    allocated_bytes += static_cast<int64_t>(size);
   }
+  block.bytes = static_cast<char*>(c10::alloc_cpu(size));
+  std::memset(block.bytes, kPoison, size);
+  if (pinned) block.address = block.bytes;
   return blocks_.emplace(block.address, block).first->second.address;
 }
 
@@ -59,7 +79,12 @@ void Machine::Free(void* address) {
   c10::free_cpu(block.bytes);
   if (block.address == block.bytes) return;
   munmap(block.address, block.size);
-  allocated_bytes -= static_cast<int64_t>(block.size);
+  allocator.Free(block.address);
+}
+
+int64_t Machine::UsableBytes() const {
+  static const char* const file = std::getenv("TDSERVE_SIM_NEIGHBOUR");  // NOLINT(*-mt-unsafe)
+  return capacity - (file == nullptr ? 0 : static_cast<int64_t>(std::filesystem::file_size(file)));
 }
 
 Block* Machine::Find(const void* address) {
@@ -119,11 +144,13 @@ void Machine::RunToHost(Mark mark) {
 }
 
 void Machine::Synchronize(Mark mark) {
+  is_hung.wait(true);
   ++counters.syncs;
   RunToHost(mark);
 }
 
 void Machine::SynchronizeDevice(c10::DeviceIndex device) {
+  is_hung.wait(true);
   ++counters.syncs;
   for (const auto& [stream, queue] : queues_) {
     if (stream.device_index() == device) RunToHost(Record(stream));
@@ -132,6 +159,7 @@ void Machine::SynchronizeDevice(c10::DeviceIndex device) {
 
 // Says "not yet" once and then lets the work finish, so that polling ends.
 bool Machine::IsDone(Mark mark) {
+  if (is_hung) return false;
   const std::deque<Work>& queue = queues_[mark.stream].work;
   const bool done = queue.empty() || queue.front().ticket > mark.ticket;
   RunToHost(mark);
@@ -139,7 +167,27 @@ bool Machine::IsDone(Mark mark) {
 }
 
 Counters TakeCounters() { return std::exchange(Locked()->counters, {}); }
-int64_t AllocatedBytes() { return Locked()->allocated_bytes; }
-void SetCapacity(int64_t bytes) { Locked()->capacity = bytes; }
+// For Python's ctypes.
+extern "C" void TdserveSimTakeCounters(Counters* counters) { *counters = TakeCounters(); }
+
+int64_t AllocatedBytes() { return Locked()->allocator.allocated_bytes(); }
+
+int64_t TakePeakBytes() {
+  const Locked machine;
+  return std::exchange(machine->peak_bytes, machine->allocator.allocated_bytes());
+}
+
+void SetCapacity(int64_t bytes) {
+  const Locked machine;
+  machine->allocator.EmptyCache();
+  machine->capacity = bytes;
+}
+
+bool TakeContext(int device) { return std::exchange(Locked()->has_context.at(device), false); }
+
+void SetHung(bool hung) {
+  is_hung = hung;
+  is_hung.notify_all();
+}
 
 }  // namespace tdserve::sim

@@ -1,20 +1,26 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include <c10/core/Stream.h>
 
+#include "tests/sim/caching_allocator.h"
 #include "tests/sim/sim_device.h"
 
 namespace tdserve::sim {
 
 inline constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
 inline constexpr c10::DeviceIndex kDeviceCount = 2;
+
+// The value of an environment variable, if that is a number.
+std::optional<int64_t> NumberIn(const char* variable);
 
 // Everything that happens gets the next ticket.
 using Ticket = uint64_t;
@@ -70,10 +76,15 @@ class Machine {
   void SynchronizeDevice(c10::DeviceIndex device);
   bool IsDone(Mark mark);
 
+  // What is left of `capacity` by the process that TDSERVE_SIM_NEIGHBOUR stands for.
+  int64_t UsableBytes() const;
+
   std::recursive_mutex mutex;
   Counters counters;
-  int64_t capacity = kDefaultCapacity;
-  int64_t allocated_bytes = 0;
+  int64_t capacity = NumberIn("TDSERVE_SIM_CAPACITY").value_or(kDefaultCapacity);
+  CachingAllocator allocator;  // Both devices share it.
+  int64_t peak_bytes = 0;
+  std::array<bool, kDeviceCount> has_context = {};
 
  private:
   struct Work {

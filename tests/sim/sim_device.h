@@ -10,9 +10,16 @@
 //  - It aborts if a copy stream touches memory without having waited for the allocation and for the
 //    kernels that wrote it, or if either end of a copy is freed before the host has seen it end.
 //  - Kernels refuse the unsigned and float8 dtypes, which CUDA kernels often lack.
-//  - Once it is asked for as many bytes as the variable TDSERVE_SIM_FATAL_SIZE says, it fails for
-//  good.
+//  - Its allocator caches and fragments; see caching_allocator.h.
+//  - A device gets a context wherever libtorch would give a GPU one.
 // It cannot see races between kernels on different streams, or device-side asserts.
+//
+// Variables, for a process that it is preloaded into:
+//   TDSERVE_SIM_CAPACITY    Its memory, in bytes.
+//   TDSERVE_SIM_NEIGHBOUR   A file. Another process holds as much of that memory as the file is
+//   long. TDSERVE_SIM_FATAL_SIZE  Once it is asked for this many bytes, it fails for good.
+//   TDSERVE_SIM_HANG_SIZE   Once it is asked for this many bytes, it hangs for good.
+//   TDSERVE_SIM_OLD_DRIVER  If 1, it counts no devices, and says why only when it is started.
 
 namespace tdserve::sim {
 
@@ -28,6 +35,15 @@ struct Counters {
 Counters TakeCounters();
 
 int64_t AllocatedBytes();
+
+// Returns the most that was allocated at once, and starts anew.
+int64_t TakePeakBytes();
+
+// Returns whether the device of that index has been given a context, and takes that away.
+bool TakeContext(int device);
+
+// While it hangs, no event completes and whatever waits for the device blocks.
+void SetHung(bool hung);
 
 inline constexpr int64_t kDefaultCapacity = int64_t{8} << 30;
 void SetCapacity(int64_t bytes);

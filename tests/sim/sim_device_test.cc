@@ -2,16 +2,21 @@
 
 #include <csignal>
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include "core/memory.h"
+#include "tests/sim/caching_allocator.h"
 #include "tests/support/testing.h"
 
 namespace tdserve {
 namespace {
 
 at::Tensor Pinned(int64_t value) {
-  return at::empty({8}, at::TensorOptions(at::kLong).pinned_memory(true)).fill_(value);
+  // TensorOptions::pinned_memory would pick CUDA, where libtorch has that.
+  const c10::Storage storage({}, 64, at::getHostAllocator(SimDevice().type()));
+  return ViewOf(storage, at::kLong, 0, {8}).fill_(value);
 }
 
 c10::Stream NewStream() {
@@ -60,6 +65,26 @@ TEST(SimDevice, AsynchronousCopiesAreAsLateAsIsLegal) {
   EXPECT_EQ(back[0].item<int64_t>(), 0);
   stream.synchronize();
   EXPECT_EQ(back[0].item<int64_t>(), 2);
+}
+
+TEST(SimDevice, ASmallTensorInAFreedBlockWastesItUnlessSegmentsAreExpandable) {
+  constexpr int64_t kGiB = int64_t{1} << 30;
+  for (const bool expandable : {false, true}) {
+    sim::CachingAllocator allocator;
+    const std::array<char, 3> ids = {};
+    ASSERT_TRUE(allocator.Allocate(&ids.at(0), 40 * kGiB, 78 * kGiB, expandable));
+    allocator.Free(&ids.at(0));
+    ASSERT_TRUE(allocator.Allocate(&ids.at(1), kGiB / 32, 78 * kGiB, expandable));
+    EXPECT_EQ(allocator.reserved_bytes(), 40 * kGiB);
+    EXPECT_EQ(allocator.Allocate(&ids.at(2), 41 * kGiB, 78 * kGiB, expandable), expandable);
+  }
+}
+
+TEST(SimDevice, AnUnguardedEventStartsTheCurrentDevice) {
+  const c10::Stream stream(c10::Stream::DEFAULT, c10::Device("sim:1"));
+  sim::TakeContext(0);
+  c10::Event(stream.device_type()).record(stream);
+  EXPECT_TRUE(sim::TakeContext(0));
 }
 
 TEST(SimDeviceDeathTest, TouchingItsMemoryFromTheHostCrashes) {

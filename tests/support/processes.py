@@ -63,14 +63,19 @@ def http_get(address_and_path):
         return reply.read().decode()
 
 
+def variables_for(*devices):
+    """Returns the variables for a process that uses those: the simulated device is preloaded."""
+    if not any(str(device).startswith("sim") for device in devices):
+        return dict(os.environ)
+    build = Path(shutil.which("tdserve")).parents[1]
+    return os.environ | {"LD_PRELOAD": str(build / "lib" / "libtdserve_sim.so")}
+
+
 class Server:
     """A tdserve process on loopback, with the simulated device loaded if it is asked for."""
 
     def __init__(self, *flags, listen="127.0.0.1:0", env=None):
-        env = os.environ | (env or {})
-        if any(str(flag).startswith("sim") for flag in flags):
-            build = Path(shutil.which("tdserve")).parents[1]
-            env["LD_PRELOAD"] = str(build / "lib" / "libtdserve_sim.so")
+        env = variables_for(*flags) | (env or {})
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             ["tdserve", "--listen", listen, *map(str, flags)],

@@ -51,11 +51,14 @@ struct ServerOptions {
 
   // Gets each line of the log, from one thread at a time.
   std::function<void(std::string_view line)> log;
-  // Called once, from a thread of the server, if the device fails for good. Health is NOT_SERVING
-  // by then. It must not stop the server itself.
+  // Called once, from a thread of the server, if the device fails for good or hangs. Health is
+  // NOT_SERVING by then. It must not stop the server itself.
   std::function<void(const absl::Status& cause)> on_device_failure;
   // For expiry and idle streams; the system's if empty.
   std::function<absl::Time()> clock;
+
+  // How long an accelerator may hang before it has failed. At least a second.
+  absl::Duration device_timeout = absl::Seconds(30);
 
   absl::Status Validate() const;
 };
@@ -77,6 +80,9 @@ class Server {
 
   // Refuses new calls, gives those under way `shutdown_grace`, and saves a last checkpoint. Fails
   // if that does, or if the device has. Not thread-safe.
+  //
+  // Threads that a hung device holds cannot be ended. After `device_timeout` and the grace this
+  // returns without them, and the server's memory is never freed: end the process, with _Exit.
   absl::Status Stop();
 
   // Where it listens, with the ports that were picked. Empty for what is off.

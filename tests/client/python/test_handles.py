@@ -8,8 +8,7 @@ import torch
 from tensordict import NonTensorData, TensorDict, default_is_leaf, lazy_stack
 
 import tdserve
-from tdserve._proto import service
-from tests.support.processes import ROOT, Server, eventually, run
+from tests.support.processes import Server, eventually
 from tests.support.values import assert_same, jagged
 
 
@@ -221,11 +220,3 @@ def test_an_idle_result_is_renewed_and_the_budget_is_an_error_of_its_own():
         assert result["x"] == 1
         with pytest.raises(tdserve.ResourceExhaustedError, match="--max-bytes"):
             client.put("large", {"x": torch.zeros(1000)})
-
-
-def test_the_committed_descriptor_and_stubs_are_current(tmp_path):
-    run(ROOT / "client/python/generate.sh", tmp_path)
-    for name in ["descriptor.binpb", "value.pyi", "service.pyi"]:
-        committed = ROOT / "client/python/src/tdserve/_proto" / name
-        assert committed.read_bytes() == (tmp_path / name).read_bytes(), "run ./run format"
-    assert service.DESCRIPTOR.package == "tdserve.v1"

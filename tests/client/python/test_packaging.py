@@ -8,6 +8,7 @@ from pathlib import Path
 import tomllib
 
 import tdserve
+from tdserve._proto import service
 from tests.support.processes import ROOT, code_blocks, run
 
 PROJECT = ROOT / "client" / "python"
@@ -46,3 +47,11 @@ def test_it_works_with_the_oldest_versions_that_it_declares():
     assert imported == [f"{version}.0" for version in bounds.values()]
     files = [Path(__file__).with_name(name) for name in ["test_values.py", "test_handles.py"]]
     run(sys.executable, "-m", "pytest", "-q", "-k", "cpu", *files, env=env, cwd=ROOT)
+
+
+def test_the_committed_descriptor_and_stubs_are_current(tmp_path):
+    run(ROOT / "client/python/generate.sh", tmp_path)
+    for name in ["descriptor.binpb", "value.pyi", "service.pyi"]:
+        committed = ROOT / "client/python/src/tdserve/_proto" / name
+        assert committed.read_bytes() == (tmp_path / name).read_bytes(), "run ./run format"
+    assert service.DESCRIPTOR.package == "tdserve.v1"

@@ -66,6 +66,8 @@ struct ServerStatus {
   std::vector<Holder> largest_names;             // With holders only.
   std::optional<absl::Duration> checkpoint_age;  // Unset without a data folder.
   std::string checkpoint_error;                  // Empty unless the last one failed.
+  // What the allocator holds of the accelerator: in use, or freed and kept for reuse. 0 on the CPU.
+  int64_t reserved_bytes = 0;
 };
 
 struct StatusOptions {

@@ -16,10 +16,11 @@ from tdserve._errors import (
 )
 from tdserve._groups import Groups
 from tdserve._keys import KeysView
+from tdserve._local_server import LocalServer, local_server
 from tdserve._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDeniedError",
@@ -32,6 +33,7 @@ __all__ = [
     "ForkError",
     "Groups",
     "KeysView",
+    "LocalServer",
     "MemoryUse",
     "NameNotFoundError",
     "ReadOnlyError",
@@ -44,4 +46,5 @@ __all__ = [
     "VersionConflictError",
     "connect",
     "group_by",
+    "local_server",
 ]

@@ -125,9 +125,9 @@ class Connection:
                 return self._unary(next(messages), response_type, headers, timeout)
             channel = self.channel()
             method = channel.grpc.stream_unary(_path(response_type))
-            with self._watching() as watched:
+            with self._watching() as watched, _raising_here(messages) as requests:
                 call = method.future(
-                    _noting(messages, watched), _for_grpc(timeout), channel.headers + headers
+                    _noting(requests, watched), _for_grpc(timeout), channel.headers + headers
                 )
                 watched.cancel = call.cancel
                 return response_type.FromString(call.result())
@@ -257,6 +257,28 @@ def _path(response_type: type[Message]) -> str:
 
 def _for_grpc(timeout: float) -> float | None:
     return None if timeout > _FOREVER_SECONDS else timeout
+
+
+@contextlib.contextmanager
+def _raising_here(messages: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """Brings what making a message raises, such as a GPU's error, from gRPC's thread to this one.
+
+    The upload then ends early, and the server refuses it as it does any that is incomplete.
+    """
+    errors: list[Exception] = []
+
+    def until_error() -> Iterator[bytes]:
+        try:
+            yield from messages
+        except Exception as error:
+            errors.append(error)
+
+    try:
+        yield until_error()
+    except grpc.RpcError:
+        if errors:
+            raise errors.pop() from None
+        raise
 
 
 def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:

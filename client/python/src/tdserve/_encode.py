@@ -1,6 +1,5 @@
 """Turns a tensordict, or one entry, into the messages of an upload."""
 
-import ctypes
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -17,6 +16,7 @@ from tensordict import (
 from tdserve import _framing, _non_tensor
 from tdserve._inputs import Path, key_of, unwrap
 from tdserve._proto import value as pb
+from tdserve._staging import Piece, on_host, piece_of, wait_for_devices
 
 DTYPES: dict[torch.dtype, Any] = {
     dtype: number
@@ -31,13 +31,14 @@ _ZEROS = memoryview(bytes(16))
 
 
 class Encoded:
-    """A value's entries and payload. The payload refers to the tensors that lie on the host."""
+    """A value's entries and payload. The payload refers to the tensors, wherever they lie."""
 
     def __init__(self, value: Any, path: Path = ()) -> None:
         self._entries: list[pb.Entry] = []
-        self._pieces: list[memoryview] = []
+        self._pieces: list[Piece] = []
         self._size = 0
         self._add(pb.Entry(), [value], path)
+        wait_for_devices(piece for piece in self._pieces if not isinstance(piece, memoryview))
 
     @property
     def fits_one_message(self) -> bool:
@@ -48,7 +49,7 @@ class Encoded:
             entry_count=len(self._entries),
             payload_bytes=self._size,
             entries=self._entries,
-            payload=b"".join(self._pieces),
+            payload=b"".join(on_host(self._pieces)),
         )
 
     def messages(self, first_fields: bytes) -> Iterator[bytes]:
@@ -62,7 +63,7 @@ class Encoded:
         chunk_fields = chunk.SerializeToString()
         payload: list[memoryview] = []
         room = _CHUNK_BYTES
-        for piece in self._pieces:
+        for piece in on_host(self._pieces):
             while len(piece) > room:
                 yield _framing.frame(first_fields, chunk_fields, [*payload, piece[:room]])
                 piece = piece[room:]
@@ -145,17 +146,17 @@ class Encoded:
             starts, offsets = offsets[:-1], torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
             shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
             packed = packed[torch.arange(len(shifts)) + shifts]
-        self._append(entry.row_offsets, [_bytes_of(offsets)])
+        self._append(entry.row_offsets, [piece_of(offsets)])
         self._add_data(entry, [packed])
 
     def _add_data(self, entry: pb.Entry, tensors: Sequence[torch.Tensor]) -> None:
         if tensors[0].dtype not in DTYPES:
             raise TypeError(f"a tensor of {tensors[0].dtype} cannot be sent")
         entry.dtype = DTYPES[tensors[0].dtype]
-        self._append(entry.data, [_bytes_of(tensor) for tensor in tensors])
+        self._append(entry.data, [piece_of(tensor) for tensor in tensors])
 
-    def _append(self, extent: pb.Extent, pieces: Sequence[memoryview]) -> None:
-        length = sum(map(len, pieces))
+    def _append(self, extent: pb.Extent, pieces: Sequence[Piece]) -> None:
+        length = sum(piece.nbytes for piece in pieces)
         if length == 0:
             return
         padding = -self._size % 16
@@ -165,22 +166,6 @@ class Encoded:
         extent.offset = self._size + padding
         extent.length = length
         self._size += padding + length
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Returns the row-major bytes, without a copy if they lie on the host that way."""
-    if tensor.layout != torch.strided or tensor.is_meta:
-        raise TypeError("a sparse or meta tensor cannot be sent")
-    if tensor.numel() == 0:
-        return _ZEROS[:0]
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; pass a plain tensor")
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # Tensor.numpy() lacks some dtypes, and would make the caller's storage unresizable for good.
-    array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    array.owner = tensor
-    return memoryview(array).cast("B")
 
 
 def _set_shape(entry: pb.Entry, shapes: Sequence[Sequence[int]]) -> None:

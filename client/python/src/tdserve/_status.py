@@ -29,6 +29,8 @@ class ServerStatus:
     largest_names: dict[str, int]  # With holders only: the bytes that each holds.
     checkpoint_age: float | None  # In seconds; None without a data folder.
     checkpoint_error: str  # Empty unless the last one failed.
+    # What the allocator holds of the accelerator: in use, or freed and kept for reuse.
+    reserved_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,4 +58,5 @@ def status_of(reply: pb.GetStatusResponse) -> ServerStatus:
         if reply.HasField("checkpoint_age_ms")
         else None,
         checkpoint_error=reply.checkpoint_error,
+        reserved_bytes=reply.reserved_bytes,
     )

@@ -656,7 +656,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, with_holders: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count", "upload_count", "download_count", "metadata_bytes", "max_metadata_bytes", "largest_names", "checkpoint_age_ms", "checkpoint_error")
+    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count", "upload_count", "download_count", "metadata_bytes", "max_metadata_bytes", "largest_names", "checkpoint_age_ms", "checkpoint_error", "reserved_bytes")
     class Memory(_message.Message):
         __slots__ = ("device", "used_bytes", "max_bytes", "name_bytes", "result_bytes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -690,6 +690,7 @@ class GetStatusResponse(_message.Message):
     LARGEST_NAMES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_AGE_MS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_ERROR_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     memory: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Memory]
     name_count: int
@@ -703,7 +704,8 @@ class GetStatusResponse(_message.Message):
     largest_names: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Holder]
     checkpoint_age_ms: int
     checkpoint_error: str
-    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ...) -> None: ...
+    reserved_bytes: int
+    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ..., reserved_bytes: _Optional[int] = ...) -> None: ...
 
 class CheckpointRequest(_message.Message):
     __slots__ = ()

@@ -1,0 +1,156 @@
+"""A server of a program's own, as a child process."""
+
+import atexit
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from typing import Any
+
+from tdserve._errors import Error
+
+_READY = "listening on "
+_WARNING = " warning: "
+_MAX_QUOTED_LINES = 10
+
+
+class LocalServer:
+    """A running child process, made by `local_server`. Leaving a `with` block stops it.
+
+    Attributes:
+        address: Where it listens, to pass to `connect`.
+        pid: Its process id.
+
+    Example:
+        >>> server = tdserve.local_server()
+        >>> client = tdserve.connect(server.address)
+        >>> server.stop()
+    """
+
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
+        self._owner = os.getpid()
+        self._final_log: str | None = None
+        # A file, because a pipe that nobody reads would fill up and block the server.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,  # Or interrupting a notebook's cell would end it too.
+        )
+        self.pid = self._process.pid
+        self.address = self._await_address()
+        atexit.register(self.stop)
+
+    def log(self) -> str:
+        """Returns what the server has logged so far.
+
+        Example:
+            >>> print(server.log())
+        """
+        if self._final_log is not None:
+            return self._final_log
+        file = self._log.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+
+    def stop(self) -> None:
+        """Stops the server and waits for it, which with a `data_dir` saves a last checkpoint.
+
+        Raises Error if the server, or that checkpoint, has failed. Does nothing the second time, or
+        in a forked process.
+
+        Example:
+            >>> server.stop()
+        """
+        if self._final_log is not None or os.getpid() != self._owner:
+            return
+        self._process.terminate()
+        status = self._collect()
+        atexit.unregister(self.stop)
+        if status != 0:
+            raise Error(f"the local server has failed, with status {status}:\n{self._last_lines()}")
+
+    def __enter__(self) -> "LocalServer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a LocalServer cannot be pickled; pass its address, or a client")
+
+    def __repr__(self) -> str:
+        return f"LocalServer(address={self.address!r}, pid={self.pid})"
+
+    def _await_address(self) -> str:
+        assert self._process.stdout is not None
+        line = ""
+        try:
+            with self._process.stdout:
+                line = self._process.stdout.readline()
+        finally:
+            if not line.startswith(_READY):  # It has ended, or the wait was interrupted.
+                self._process.kill()
+                self._collect()
+        if not line.startswith(_READY):
+            raise Error(f"the local server did not start:\n{self._last_lines()}")
+        return line.removeprefix(_READY).strip()
+
+    def _collect(self) -> int:
+        status = self._process.wait()
+        self._final_log = self.log()
+        self._log.close()
+        return status
+
+    def _last_lines(self) -> str:
+        return "\n".join(self.log().splitlines()[-_MAX_QUOTED_LINES:])
+
+
+def local_server(
+    device: object = "auto", *, max_bytes: int | str | None = None, **flags: object
+) -> LocalServer:
+    """Starts a server on a free loopback port, and returns once it is ready.
+
+    It runs until it is stopped or this process ends, even by `kill -9`. It is the one in the
+    package tdserve-server, or else the `tdserve` on the PATH. It ignores the TDSERVE_* variables,
+    which describe some other server. Raises Error, with the cause, if it cannot start.
+
+    Args:
+        device: "cpu", "cuda:N", a torch.device, or "auto" for the first GPU if there is one. "auto"
+            warns if there is one that cannot be used.
+        max_bytes: The budget for tensors, as a count or such as "8GiB". By default it is 4/5 of a
+            GPU, or half of the host's memory. Memory is taken only as it is needed.
+        **flags: Any other flag of `tdserve --help`, such as `data_dir="runs/1"` or
+            `result_ttl="5m"`.
+
+    Example:
+        >>> with tdserve.local_server(max_bytes="1GiB") as server:
+        ...     client = tdserve.connect(server.address)
+        ...     client.put("weights", {"bias": torch.zeros(3)})
+    """
+    flags = {"listen": "127.0.0.1:0", "device": device, "max_bytes": max_bytes, **flags}
+    arguments = [
+        f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None
+    ]
+    variables = {name: text for name, text in os.environ.items() if not name.startswith("TDSERVE_")}
+    # The package's launcher must find the modules that this process does, and no others.
+    variables |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+    server = LocalServer([*_program(), f"--parent-pid={os.getpid()}", *arguments], variables)
+    for line in server.log().splitlines():
+        if _WARNING in line:
+            warnings.warn(line.partition(_WARNING)[2], RuntimeWarning, stacklevel=2)
+    return server
+
+
+def _program() -> list[str]:
+    if importlib.util.find_spec("tdserve_server") is not None:
+        return [sys.executable, "-m", "tdserve_server"]
+    if found := shutil.which("tdserve"):
+        return [found]
+    raise Error("no server is installed: install tdserve-server, or put tdserve on the PATH")

@@ -1,0 +1,82 @@
+#include "server/process.h"
+
+#include <malloc.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <tuple>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+
+namespace tdserve {
+namespace {
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no thread has started.
+
+// By default libtorch cuts small tensors out of a large freed block, which can then neither be
+// given back nor hold a larger one: a put fails with half of the GPU free. Expandable segments are
+// mapped page by page instead.
+void UseExpandableSegments() {
+  // libtorch reads only the first of these that is set.
+  constexpr std::array kVariables = {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF",
+                                     "PYTORCH_ALLOC_CONF"};
+  const auto* variable = std::ranges::find_if(kVariables, std::getenv);
+  if (variable == kVariables.end()) --variable;
+  const char* given = std::getenv(*variable);
+  const std::string settings = given == nullptr ? "" : given;
+  if (absl::StrContains(settings, "expandable_segments")) return;
+  setenv(*variable,
+         absl::StrCat(settings, settings.empty() ? "" : ",", "expandable_segments:True").c_str(),
+         /*replace=*/1);
+}
+
+}  // namespace
+
+void TuneProcess() {
+  // Keep freed memory for the next message: faulting it in again costs more than the copy.
+  const char* tunables = std::getenv("GLIBC_TUNABLES");
+  if (tunables == nullptr || !absl::StrContains(tunables, "glibc.malloc.")) {
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  }
+  // Idle OpenMP threads would spin on the cores that the network needs.
+  setenv("KMP_BLOCKTIME", "0", /*replace=*/0);
+  UseExpandableSegments();
+  // A closed log, or a limit on the size of files, must fail a write and not end the process.
+  for (const int ignored : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(ignored, SIG_IGN);
+}
+
+// NOLINTEND(concurrency-mt-unsafe)
+
+StopRequests::StopRequests(pid_t parent) : parent_(parent), is_direct_child_(getppid() == parent) {
+  sigemptyset(&signals_);
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) sigaddset(&signals_, signal);
+  pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+}
+
+void StopRequests::RequestForFailure() { kill(getpid(), SIGUSR1); }
+
+std::optional<std::string> StopRequests::Wait(absl::Duration timeout) const {
+  const timespec limit = absl::ToTimespec(timeout);
+  const int signal = sigtimedwait(&signals_, nullptr, &limit);
+  if (signal == SIGTERM) return " on SIGTERM";
+  if (signal == SIGINT) return " on SIGINT";
+  if (signal == SIGUSR1) return "";
+  if (ParentHasEnded()) return absl::StrCat(" because process ", parent_, " has ended");
+  return std::nullopt;
+}
+
+// PR_SET_PDEATHSIG would not do: it fires when the thread that started this process ends.
+bool StopRequests::ParentHasEnded() const {
+  if (parent_ == 0) return false;
+  // A process that has ended still answers to kill until its own parent has collected it.
+  if (is_direct_child_) return getppid() != parent_;
+  return kill(parent_, 0) != 0 && errno == ESRCH;
+}
+
+}  // namespace tdserve
