@@ -5,6 +5,7 @@
 #include <new>
 
 #include <absl/strings/cord.h>
+#include <absl/strings/match.h>
 #include <c10/util/Exception.h>
 
 #include "core/errors.h"
@@ -81,9 +82,11 @@ absl::Status StatusFromCurrentException() {
   } catch (const c10::OutOfMemoryError& error) {
     return Error(Reason::kOutOfMemory, error.what_without_backtrace());
   } catch (const c10::Error& error) {
-    // The host allocator has no exception type of its own.
+    // The host allocator has no exception type of its own. Nor has a GPU that is too full for an
+    // event, a pinned buffer or a kernel's code.
     const std::string_view message = error.what_without_backtrace();
-    const bool out_of_memory = message.find("can't allocate memory") != std::string_view::npos;
+    const bool out_of_memory = absl::StrContains(message, "can't allocate memory") ||
+                               absl::StrContains(message, "CUDA error: out of memory");
     return Error(out_of_memory ? Reason::kOutOfMemory : Reason::kInternal, message);
   } catch (const std::bad_alloc&) {
     return Error(Reason::kOutOfMemory, "out of host memory");

@@ -1,6 +1,5 @@
 #include "server/device_watch.h"
 
-#include <absl/strings/match.h>
 #include <absl/time/clock.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -45,7 +44,7 @@ void DeviceWatch::Probe() {
       return absl::OkStatus();
     });
     // Even an event takes memory, and a device that another process has filled has not failed.
-    if (!status.ok() && !absl::StrContains(status.message(), "out of memory")) return Fail(status);
+    if (!status.ok() && ReasonOf(status) != Reason::kOutOfMemory) return Fail(status);
     ++answered_rounds_;
   }
 }

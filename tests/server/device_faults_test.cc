@@ -7,6 +7,7 @@
 #include <absl/synchronization/notification.h>
 
 #include "core/downloader.h"
+#include "core/errors.h"
 #include "core/memory.h"
 #include "tests/support/test_server.h"
 
@@ -80,6 +81,12 @@ TEST(DeviceMemory, GroupByIsRefusedIfItsSortWouldPassTheBudget) {
       EXPECT_GT(refusals, 0);
     }
   }
+}
+
+TEST(DeviceMemory, TheDriversOwnRefusalIsNoInternalError) {
+  EXPECT_ERROR(
+      CatchErrors([]() -> absl::Status { TORCH_CHECK(false, "CUDA error: out of memory"); }),
+      kOutOfMemory, "CUDA error");
 }
 
 TEST(SecondDevice, AServerOnItNeverStartsTheFirst) {
