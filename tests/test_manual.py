@@ -10,7 +10,7 @@ from tests.support.processes import ROOT, code_blocks, run
 
 
 def test_the_readmes_shell_example_runs_on_a_small_model(cpu_server, tmp_path):
-    download, script = code_blocks("README.md", "sh")[1].split("\n", 1)
+    download, script = code_blocks("README.md", "sh")[2].split("\n", 1)
     assert download.endswith("/model.safetensors")
     keys = [f"transformer.h.{block}.part{i}" for block in range(3) for i in range(13)]
     save_file(

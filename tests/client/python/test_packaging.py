@@ -14,11 +14,11 @@ from tests.support.processes import ROOT, code_blocks, run
 PROJECT = ROOT / "client" / "python"
 
 
-def test_the_installed_package_runs_the_readmes_example(cpu_server, tmp_path):
+def test_the_installed_package_runs_the_readmes_example(tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, PROJECT)
     assert (tmp_path / "tdserve" / "py.typed").exists()
     example = code_blocks("README.md", "python")[0]
-    program = example.replace("localhost:7340", cpu_server.address) + "print(tdserve.__file__)"
+    program = example + "print(tdserve.__file__)"
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     *printed, where = run(sys.executable, "-c", program, env=env, cwd=tmp_path).stdout.splitlines()
     assert printed == re.findall(r"print\(.*\)  # (.*)", example)
