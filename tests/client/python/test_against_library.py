@@ -206,7 +206,8 @@ def differs(td, method, args, options):
             return split_differs(td, args, options)
         case "unflatten_keys":
             return moves_into_deeper_batch(td) or (
-                overlap(keys) and any(is_non_tensor(entry) for entry in td.values())
+                overlap(keys)
+                and any(is_non_tensor(entry_at(td, [name])) for name in iter(td.keys()))
             )
         case "__getitem__":
             return not list(td.keys(include_nested=True, leaves_only=True))
