@@ -160,6 +160,13 @@ class Report:
         earlier = json.loads(self._saved.read_text()) if self._saved.exists() else {}
         if earlier.get("facts") == facts:
             self._results = {name: Result(**one) for name, one in earlier["results"].items()}
+        elif self.page.exists():  # One forgotten option must not cost hours of results.
+            kept = folder / f"report-{time.strftime('%Y%m%d-%H%M%S')}.md"
+            self.page.rename(kept)
+            self._saved.unlink(missing_ok=True)
+            print(
+                f"The earlier report was of another kit, device, scale or host. It is now {kept}."
+            )
 
     def add(self, name: str, result: Result) -> None:
         self._results[name] = result
@@ -223,6 +230,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
+    if sys.version_info[:2] != (3, 12):
+        sys.exit(f"the kit needs Python 3.12, and {sys.executable} is {platform.python_version()}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
     report = Report(arguments.output, describe_run(arguments.device, arguments.scale))
     failures = []

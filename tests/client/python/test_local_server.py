@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,14 @@ def has_ended(pid):
 def test_it_takes_flags_ignores_variables_and_saves_as_it_stops(tmp_path, monkeypatch):
     monkeypatch.setenv("TDSERVE_AUTH_TOKENS", "/absent")
     folder = tmp_path / "a b; $c"
-    with tdserve.local_server(torch.device("cpu"), max_bytes=4096, data_dir=folder) as server:
+    flags = {"data_dir": folder, "result_ttl": 90, "idle_timeout": timedelta(minutes=1)}
+    with tdserve.local_server(torch.device("cpu"), max_bytes=4e3, **flags) as server:
         assert server.address.startswith("127.0.0.1:")
         with tdserve.connect(server.address) as client:
             client.put("td", {"x": torch.arange(3)})
-            assert client.status().memory[0].max_bytes == 4096
+            assert client.status().memory[0].max_bytes == 4000
+        with pytest.raises(TypeError, match="a server's `address`"):
+            tdserve.connect(server)
         with pytest.raises(TypeError, match="pass its address"):
             pickle.dumps(server)
     assert has_ended(server.pid)
@@ -57,6 +61,13 @@ def test_without_a_server_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tdserve_server", None)
     with pytest.raises(tdserve.Error, match="install tdserve-server"):
         tdserve.local_server()
+
+
+def test_a_server_on_the_path_does_not_get_this_programs_torch(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(torch.__file__).parents[1]))
+    monkeypatch.setitem(sys.modules, "tdserve_server", None)
+    with tdserve.local_server("cpu") as server:
+        assert b"PYTHONPATH=" not in Path(f"/proc/{server.pid}/environ").read_bytes()
 
 
 def test_a_server_that_has_died_is_reported_when_it_is_stopped():

@@ -228,6 +228,8 @@ def connect(
     """
     if address is None:
         address = os.environ.get("TDSERVE_ADDRESS") or "127.0.0.1:7340"
+    if not isinstance(address, Iterable):
+        raise TypeError(f"expected an address, such as a server's `address`, got {address!r}")
     servers = tuple(map(str.strip, address.split(",") if isinstance(address, str) else address))
     if not servers or not all(":" in server and "," not in server for server in servers):
         raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH, or a list of them")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from datetime import timedelta
 from typing import Any
 
 from tdserve._errors import Error
@@ -15,6 +16,7 @@ from tdserve._errors import Error
 _READY = "listening on "
 _WARNING = " warning: "
 _MAX_QUOTED_LINES = 10
+_DURATIONS = ("_grace", "_interval", "_timeout", "_ttl")  # How the names of such flags end.
 
 
 class LocalServer:
@@ -99,7 +101,7 @@ class LocalServer:
                 self._process.kill()
                 self._collect()
         if not line.startswith(_READY):
-            raise Error(f"the local server did not start:\n{self._last_lines()}")
+            raise Error(f"the local server did not start:\n{self._last_lines() or line}")
         return line.removeprefix(_READY).strip()
 
     def _collect(self) -> int:
@@ -113,7 +115,7 @@ class LocalServer:
 
 
 def local_server(
-    device: object = "auto", *, max_bytes: int | str | None = None, **flags: object
+    device: object = "auto", *, max_bytes: float | str | None = None, **flags: object
 ) -> LocalServer:
     """Starts a server on a free loopback port, and returns once it is ready.
 
@@ -126,31 +128,39 @@ def local_server(
             warns if there is one that cannot be used.
         max_bytes: The budget for tensors, as a count or such as "8GiB". By default it is 4/5 of a
             GPU, or half of the host's memory. Memory is taken only as it is needed.
-        **flags: Any other flag of `tdserve --help`, such as `data_dir="runs/1"` or
-            `result_ttl="5m"`.
+        **flags: Any other flag of `tdserve --help`, such as `data_dir="runs/1"`. A duration is in
+            seconds, or a timedelta, or such as "5m".
 
     Example:
         >>> with tdserve.local_server(max_bytes="1GiB") as server:
         ...     client = tdserve.connect(server.address)
         ...     client.put("weights", {"bias": torch.zeros(3)})
     """
-    flags = {"listen": "127.0.0.1:0", "device": device, "max_bytes": max_bytes, **flags}
-    arguments = [
-        f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None
-    ]
+    defaults = {"listen": "127.0.0.1:0", "parent_pid": os.getpid()}
+    flags = {**defaults, "device": device, "max_bytes": max_bytes, **flags}
+    arguments = [_as_flag(name, value) for name, value in flags.items() if value is not None]
     variables = {name: text for name, text in os.environ.items() if not name.startswith("TDSERVE_")}
-    # The package's launcher must find the modules that this process does, and no others.
-    variables |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
-    server = LocalServer([*_program(), f"--parent-pid={os.getpid()}", *arguments], variables)
+    if importlib.util.find_spec("tdserve_server") is not None:
+        # The package's launcher must find the modules that this process does, and no others.
+        variables |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+        program = [sys.executable, "-m", "tdserve_server"]
+    elif found := shutil.which("tdserve"):
+        variables.pop("PYTHONPATH", None)  # It has an environment, and a torch, of its own.
+        program = [found]
+    else:
+        raise Error("no server is installed: install tdserve-server, or put tdserve on the PATH")
+    server = LocalServer([*program, *arguments], variables)
     for line in server.log().splitlines():
         if _WARNING in line:
             warnings.warn(line.partition(_WARNING)[2], RuntimeWarning, stacklevel=2)
     return server
 
 
-def _program() -> list[str]:
-    if importlib.util.find_spec("tdserve_server") is not None:
-        return [sys.executable, "-m", "tdserve_server"]
-    if found := shutil.which("tdserve"):
-        return [found]
-    raise Error("no server is installed: install tdserve-server, or put tdserve on the PATH")
+def _as_flag(name: str, value: object) -> str:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, int | float) and name.endswith(_DURATIONS):
+        value = f"{value:f}s"
+    elif isinstance(value, float) and value.is_integer():  # Such as 8e9.
+        value = int(value)
+    return f"--{name.replace('_', '-')}={value}"

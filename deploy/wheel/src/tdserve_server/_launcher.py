@@ -78,8 +78,9 @@ def _libtorch_folder() -> Path:
             return Path(str(torch.locate_file("torch/lib")))
         found = f"{torch.version} is installed"
     raise UnusableTorchError(
-        f"this build needs torch {needed}, but {found}. Run `pip install torch=={needed}`, or give "
-        "tdserve-server an environment of its own with pipx or uv; clients work with any torch."
+        f"this build needs torch {needed}, but {found}. Run `pip install torch=={needed}`, or "
+        "uninstall tdserve-server here and give it an environment of its own with pipx or uv; "
+        "clients work with any torch."
     )
 
 
