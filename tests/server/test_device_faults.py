@@ -1,6 +1,5 @@
 """What goes wrong only on a GPU, shown by a real process on the simulated device."""
 
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -86,10 +85,8 @@ def test_sigterm_ends_a_server_whose_device_hangs_as_it_starts():
 
 def test_a_suspended_process_is_not_taken_for_a_hung_device():
     with Server("--device", "sim:0", "--device-timeout=1s") as server:
-        server.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(TimeoutError):
+        with server.frozen(), pytest.raises(TimeoutError):
             tdserve.connect(server.address, timeout=3).status()
-        server.process.send_signal(signal.SIGCONT)
         with tdserve.connect(server.address) as client:
             with pytest.raises(TimeoutError):
                 client.wait("absent", timeout=1)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -100,6 +101,15 @@ class Server:
         text = http_get(self.side_address("metrics") + "/metrics")
         lines = [line for line in text.splitlines() if line[0] != "#"]
         return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # Its threads may run on until then.
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

@@ -1,6 +1,5 @@
 """Pickling, forking, interrupts, and servers that are down."""
 
-import contextlib
 import pickle
 import signal
 import socket
@@ -25,15 +24,6 @@ def script(tmp_path, address, body):
         + textwrap.indent(textwrap.dedent(body), "    ")
     )
     return [sys.executable, path]
-
-
-@contextlib.contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 def test_clients_and_views_of_names_pickle_as_address_and_name_but_results_do_not(put, client):
@@ -95,7 +85,7 @@ def test_ctrl_c_interrupts_each_shape_of_call(cpu_server, tmp_path):
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:
         assert child.stdout.readline() == "ready\n"
-        with frozen(cpu_server):
+        with cpu_server.frozen():
             print(file=child.stdin, flush=True)
             for _ in range(3):
                 assert child.stdout.readline() == "calling\n"
@@ -111,7 +101,7 @@ def test_a_silent_server_times_calls_out_and_does_not_block_dropping_handles(cpu
     with tdserve.connect(cpu_server.address, idle_timeout=1) as client:
         remote = client.put("silent", {"x": 1})
         results = [remote.snapshot() for _ in range(3)]
-        with frozen(cpu_server):
+        with cpu_server.frozen():
             for call in [client.list, remote.fetch, lambda: remote.set("y", torch.zeros(1 << 24))]:
                 with pytest.raises(TimeoutError):
                     call()
