@@ -1,4 +1,5 @@
 add_library(tdserve_core
+  backends.cc
   block.cc
   bulk_copy.cc
   device.cc

@@ -6,10 +6,6 @@
 
 namespace tdserve {
 
-// kInvalidValue, with the cause, if the device is absent. Loads CUDA if that is what it takes, and
-// is cheap afterwards.
-absl::Status CheckAvailable(c10::Device device);
-
 // The first accelerator, or why there is none.
 absl::StatusOr<c10::Device> FindAccelerator();
 

@@ -42,11 +42,6 @@ absl::Status PadInto(const TensorDict& td, PadOptions options, Padded& padded) {
 
 }  // namespace
 
-absl::StatusOr<TensorDict> AsTensorDict(const Value& value) {
-  if (const auto* td = value.get_if<TensorDict>()) return *td;
-  return Error(Reason::kWrongType, "expected a tensordict, got a ", KindName(value.kind()));
-}
-
 absl::StatusOr<PaddingSide> ParsePaddingSide(std::string_view name) {
   if (name == "right") return PaddingSide::kRight;
   if (name == "left") return PaddingSide::kLeft;
@@ -72,8 +67,7 @@ absl::StatusOr<Value> TensorDict::Get(const NestedKey& key, const GetOptions& op
   }
   if (options.default_value) return *options.default_value;
   if (names_left == 0) return Value();
-  return Error(Reason::kInvalidValue, "key ", key, " runs through the tensor ",
-               KeyOf(Path(key.parts()).first(key.size() - names_left)));
+  return RunsThroughTensor(key, names_left);
 }
 
 absl::StatusOr<at::Tensor> TensorDict::GetTensor(const NestedKey& key) const {

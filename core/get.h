@@ -2,8 +2,7 @@
 
 #include <optional>
 
-#include "core/errors.h"
-#include "tdserve/tensor_dict.h"
+#include "core/node.h"
 
 namespace tdserve {
 
@@ -11,9 +10,6 @@ namespace tdserve {
 inline GetOptions TypedGetOptions(GetAs as = GetAs::kStored, PadOptions padding = {}) {
   return {.default_value = Value(), .as = as, .padding = padding};
 }
-
-// kWrongType for any other kind.
-absl::StatusOr<TensorDict> AsTensorDict(const Value& value);
 
 // What a typed getter returns for a result of Get.
 absl::Status CheckKind(const Value& value, const NestedKey& key, bool matches, Kind expected);

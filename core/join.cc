@@ -152,4 +152,9 @@ bool HasLazyStack(const TensorDict& td) {
          });
 }
 
+at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows) {
+  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(),
+                WithRows(tensor.sizes().vec(), rows), Shape(tensor.dim(), 0));
+}
+
 }  // namespace tdserve

@@ -1,16 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
 
-#include "core/rows.h"
+#include "core/node.h"
 
 // Gathering rows from several tensordicts that have the same keys, dtypes and trailing shapes. Lazy
 // stacks among them must be stacked along their first dimension.
 
 namespace tdserve {
+
+// Says whether the data of the leaf at a path will be read. If empty, all will be.
+using LeafFilter = std::function<bool(Path)>;
+
+// Like `tensor` with `rows` rows, whose values must not be read.
+at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows);
 
 // Consecutive rows of one source.
 struct RowRun {
@@ -23,7 +30,7 @@ struct RowRun {
 using Pieces = absl::flat_hash_map<const c10::TensorImpl*, std::vector<at::Tensor>>;
 
 struct JoinOptions {
-  LeafFilter wanted;         // As for TakeRows.
+  LeafFilter wanted;         // The others get a Placeholder.
   Pieces* pieces = nullptr;  // If set, no tensor is copied; each is a placeholder listed here.
 };
 

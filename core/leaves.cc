@@ -1,4 +1,4 @@
-// The kinds of leaf that are not plain tensors, and Value, which holds any kind.
+// The kinds of leaf that are not plain tensors.
 
 #include <algorithm>
 #include <array>
@@ -9,6 +9,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "core/limits.h"
 #include "core/node.h"
 #include "core/shape.h"
 #include "core/text.h"
@@ -45,36 +46,6 @@ double CopiedBytes(const NonTensor& data, int64_t first, int64_t count) {
   size_t bytes = 0;
   for (const NonTensorValue& value : data.values().subspan(first, count)) bytes += BytesOf(value);
   return static_cast<double>(bytes);
-}
-
-std::string_view KindName(Kind kind) {
-  constexpr std::array<std::string_view, 9> kNames = {"tensor",
-                                                      "jagged tensor",
-                                                      "non-tensor value",
-                                                      "non-tensor stack",
-                                                      "tensordict",
-                                                      "lazy stack",
-                                                      "none",
-                                                      "list",
-                                                      "strided nested tensor"};
-  return kNames.at(static_cast<size_t>(kind));
-}
-
-Kind Value::kind() const {
-  return std::visit(absl::Overload{
-                        [](const std::monostate&) { return Kind::kNone; },
-                        [](const at::Tensor&) { return Kind::kTensor; },
-                        [](const JaggedTensor&) { return Kind::kJaggedTensor; },
-                        [](const NonTensor& data) {
-                          return data.is_stack() ? Kind::kNonTensorStack : Kind::kNonTensorData;
-                        },
-                        [](const TensorDict& td) {
-                          return td.is_lazy_stack() ? Kind::kLazyStack : Kind::kTensorDict;
-                        },
-                        [](const List&) { return Kind::kList; },
-                        [](const StridedNestedTensor&) { return Kind::kStridedNestedTensor; },
-                    },
-                    data_);
 }
 
 absl::Status CheckTensor(const at::Tensor& tensor) {
@@ -219,6 +190,13 @@ at::Tensor JaggedTensor::values() const {
 at::Tensor JaggedTensor::operator[](int64_t row) const {
   const c10::IntArrayRef offsets = HostValues(offsets_);
   return values().slice(ragged_dim_ - 1, offsets.at(row), offsets.at(row + 1));
+}
+
+absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size) {
+  TD_ASSIGN_OR_RETURN(const int64_t count, CountElements(batch_size));
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_non_tensor_values, count, "non-tensor values"));
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(static_cast<double>(count) * sizeof(NonTensorValue)));
+  return count;
 }
 
 }  // namespace tdserve

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/get.h"
 #include "core/shape.h"
 
 namespace tdserve {
@@ -66,6 +65,11 @@ std::optional<Found> Find(const TensorDict& td, Path path, size_t* names_left) {
   }
   if (names_left != nullptr && IsTensor(value->kind())) *names_left = path.size() - 1;
   return std::nullopt;
+}
+
+absl::Status RunsThroughTensor(const NestedKey& key, size_t names_left) {
+  return Error(Reason::kInvalidValue, "key ", key, " runs through the tensor ",
+               KeyOf(Path(key.parts()).first(key.size() - names_left)));
 }
 
 Presence PresenceOf(const TensorDict& td, Path path) {

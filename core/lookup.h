@@ -34,6 +34,9 @@ struct Found {
 // way, `names_left` is set to the number of names after it.
 std::optional<Found> Find(const TensorDict& td, Path path, size_t* names_left = nullptr);
 
+// kInvalidValue, for a key of which Find has left that many names.
+absl::Status RunsThroughTensor(const NestedKey& key, size_t names_left);
+
 enum class Presence : uint8_t { kNowhere, kSomeMembers, kEverywhere };
 Presence PresenceOf(const TensorDict& td, Path path);
 

@@ -5,7 +5,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "core/device.h"
+#include "core/backends.h"
 #include "core/errors.h"
 #include "core/host_memory.h"
 #include "core/shape.h"

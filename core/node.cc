@@ -1,7 +1,10 @@
 #include "core/node.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
+
+#include <absl/functional/overload.h>
 
 #include "core/limits.h"
 #include "core/shape.h"
@@ -175,6 +178,59 @@ size_t DepthOf(const TensorDict& td) {
 
 absl::Status KeyNotFound(const NestedKey& key) {
   return Error(Reason::kKeyNotFound, "key ", key, " not found");
+}
+
+TensorDict::TensorDict() {
+  static const auto* const empty = new std::shared_ptr<Node>(std::make_shared<Node>());
+  node_ = *empty;
+}
+
+const Shape& TensorDict::batch_size() const { return node_->batch_size; }
+int64_t TensorDict::batch_dims() const { return std::ssize(node_->batch_size); }
+std::optional<c10::Device> TensorDict::device() const { return node_->device; }
+bool TensorDict::is_lazy_stack() const { return node_->lazy; }
+int64_t TensorDict::stack_dim() const { return node_->stack_dim; }
+absl::Span<const TensorDict> TensorDict::members() const { return node_->members; }
+
+DimNames TensorDict::names() const {
+  if (!is_lazy_stack()) return node_->names.empty() ? DimNames(batch_dims()) : node_->names;
+  return Inserted(members().empty() ? DimNames(batch_dims() - 1) : members().front().names(),
+                  stack_dim(), node_->stack_dim_name);
+}
+
+std::string_view KindName(Kind kind) {
+  constexpr std::array<std::string_view, 9> kNames = {"tensor",
+                                                      "jagged tensor",
+                                                      "non-tensor value",
+                                                      "non-tensor stack",
+                                                      "tensordict",
+                                                      "lazy stack",
+                                                      "none",
+                                                      "list",
+                                                      "strided nested tensor"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+Kind Value::kind() const {
+  return std::visit(absl::Overload{
+                        [](const std::monostate&) { return Kind::kNone; },
+                        [](const at::Tensor&) { return Kind::kTensor; },
+                        [](const JaggedTensor&) { return Kind::kJaggedTensor; },
+                        [](const NonTensor& data) {
+                          return data.is_stack() ? Kind::kNonTensorStack : Kind::kNonTensorData;
+                        },
+                        [](const TensorDict& td) {
+                          return td.is_lazy_stack() ? Kind::kLazyStack : Kind::kTensorDict;
+                        },
+                        [](const List&) { return Kind::kList; },
+                        [](const StridedNestedTensor&) { return Kind::kStridedNestedTensor; },
+                    },
+                    data_);
+}
+
+absl::StatusOr<TensorDict> AsTensorDict(const Value& value) {
+  if (const auto* td = value.get_if<TensorDict>()) return *td;
+  return Error(Reason::kWrongType, "expected a tensordict, got a ", KindName(value.kind()));
 }
 
 }  // namespace tdserve

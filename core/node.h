@@ -103,6 +103,10 @@ struct NonTensorAccess {
   static void Overwrite(const NonTensor& target, int64_t first, const NonTensor& source);
 };
 
+// As CountElements, and kLimitExceeded past max_non_tensor_values or kOutOfMemory without room
+// for that many.
+absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size);
+
 // About the bytes that copies of `count` elements of `data`, from `first` on, would take. A double,
 // because one shared value may stand for any number of elements.
 double CopiedBytes(const NonTensor& data, int64_t first, int64_t count);
@@ -118,6 +122,9 @@ absl::Status CheckOffsets(c10::IntArrayRef offsets, int64_t total);
 
 // kWrongType unless `tensor` is a dense tensor, with data, of an ordinary dtype.
 absl::Status CheckTensor(const at::Tensor& tensor);
+
+// kWrongType for any other kind.
+absl::StatusOr<TensorDict> AsTensorDict(const Value& value);
 
 // A tensor's shape, or the batch size of any other entry.
 Shape ShapeOf(const Value& entry);

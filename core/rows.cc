@@ -6,8 +6,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/index_select.h>
 
-#include "core/join.h"
 #include "core/limits.h"
+#include "core/lookup.h"
 #include "core/shape.h"
 #include "core/text.h"
 
@@ -68,28 +68,33 @@ absl::StatusOr<Value> SliceLeaf(const Value& leaf, int64_t start, int64_t count)
                             std::move(offsets), jagged.ragged_dim());
 }
 
-// No members could show no keys, so this is dense, with the keys and shapes of the first member.
-absl::StatusOr<TensorDict> NoMembers(const TensorDict& stack) {
-  const TensorDict one = Restack(stack, {stack.members().front()}, 0);
-  const auto emptied = [](Shape shape) {
-    std::ranges::replace(shape, kRagged, 0);
-    return WithRows(std::move(shape), 0);
-  };
-  TD_ASSIGN_OR_RETURN(TensorDict empty,
-                      TensorDict::Create(emptied(one.batch_size()),
-                                         {.names = one.names(), .device = one.device()}));
-  for (const EntryInfo& entry : one.Describe()) {
+Shape WithNoRows(Shape shape) {
+  std::ranges::replace(shape, kRagged, 0);
+  return WithRows(std::move(shape), 0);
+}
+
+// A lazy stack without members could show no keys. So this is a dense tensordict of no rows, with
+// the keys and shapes of `model`.
+absl::StatusOr<TensorDict> WithoutRows(const TensorDict& model) {
+  Node node{.batch_size = WithNoRows(model.batch_size()), .device = model.device()};
+  if (DimNames names = model.names(); names != DimNames(names.size())) node.names = names;
+  for (const std::string& name : SharedNames(model)) {
+    const std::optional<Found> found = Find(model, {&name, 1});
+    if (!found) continue;
+    const EntryInfo entry = InfoOf(*found);
     Value value;
     if (IsTensor(entry.kind)) {
-      TD_ASSIGN_OR_RETURN(value, Allocate(emptied(entry.shape), entry.dtype, entry.device));
+      TD_ASSIGN_OR_RETURN(value, Allocate(WithNoRows(entry.shape), entry.dtype, entry.device));
     } else if (IsNonTensor(entry.kind)) {
-      TD_ASSIGN_OR_RETURN(value, NonTensor::Stack({}, emptied(entry.shape)));
+      TD_ASSIGN_OR_RETURN(value, NonTensor::Stack({}, WithNoRows(entry.shape)));
+    } else if (const absl::StatusOr<TensorDict> nested = AsTensorDict(*found); nested.ok()) {
+      TD_ASSIGN_OR_RETURN(value, WithoutRows(*nested));
     } else {
-      TD_ASSIGN_OR_RETURN(value, TensorDict::Create(emptied(entry.shape)));
+      value = Access::Make({.batch_size = WithNoRows(entry.shape), .device = node.device});
     }
-    TD_RETURN_IF_ERROR(empty.Set(entry.key, std::move(value)));
+    node.entries.Put(name, std::move(value));
   }
-  return empty;
+  return Access::Make(std::move(node));
 }
 
 class RowTaker {
@@ -98,7 +103,7 @@ class RowTaker {
 
   absl::StatusOr<TensorDict> Take(const TensorDict& td) {
     if (!td.members().empty() && td.stack_dim() == 0) {
-      if (rows_.size() == 0) return NoMembers(td);
+      if (rows_.size() == 0) return WithoutRows(Restack(td, {td.members().front()}, 0));
       std::vector<TensorDict> members;
       members.reserve(rows_.size());
       for (const int64_t row : rows_.OnHost()) members.push_back(td.members()[row]);
@@ -179,11 +184,6 @@ absl::StatusOr<TensorDict> SelectTensorDict(const TensorDict& td, int64_t dim, i
 }
 
 }  // namespace
-
-at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows) {
-  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(),
-                WithRows(tensor.sizes().vec(), rows), Shape(tensor.dim(), 0));
-}
 
 absl::StatusOr<RowIndex> RowIndex::FromTensor(const at::Tensor& index) {
   TD_RETURN_IF_ERROR(CheckTensor(index));

@@ -1,12 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <vector>
 
-#include "core/memory.h"
-#include "core/node.h"
+#include "core/join.h"
 
 namespace tdserve {
 
@@ -40,12 +38,6 @@ class Rows {
   std::vector<at::Tensor> lists_;  // One per device.
   ScratchCharge on_accelerator_;   // For a list that On has made there.
 };
-
-// Says whether the data of the leaf at a path will be read. If empty, all will be.
-using LeafFilter = std::function<bool(Path)>;
-
-// Like `tensor` with `rows` rows, whose values must not be read.
-at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows);
 
 // `td[rows]`. A leaf that `wanted` rejects is not gathered: it gets the right kind, dtype and
 // shape, but arbitrary values, so the caller must drop it before anyone reads it.

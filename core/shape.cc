@@ -5,9 +5,7 @@
 
 #include "core/errors.h"
 #include "core/limits.h"
-#include "core/memory.h"
 #include "core/text.h"
-#include "tdserve/non_tensor.h"
 
 namespace tdserve {
 namespace {
@@ -57,13 +55,6 @@ absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape) {
     }
   }
   return empty ? 0 : span;
-}
-
-absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size) {
-  TD_ASSIGN_OR_RETURN(const int64_t count, CountElements(batch_size));
-  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_non_tensor_values, count, "non-tensor values"));
-  TD_RETURN_IF_ERROR(CheckMetadataRoom(static_cast<double>(count) * sizeof(NonTensorValue)));
-  return count;
 }
 
 absl::Status CheckBatchSize(c10::IntArrayRef batch_size) {

@@ -17,10 +17,6 @@ namespace tdserve {
 // of that shape could overflow; kLimitExceeded past max_rank.
 absl::StatusOr<int64_t> CountElements(c10::IntArrayRef shape);
 
-// As CountElements, and kLimitExceeded past max_non_tensor_values or kOutOfMemory without room
-// for that many.
-absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size);
-
 // kLimitExceeded past max_batch_size. Sizes below 1 count as 1.
 absl::Status CheckBatchSize(c10::IntArrayRef batch_size);
 

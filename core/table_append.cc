@@ -25,18 +25,6 @@ constexpr int64_t kBlocksPerBound = 6;
 
 }  // namespace
 
-absl::Status Table::Compact(size_t first_block, size_t count) {
-  std::vector<RowRun> runs;
-  for (size_t i = first_block; i < first_block + count; ++i)
-    runs.push_back({i, blocks_[i].begin, blocks_[i].rows()});
-  TD_ASSIGN_OR_RETURN(TensorDict joined, JoinRows(Sources(), runs));
-  if (first_block + count == blocks_.size()) last_is_open_ = false;
-  const auto first = blocks_.begin() + static_cast<int64_t>(first_block);
-  *first = Table(std::move(joined)).blocks_[0];
-  blocks_.erase(first + 1, first + static_cast<int64_t>(count));
-  return absl::OkStatus();
-}
-
 absl::Status Table::CloseLastBlock() {
   if (!last_is_open_) return absl::OkStatus();
   Block& last = blocks_.back();

@@ -12,6 +12,7 @@
 #include "core/node.h"
 #include "core/rows.h"
 #include "core/shape.h"
+#include "core/stacking.h"
 #include "core/text.h"
 
 namespace tdserve {
@@ -207,7 +208,10 @@ absl::Status Merge(TensorDict& td, const TensorDict& other, size_t depth) {
                  "cannot update a dense tensordict from a lazy stack whose members' keys differ");
   }
   for (const std::string& name : SharedNames(other)) {
-    TD_ASSIGN_OR_RETURN(Value value, other.Get(name));
+    const std::optional<Found> found = Find(other, {&name, 1});
+    if (!found) continue;
+    TD_ASSIGN_OR_RETURN(Value value,
+                        WithContext(Materialize(*found), absl::StrCat("key ", NestedKey(name))));
     const Value* existing = EntriesOf(td).Find(name);
     const bool both_nested =
         existing != nullptr && IsTensorDict(existing->kind()) && IsTensorDict(value.kind());
@@ -241,11 +245,6 @@ void EraseEntry(TensorDict& td, Path path) {
   } else if (Value* value = node.entries.Find(path[0])) {
     if (auto* nested = value->get_if<TensorDict>()) EraseEntry(*nested, path.subspan(1));
   }
-}
-
-TensorDict::TensorDict() {
-  static const auto* const empty = new std::shared_ptr<Node>(std::make_shared<Node>());
-  node_ = *empty;
 }
 
 absl::StatusOr<TensorDict> TensorDict::Create(Shape batch_size, TensorDictOptions options) {
@@ -291,19 +290,6 @@ absl::StatusOr<TensorDict> TensorDict::LazyStack(std::vector<TensorDict> members
   return stack;
 }
 
-const Shape& TensorDict::batch_size() const { return node_->batch_size; }
-int64_t TensorDict::batch_dims() const { return std::ssize(node_->batch_size); }
-std::optional<c10::Device> TensorDict::device() const { return node_->device; }
-bool TensorDict::is_lazy_stack() const { return node_->lazy; }
-int64_t TensorDict::stack_dim() const { return node_->stack_dim; }
-absl::Span<const TensorDict> TensorDict::members() const { return node_->members; }
-
-DimNames TensorDict::names() const {
-  if (!is_lazy_stack()) return node_->names.empty() ? DimNames(batch_dims()) : node_->names;
-  return Inserted(members().empty() ? DimNames(batch_dims() - 1) : members().front().names(),
-                  stack_dim(), node_->stack_dim_name);
-}
-
 absl::Status TensorDict::Set(const NestedKey& key, Value value) {
   TD_RETURN_IF_ERROR(CheckUnlocked(*this));
   TD_RETURN_IF_ERROR(CheckKey(key));
@@ -323,8 +309,9 @@ absl::Status TensorDict::Delete(const NestedKey& key) {
   TD_RETURN_IF_ERROR(CheckUnlocked(*this));
   TD_RETURN_IF_ERROR(CheckKey(key));
   if (PresenceOf(*this, key.parts()) == Presence::kNowhere) {
-    TD_RETURN_IF_ERROR(Get(key).status());  // It names a tensor that is in the way.
-    return KeyNotFound(key);
+    size_t names_left = 0;
+    Find(*this, key.parts(), &names_left);
+    return names_left > 0 ? RunsThroughTensor(key, names_left) : KeyNotFound(key);
   }
   EraseEntry(*this, key.parts());
   return absl::OkStatus();

@@ -35,10 +35,6 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsOf(
 
 }  // namespace
 
-absl::Status ReadOnlyTokenError() {
-  return Error(Reason::kPermissionDenied, "this token is read-only");
-}
-
 std::string_view RequestHeader(const grpc::CallbackServerContext& context, const char* name) {
   const auto& headers = context.client_metadata();
   const auto found = headers.find(name);

@@ -11,13 +11,10 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_context.h>
 
+#include "server/rights.h"
 #include "tdserve/server.h"
 
 namespace tdserve {
-
-enum class Rights : uint8_t { kRead, kReadWrite };
-
-absl::Status ReadOnlyTokenError();
 
 // Decides who may call: TLS, client certificates and bearer tokens. Immutable. No message of it
 // holds a token, or any other part of the token file.

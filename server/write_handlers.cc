@@ -1,8 +1,8 @@
 #include "core/flatten.h"
 #include "core/limits.h"
 #include "core/text.h"
-#include "server/gate.h"
 #include "server/messages.h"
+#include "server/rights.h"
 
 namespace tdserve {
 namespace {
