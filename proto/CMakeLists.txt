@@ -14,15 +14,15 @@ add_custom_command(
 add_custom_target(tdserve_generated DEPENDS ${outputs})
 
 add_library(tdserve_proto
-  assemble.cc
-  checksum.cc
-  convert.cc
-  disassemble.cc
-  non_tensor_codec.cc
-  safetensors.cc
-  tls.cc
-  transport.cc
-  value_stream.cc
+  codec/assemble.cc
+  codec/convert.cc
+  codec/disassemble.cc
+  codec/non_tensor_codec.cc
+  codec/value_stream.cc
+  files/checksum.cc
+  files/safetensors.cc
+  rpc/tls.cc
+  rpc/transport.cc
   ${outputs})
 add_dependencies(tdserve_proto tdserve_generated)
 tdserve_configure(tdserve_proto)

@@ -1,23 +1,23 @@
 add_library(tdserve_server
-  call.cc
-  checkpoint_index.cc
-  checkpointer.cc
-  data_folder.cc
-  device_watch.cc
-  gate.cc
-  log.cc
-  metrics.cc
-  monitor.cc
+  durability/checkpoint_index.cc
+  durability/checkpointer.cc
+  durability/data_folder.cc
+  handlers/read_handlers.cc
+  handlers/row_handlers.cc
+  handlers/write_handlers.cc
+  monitoring/device_watch.cc
+  monitoring/metrics.cc
+  monitoring/monitor.cc
   options.cc
-  outcomes.cc
-  read_handlers.cc
-  row_handlers.cc
+  rpc/call.cc
+  rpc/gate.cc
+  rpc/outcomes.cc
+  rpc/service.cc
+  rpc/stream_watch.cc
+  runtime/log.cc
+  runtime/worker_pool.cc
   server.cc
-  service.cc
-  store.cc
-  stream_watch.cc
-  worker_pool.cc
-  write_handlers.cc)
+  store/store.cc)
 add_library(tdserve::server ALIAS tdserve_server)
 tdserve_configure(tdserve_server)
 target_include_directories(tdserve_server PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -11,8 +11,8 @@
 #include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
 
-#include "core/limits.h"
-#include "core/text.h"
+#include "core/base/limits.h"
+#include "core/base/text.h"
 #include "server/process.h"
 #include "tdserve/server.h"
 

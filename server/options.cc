@@ -3,9 +3,9 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 
-#include "core/errors.h"
-#include "core/text.h"
-#include "server/address.h"
+#include "core/base/errors.h"
+#include "core/base/text.h"
+#include "server/runtime/address.h"
 #include "tdserve/server.h"
 
 namespace tdserve {

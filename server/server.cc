@@ -15,14 +15,14 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <sys/un.h>
 
-#include "core/device.h"
-#include "core/host_memory.h"
-#include "core/text.h"
-#include "proto/transport.h"
-#include "server/address.h"
-#include "server/device_watch.h"
-#include "server/service.h"
-#include "server/stream_watch.h"
+#include "core/base/text.h"
+#include "core/device/device.h"
+#include "core/memory/host_memory.h"
+#include "proto/rpc/transport.h"
+#include "server/monitoring/device_watch.h"
+#include "server/rpc/service.h"
+#include "server/rpc/stream_watch.h"
+#include "server/runtime/address.h"
 
 namespace tdserve {
 namespace {

@@ -24,20 +24,20 @@ add_executable(tdserve_tests
   client/stress_test.cc
   conformance/cases.cc
   conformance/conformance_test.cc
-  core/entries_test.cc
-  core/group_by_test.cc
-  core/operations_test.cc
-  core/property_test.cc
-  core/table_test.cc
-  core/tensor_dict_test.cc
-  proto/safetensors_test.cc
-  proto/value_stream_test.cc
-  server/checkpoint_test.cc
+  core/model/entries_test.cc
+  core/ops/group_by_test.cc
+  core/ops/operations_test.cc
+  core/ops/property_test.cc
+  core/table/table_test.cc
+  core/model/tensor_dict_test.cc
+  proto/files/safetensors_test.cc
+  proto/codec/value_stream_test.cc
+  server/durability/checkpoint_test.cc
   server/device_faults_test.cc
   server/device_traffic_test.cc
-  server/limits_test.cc
-  server/service_test.cc
-  server/store_test.cc
+  server/rpc/limits_test.cc
+  server/rpc/service_test.cc
+  server/store/store_test.cc
   sim/sim_device_test.cc)
 tdserve_configure(tdserve_tests)
 target_link_libraries(tdserve_tests PRIVATE tdserve_testing)
@@ -69,8 +69,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
-  main.cc server/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/outcomes.cc ../server/store.cc ../server/worker_pool.cc)
+  main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
+  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv

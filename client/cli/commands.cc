@@ -9,9 +9,9 @@
 
 #include "client/cli/progress_bar.h"
 #include "client/cli/render.h"
-#include "core/names.h"
-#include "core/node.h"
-#include "core/text.h"
+#include "core/base/names.h"
+#include "core/base/text.h"
+#include "core/model/node.h"
 #include "tdserve/client.h"
 #include "tdserve/safetensors.h"
 

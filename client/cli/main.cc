@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "client/cli/commands.h"
-#include "core/text.h"
+#include "core/base/text.h"
 
 namespace tdserve::cli {
 namespace {

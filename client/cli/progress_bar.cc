@@ -9,7 +9,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
-#include "core/text.h"
+#include "core/base/text.h"
 
 namespace tdserve::cli {
 namespace {

@@ -11,8 +11,8 @@
 #include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
-#include "core/shape.h"
-#include "core/text.h"
+#include "core/base/shape.h"
+#include "core/base/text.h"
 
 namespace tdserve::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/render.h"
-#include "core/errors.h"
-#include "core/text.h"
+#include "core/base/errors.h"
+#include "core/base/text.h"
 
 namespace tdserve::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <absl/time/clock.h>
 
-#include "core/text.h"
-#include "proto/transport.h"
+#include "core/base/text.h"
+#include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {

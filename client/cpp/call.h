@@ -10,8 +10,8 @@
 #include <grpcpp/grpcpp.h>
 
 #include "client/cpp/connection.h"
-#include "core/errors.h"
-#include "proto/value_stream.h"
+#include "core/base/errors.h"
+#include "proto/codec/value_stream.h"
 
 // The shapes of RPC, as blocking calls that honour CallOptions and are retried.
 

@@ -8,8 +8,8 @@
 
 #include "client/cpp/handle.h"
 #include "client/cpp/placement.h"
-#include "core/text.h"
-#include "proto/transport.h"
+#include "core/base/text.h"
+#include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {

@@ -5,7 +5,7 @@
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
-#include "proto/transport.h"
+#include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <absl/strings/ascii.h>
 
-#include "core/errors.h"
-#include "core/file.h"
-#include "core/text.h"
-#include "proto/tls.h"
-#include "proto/transport.h"
+#include "core/base/errors.h"
+#include "core/base/file.h"
+#include "core/base/text.h"
+#include "proto/rpc/tls.h"
+#include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "client/cpp/call.h"
-#include "core/view.h"
+#include "core/ops/view.h"
 #include "tdserve/remote_tensor_dict.h"
 
 namespace tdserve {

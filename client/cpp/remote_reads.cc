@@ -2,10 +2,10 @@
 
 #include "client/cpp/handle.h"
 #include "client/cpp/placement.h"
-#include "core/get.h"
-#include "core/memory.h"
-#include "core/text.h"
-#include "proto/convert.h"
+#include "core/base/text.h"
+#include "core/memory/memory.h"
+#include "core/ops/get.h"
+#include "proto/codec/convert.h"
 
 namespace tdserve {
 namespace {

@@ -1,8 +1,8 @@
 // The calls of RemoteTensorDict that can change what is stored.
 
 #include "client/cpp/handle.h"
-#include "core/split_keys.h"
-#include "proto/convert.h"
+#include "core/ops/split_keys.h"
+#include "proto/codec/convert.h"
 
 namespace tdserve {
 namespace {

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "client/cpp/call.h"
-#include "core/names.h"
+#include "core/base/names.h"
 
 namespace tdserve {
 namespace {

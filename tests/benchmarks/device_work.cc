@@ -11,7 +11,7 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 #include "tdserve/device.h"
 #include "tests/benchmarks/harness.h"
 

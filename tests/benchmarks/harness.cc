@@ -14,7 +14,7 @@
 #include <ATen/ops/randint.h>
 #include <absl/strings/str_format.h>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 
 namespace tdserve::bench {
 

@@ -7,7 +7,7 @@
 
 #include <iostream>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 
 namespace tdserve::bench {
 namespace {

@@ -8,7 +8,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 #include "tdserve/device.h"
 #include "tests/benchmarks/raw_socket.h"
 

@@ -6,7 +6,7 @@
 
 #include <iostream>
 
-#include "core/shape.h"
+#include "core/base/shape.h"
 #include "tdserve/client.h"
 #include "tests/support/testing.h"
 

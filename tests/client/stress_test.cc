@@ -5,7 +5,7 @@
 #include <numeric>
 #include <thread>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 #include "tests/support/cutting_proxy.h"
 #include "tests/support/test_server.h"
 

@@ -6,9 +6,9 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_complex.h>
 
-#include "core/errors.h"
-#include "core/get.h"
-#include "core/shape.h"
+#include "core/base/errors.h"
+#include "core/base/shape.h"
+#include "core/ops/get.h"
 #include "tests/support/testing.h"
 
 namespace tdserve {

@@ -1,7 +1,7 @@
 #include <absl/strings/str_join.h>
 
-#include "core/errors.h"
-#include "core/node.h"
+#include "core/base/errors.h"
+#include "core/model/node.h"
 #include "tests/conformance/cases.h"
 #include "tests/support/subject.h"
 

@@ -1,7 +1,7 @@
 // Sequences of requests to the handlers, on a real store. Random bytes would seldom parse, let
 // alone name a stored key, so the input instead chooses each field's value.
 
-#include "server/handlers.h"
+#include "server/handlers/handlers.h"
 
 #include <array>
 #include <limits>
@@ -9,7 +9,7 @@
 
 #include <fuzzer/FuzzedDataProvider.h>
 
-#include "proto/value_stream.h"
+#include "proto/codec/value_stream.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/testing.h"
 

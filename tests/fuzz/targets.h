@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/limits.h"
-#include "core/memory.h"
+#include "core/base/limits.h"
+#include "core/memory/memory.h"
 
 // A target aborts on a broken invariant. The sanitizers and libFuzzer's limits see to the rest.
 

@@ -7,10 +7,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/errors.h"
-#include "core/file.h"
-#include "proto/checksum.h"
-#include "proto/value_stream.h"
+#include "core/base/errors.h"
+#include "core/base/file.h"
+#include "proto/codec/value_stream.h"
+#include "proto/files/checksum.h"
 #include "tdserve/safetensors.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/random_tree.h"

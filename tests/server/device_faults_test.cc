@@ -6,9 +6,9 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/synchronization/notification.h>
 
-#include "core/downloader.h"
-#include "core/errors.h"
-#include "core/memory.h"
+#include "core/base/errors.h"
+#include "core/device/downloader.h"
+#include "core/memory/memory.h"
 #include "tests/support/test_server.h"
 
 namespace tdserve {

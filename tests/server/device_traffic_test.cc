@@ -1,6 +1,6 @@
 // What each call costs on the device, from the simulated device's counters.
 
-#include "core/staging.h"
+#include "core/device/staging.h"
 #include "tests/support/test_server.h"
 
 namespace tdserve {

@@ -6,7 +6,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include "core/memory.h"
+#include "core/memory/memory.h"
 #include "tests/sim/caching_allocator.h"
 #include "tests/support/testing.h"
 

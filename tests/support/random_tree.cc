@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/shape.h"
+#include "core/base/shape.h"
 #include "tests/support/testing.h"
 
 namespace tdserve {

@@ -1,6 +1,6 @@
 #include "tests/support/subject.h"
 
-#include "core/errors.h"
+#include "core/base/errors.h"
 
 namespace tdserve {
 namespace {

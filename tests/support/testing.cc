@@ -7,10 +7,10 @@
 #include <absl/strings/str_join.h>
 #include <absl/time/clock.h>
 
-#include "core/device.h"
-#include "core/node.h"
-#include "core/shape.h"
-#include "core/text.h"
+#include "core/base/shape.h"
+#include "core/base/text.h"
+#include "core/device/device.h"
+#include "core/model/node.h"
 
 namespace tdserve {
 namespace {

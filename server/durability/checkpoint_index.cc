@@ -1,0 +1,81 @@
+#include "server/durability/checkpoint_index.h"
+
+#include "core/base/text.h"
+#include "proto/files/checksum.h"
+#include "proto/files/json.h"
+
+namespace tdserve {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+
+Json ToJson(const CheckpointIndex::Name& name) {
+  Json json = {{"version", name.version},
+               {"locked", name.locked},
+               {"on_host", name.on_host},
+               {"first_row_id", name.first_row_id}};
+  if (name.max_rows) json["max_rows"] = *name.max_rows;
+  if (name.expires != absl::InfiniteFuture())
+    json["expires_unix_us"] = absl::ToUnixMicros(name.expires);
+  for (const CheckpointIndex::Part& part : name.parts)
+    json["parts"].push_back(
+        {{"file", part.file}, {"checksum", part.seal}, {"dropped_rows", part.dropped_rows}});
+  return json;
+}
+
+// JSON of the wrong form makes it throw.
+absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
+  CheckpointIndex::Name name{.version = json.at("version"),
+                             .locked = json.at("locked"),
+                             .on_host = json.at("on_host"),
+                             .first_row_id = json.at("first_row_id")};
+  if (json.contains("max_rows")) name.max_rows = json.at("max_rows").get<int64_t>();
+  if (json.contains("expires_unix_us"))
+    name.expires = absl::FromUnixMicros(json.at("expires_unix_us"));
+  for (const Json& part : json.at("parts")) {
+    name.parts.push_back({part.at("file"), part.at("checksum"), part.at("dropped_rows")});
+    if (name.parts.back().dropped_rows < 0) return Malformed("it is damaged: a count is negative");
+  }
+  if (name.parts.empty()) return Malformed("it is damaged: a name has no parts");
+  return name;
+}
+
+}  // namespace
+
+std::string CheckpointIndex::Serialize() const {
+  Json content = {{"last_version", last_version},
+                  {"saved_unix_us", absl::ToUnixMicros(saved_at)},
+                  {"names", Json::object()}};
+  for (const auto& [name, entry] : names) content["names"][name] = ToJson(entry);
+  const std::string checksum = Checksum().Add(content.dump()).Digest();
+  return Json({{"format_version", kFormatVersion},
+               {"checksum", checksum},
+               {"content", std::move(content)}})
+             .dump(1) +
+         "\n";
+}
+
+absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) {
+  TD_ASSIGN_OR_RETURN(const Json json, ParseObject(text, "it is damaged: it"));
+  try {
+    if (json.at("format_version") != kFormatVersion) {
+      return Malformed("it has format version ", Abbreviate(json.at("format_version").dump(), 40),
+                       ", and this release reads version ", kFormatVersion);
+    }
+    const Json& content = json.at("content");
+    if (json.at("checksum") != Checksum().Add(content.dump()).Digest())
+      return Malformed("it is damaged: its checksum differs");
+    CheckpointIndex index{.last_version = content.at("last_version"),
+                          .saved_at = absl::FromUnixMicros(content.at("saved_unix_us"))};
+    for (const auto& [name, entry] : content.at("names").items()) {
+      TD_ASSIGN_OR_RETURN(index.names[name], NameFrom(entry));
+    }
+    return index;
+  } catch (const Json::exception& error) {
+    return Malformed("it is damaged: ", Escape(error.what()));
+  }
+}
+
+}  // namespace tdserve

@@ -1,0 +1,190 @@
+#include "server/durability/data_folder.h"
+
+#include <algorithm>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/strip.h>
+
+#include "core/base/limits.h"
+#include "core/base/names.h"
+#include "core/base/text.h"
+#include "core/table/block.h"
+#include "proto/files/sealed_file.h"
+
+namespace tdserve {
+namespace {
+
+constexpr std::string_view kIndexName = "checkpoint.json";
+constexpr std::string_view kExtension = ".safetensors";
+constexpr size_t kFileIdDigits = 32;  // As RandomId makes them.
+
+// Only such files are ever read or removed.
+bool IsBlockFile(std::string_view name) {
+  return absl::ConsumeSuffix(&name, kExtension) && name.size() == kFileIdDigits &&
+         std::ranges::all_of(name, absl::ascii_isxdigit);
+}
+
+std::vector<std::string> FilesIn(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(folder, error), end; next != end;
+       next.increment(error))
+    names.push_back(next->path().filename());
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<DataFolder> DataFolder::Open(const std::filesystem::path& path, c10::Device device,
+                                            absl::Time now) {
+  TD_ASSIGN_OR_RETURN(File lock, WithContext(File::LockFolder(path), Escape(path.string())));
+  DataFolder folder(path, std::move(lock), device);
+  // A new folder gets its index before any data, so data without an index is a loss.
+  const auto is_ours = [](const std::string& name) {
+    return name == kIndexName || IsBlockFile(name);
+  };
+  if (std::error_code error; !std::filesystem::exists(path / kIndexName, error) && !error &&
+                             std::ranges::none_of(FilesIn(path), is_ours))
+    TD_RETURN_IF_ERROR(folder.WriteIndex({.saved_at = now}));
+  TD_ASSIGN_OR_RETURN(folder.index_, folder.ReadIndex());
+  return folder;
+}
+
+absl::StatusOr<CheckpointIndex> DataFolder::ReadIndex() const {
+  const std::filesystem::path path = path_ / kIndexName;
+  TD_ASSIGN_OR_RETURN(const std::string text,
+                      WithContext(File::Read(path, INT64_MAX), Escape(path.string())));
+  return WithContext(CheckpointIndex::Parse(text), Escape(path.string()));
+}
+
+absl::Status DataFolder::WriteIndex(const CheckpointIndex& index) const {
+  const std::filesystem::path path = path_ / kIndexName;
+  return WithContext(
+      File::Replace(path, [&](const File& file) { return file.WriteAt(0, index.Serialize()); }),
+      Escape(path.string()));
+}
+
+absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
+  // What has been stored must open, whatever the limits are now and however it has grown.
+  Limits lifted;
+  for (const LimitFlag& flag : LimitFlags()) lifted.*flag.limit = INT64_MAX;
+  const LimitScope scope(lifted);
+  Store::Snapshot snapshot{.last_version = index_.last_version};
+  absl::flat_hash_map<std::string, Table::Block> loaded;  // Names may share a file.
+  for (const auto& [name, entry] : index_.names) {
+    if (entry.expires <= now) continue;
+    std::vector<Table::Block> blocks;
+    for (const CheckpointIndex::Part& part : entry.parts) {
+      if (!IsBlockFile(part.file))
+        return Malformed(Escape((path_ / kIndexName).string()), ": it lists ", Quote(part.file));
+      const auto [found, is_new] = loaded.try_emplace(part.file);
+      Table::Block& whole = found->second;
+      if (is_new) {
+        TD_ASSIGN_OR_RETURN(
+            whole.td, WithContext(LoadSealed(path_ / part.file, entry.on_host ? c10::kCPU : device_,
+                                             part.seal),
+                                  "restoring " + Quote(name)));
+        whole.end = RowCount(whole.td);
+        files_[whole.stamp] = {part, 0, whole.end};
+      }
+      blocks.push_back({whole.td, std::min(part.dropped_rows, whole.end), whole.end, whole.stamp});
+    }
+    snapshot.names.emplace_back(
+        name, Version{Table(std::move(blocks), entry.first_row_id, entry.max_rows), entry.version,
+                      entry.locked, entry.expires});
+  }
+  as_of_ = now;
+  RemoveUnusedFiles();
+  return snapshot;
+}
+
+absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& version,
+                                                           BlockFiles& files, Saved& saved) const {
+  const Table& table = version.content;
+  CheckpointIndex::Name entry{
+      .version = version.number,
+      .locked = version.locked,
+      .expires = version.expires,
+      .on_host = !device_.is_cpu() && table.device() == c10::Device(c10::kCPU),
+      .first_row_id = table.first_id().value_or(0),
+      .max_rows = table.max_rows()};
+  for (const Table::Block& block : table.blocks()) {
+    BlockFile file;
+    for (const BlockFiles* known : {&files_, &std::as_const(files)}) {
+      const auto found = known->find(block.stamp);
+      if (found != known->end() && found->second.begin <= block.begin &&
+          found->second.end == block.end)
+        file = found->second;
+    }
+    if (file.part.file.empty()) {
+      file = {{.file = absl::StrCat(RandomId(), kExtension)}, block.begin, block.end};
+      TD_ASSIGN_OR_RETURN(const TensorDict rows, block.Visible());
+      TD_ASSIGN_OR_RETURN(file.part.seal, SaveSealed(rows, path_ / file.part.file));
+      saved.written_bytes +=
+          static_cast<int64_t>(std::filesystem::file_size(path_ / file.part.file));
+    }
+    file.part.dropped_rows = block.begin - file.begin;
+    entry.parts.push_back(file.part);
+    files[block.stamp] = std::move(file);
+  }
+  return entry;
+}
+
+absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now) {
+  CheckpointIndex index{.last_version = snapshot.last_version, .saved_at = now};
+  BlockFiles files;
+  Saved saved;
+  absl::Status left_behind;
+  for (auto& [name, version] : snapshot.names) {
+    absl::StatusOr<CheckpointIndex::Name> entry =
+        WithContext(SaveName(std::exchange(version, {}), files, saved), "saving " + Quote(name));
+    if (entry.ok()) {
+      index.names[name] = *std::move(entry);
+      continue;
+    }
+    if (ReasonOf(entry.status()) != Reason::kLimitExceeded) return entry.status();
+    left_behind.Update(entry.status());
+    if (const auto earlier = index_.names.find(name); earlier != index_.names.end())
+      index.names.insert(*earlier);
+  }
+  if (index.names != index_.names || index_may_differ_) {
+    index_may_differ_ = true;
+    TD_RETURN_IF_ERROR(WriteIndex(index));
+    index_may_differ_ = false;
+    index_ = std::move(index);
+  }
+  files_ = std::move(files);
+  TD_RETURN_IF_ERROR(left_behind);
+  as_of_ = now;
+  saved.name_count = std::ssize(index_.names);
+  return saved;
+}
+
+absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now) {
+  absl::StatusOr<Saved> saved = CatchErrors([&] { return Commit(std::move(snapshot), now); });
+  RemoveUnusedFiles();
+  return saved;
+}
+
+void DataFolder::RemoveUnusedFiles() const {
+  absl::flat_hash_set<std::string> used;
+  const auto keep_files_of = [&](const CheckpointIndex& index) {
+    for (const auto& [name, entry] : index.names) {
+      for (const CheckpointIndex::Part& part : entry.parts) used.insert(part.file);
+    }
+  };
+  keep_files_of(index_);
+  for (const auto& [stamp, file] : files_) used.insert(file.part.file);
+  if (index_may_differ_) {
+    const absl::StatusOr<CheckpointIndex> on_disk = ReadIndex();
+    if (!on_disk.ok()) return;
+    keep_files_of(*on_disk);
+  }
+  for (const std::string& name : FilesIn(path_)) {
+    std::error_code ignored;  // The next checkpoint tries again.
+    if (File::IsLeftover(name) || (IsBlockFile(name) && !used.contains(name)))
+      std::filesystem::remove(path_ / name, ignored);
+  }
+}
+
+}  // namespace tdserve

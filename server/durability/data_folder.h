@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/status/statusor.h>
+
+#include "core/base/file.h"
+#include "server/durability/checkpoint_index.h"
+#include "server/store/store.h"
+
+namespace tdserve {
+
+// A folder that holds one checkpoint: a file for each block of each name, and an index. Files are
+// written once, under new names, and renaming the index into place commits them all. docs/files.md
+// describes it. Not thread-safe.
+class DataFolder {
+ public:
+  struct Saved {
+    int64_t name_count = 0;
+    int64_t written_bytes = 0;
+  };
+
+  // Creates the folder if need be, and holds it against other servers. Failures name a file, and
+  // leave everything in the folder as it was.
+  static absl::StatusOr<DataFolder> Open(const std::filesystem::path& path, c10::Device device,
+                                         absl::Time now);
+
+  // What the checkpoint holds, without the names that have expired. Call it once, before Save.
+  absl::StatusOr<Store::Snapshot> Load(absl::Time now);
+
+  // Makes `snapshot` the checkpoint, writing only the blocks that have changed and letting go of
+  // each name as it goes. On failure the earlier checkpoint stays; but a name that the file format
+  // cannot hold keeps only itself at its earlier version.
+  absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now);
+
+  // The moment that the checkpoint reflects.
+  absl::Time as_of() const { return as_of_; }
+
+ private:
+  // The file that has rows `begin` up to `end` of a block.
+  struct BlockFile {
+    CheckpointIndex::Part part;
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+  using BlockFiles = absl::flat_hash_map<uint64_t, BlockFile>;  // By stamp.
+
+  DataFolder(std::filesystem::path path, File lock, c10::Device device)
+      : path_(std::move(path)), lock_(std::move(lock)), device_(device) {}
+
+  absl::StatusOr<CheckpointIndex> ReadIndex() const;
+  absl::Status WriteIndex(const CheckpointIndex& index) const;
+  absl::StatusOr<CheckpointIndex::Name> SaveName(const Version& version, BlockFiles& files,
+                                                 Saved& saved) const;
+  absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now);
+  void RemoveUnusedFiles() const;
+
+  std::filesystem::path path_;
+  File lock_;
+  c10::Device device_;     // The server's.
+  CheckpointIndex index_;  // The last one that is known to be durable.
+  BlockFiles files_;
+  absl::Time as_of_;
+  bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.
+};
+
+}  // namespace tdserve

@@ -1,0 +1,153 @@
+// The calls that add, draw, remove, overwrite and wait for rows.
+
+#include <random>
+
+#include "core/base/names.h"
+#include "core/base/text.h"
+#include "proto/rpc/transport.h"
+#include "server/handlers/messages.h"
+
+namespace tdserve {
+namespace {
+
+template <typename Request>
+absl::Status CheckWaitable(const Request& request, Store& store) {
+  if (request.timeout_ms() < 0) return Error(Reason::kInvalidValue, "the timeout is negative");
+  // A result that has gone never comes back.
+  return IsResult(request.name()) ? store.Read(request.name()).status()
+                                  : CheckStoredName(request.name());
+}
+
+uint64_t RandomSeed() {
+  thread_local std::mt19937_64 seeds(std::random_device{}());
+  return seeds();
+}
+
+}  // namespace
+
+absl::StatusOr<Upload<v1::AppendResponse>> Handlers::Append(const v1::AppendRequest& request) {
+  const auto max_rows = request.has_max_rows() ? std::optional(request.max_rows()) : std::nullopt;
+  return Updating<v1::AppendResponse>(
+      request, Store::Change::kAppend,
+      [max_rows](Table& table, const Value& value, v1::AppendResponse& response) -> absl::Status {
+        TD_ASSIGN_OR_RETURN(const TensorDict more, AsTensorDict(value));
+        response.set_first_row_id(table.first_id().value_or(0) + table.rows());
+        TD_RETURN_IF_ERROR(table.Append(more, max_rows));
+        response.set_row_count(table.rows());
+        return absl::OkStatus();
+      });
+}
+
+absl::StatusOr<Upload<v1::SetRowsResponse>> Handlers::SetRows(const v1::SetRowsRequest& request) {
+  TD_ASSIGN_OR_RETURN(const ViewStep step, FromProto(request.rows()));
+  const auto* index = std::get_if<RowIndex>(&step);
+  if (index == nullptr) return Malformed("the step does not pick rows");
+  return Updating<v1::SetRowsResponse>(
+      request, Store::Change::kRows,
+      [index = *index](Table& table, const Value& value, v1::SetRowsResponse&) -> absl::Status {
+        TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
+        return table.SetRows(index, values);
+      });
+}
+
+absl::StatusOr<Upload<v1::UpdateRowsResponse>> Handlers::UpdateRows(
+    const v1::UpdateRowsRequest& request) {
+  return Updating<v1::UpdateRowsResponse>(
+      request, Store::Change::kRows,
+      [ids = request.ids()](Table& table, const Value& value,
+                            v1::UpdateRowsResponse& response) -> absl::Status {
+        TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
+        TD_ASSIGN_OR_RETURN(const int64_t skipped, table.UpdateRows(ids, values));
+        response.set_skipped_count(skipped);
+        return absl::OkStatus();
+      });
+}
+
+absl::StatusOr<Producer<v1::SampleResponse>> Handlers::Sample(const v1::SampleRequest& request) {
+  TD_ASSIGN_OR_RETURN(const std::vector<ViewStep> steps, StepsOf(request.view()));
+  TD_ASSIGN_OR_RETURN(const Version version, store_.Read(request.view().name()));
+  if (request.with_ids() && std::ranges::any_of(steps, PicksRows)) {
+    return Error(Reason::kInvalidValue, "a view that picks rows has no ids");
+  }
+  TD_ASSIGN_OR_RETURN(
+      const Table::Sampled sampled,
+      version.content.Sample({.count = request.count(),
+                              .replacement = !request.without_replacement(),
+                              .seed = request.has_seed() ? request.seed() : RandomSeed()},
+                             steps));
+  v1::SampleResponse first;
+  first.set_version(version.number);
+  if (!request.with_ids()) return StreamValue(std::move(first), sampled.rows);
+  return StreamValue(std::move(first), Value(Value::List{sampled.rows, HostTensor(sampled.ids)}));
+}
+
+absl::StatusOr<Awaited<v1::WaitResponse>> Handlers::Wait(const v1::WaitRequest& request) {
+  TD_RETURN_IF_ERROR(CheckWaitable(request, store_));
+  std::string goal = request.newer_than() > 0
+                         ? absl::StrCat("a version after ", request.newer_than())
+                         : "it to exist";
+  if (request.min_rows() > 0) absl::StrAppend(&goal, " with ", request.min_rows(), " rows");
+  return Awaited<v1::WaitResponse>{
+      {.newer_than = request.newer_than(), .min_rows = request.min_rows()},
+      std::move(goal),
+      [this](const Version& version) -> absl::StatusOr<std::optional<v1::WaitResponse>> {
+        TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
+        v1::WaitResponse response;
+        TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(version.content, version.number));
+        return response;
+      }};
+}
+
+absl::StatusOr<Awaited<v1::TakeResponse>> Handlers::Take(const v1::TakeRequest& request) {
+  TD_RETURN_IF_ERROR(CheckWaitable(request, store_));
+  if (request.count() < 1)
+    return Error(Reason::kInvalidValue, "cannot take ", request.count(), " rows");
+  if (request.has_save_as() && request.save_as() == request.name()) {
+    return Error(Reason::kInvalidValue,
+                 "saving the rows under the name that they come from would replace the others");
+  }
+  if (const auto version = store_.Read(request.name()); version.ok()) {
+    TD_RETURN_IF_ERROR(version->content.CheckHasRows("take from"));
+    if (request.count() > version->content.max_rows().value_or(request.count()))
+      return Error(Reason::kInvalidValue, "cannot take ", request.count(),
+                   " rows: max_rows is smaller");
+  }
+  return Awaited<v1::TakeResponse>{{.min_rows = request.count(), .takes_rows = true},
+                                   absl::StrCat(request.count(), " rows"),
+                                   [this, &request](const Version&) { return TryTake(request); }};
+}
+
+absl::StatusOr<std::optional<v1::TakeResponse>> Handlers::TryTake(const v1::TakeRequest& request) {
+  if (request.has_save_as()) {
+    TD_RETURN_IF_ERROR(WithContext(store_.CheckPut(request.save_as(), {}),
+                                   "saving as " + Quote(request.save_as())));
+  } else {
+    TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
+  }
+  Table taken;
+  absl::StatusOr<uint64_t> version;
+  bool saved = false;
+  const auto take = [&] {
+    version = store_.Update(request.name(), Store::Change::kKeys, std::nullopt,
+                            [&](Table& table) -> absl::Status {
+                              if (table.rows() < request.count())
+                                return Error(Reason::kVersionConflict, "too few rows");
+                              TD_ASSIGN_OR_RETURN(taken, table.TakeFront(request.count()));
+                              return absl::OkStatus();
+                            });
+    saved = version.ok() && request.has_save_as() &&
+            store_.Put(request.save_as(), taken, {.keep_ids = true}).ok();
+  };
+  // A checkpoint must find saved rows under exactly one of the two names.
+  request.has_save_as() ? store_.Together(take) : take();
+  const std::optional<Reason> reason = ReasonOf(version.status());
+  if (reason == Reason::kVersionConflict || reason == Reason::kNameNotFound) return std::nullopt;
+  TD_ASSIGN_OR_RETURN(auto response, WithVersion<v1::TakeResponse>(version));
+  if (!saved) {
+    // The rows must still be there for a retry.
+    TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(taken, *version, kOutcomeWindow));
+  }
+  return response;
+}
+
+}  // namespace tdserve

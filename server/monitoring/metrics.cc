@@ -1,0 +1,127 @@
+#include "server/monitoring/metrics.h"
+
+#include <absl/strings/str_replace.h>
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include "core/base/text.h"
+#include "core/device/staging.h"
+#include "server/monitoring/monitor.h"
+
+namespace tdserve {
+namespace {
+
+// What is read from the server at each scrape.
+class Gauges final : public prometheus::Collectable {
+ public:
+  explicit Gauges(const Monitor& monitor) : monitor_(monitor) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const v1::GetStatusResponse report = monitor_.Report();
+    prometheus::Registry registry;
+    const auto set = [&](const std::string& name, const std::string& help, auto value,
+                         const prometheus::Labels& labels = {}) {
+      prometheus::BuildGauge()
+          .Name("tdserve_" + name)
+          .Help(help)
+          .Register(registry)
+          .Add(labels)
+          .Set(static_cast<double>(value));
+    };
+    const auto set_memory = [&](const std::string& pool, int64_t used, int64_t most) {
+      set("memory_used_bytes", "Memory in use, by device or for metadata.", used, {{"pool", pool}});
+      set("memory_max_bytes", "The memory budget, by device or for metadata.", most,
+          {{"pool", pool}});
+    };
+    for (const auto& memory : report.memory())
+      set_memory(memory.device(), memory.used_bytes(), memory.max_bytes());
+    set_memory("metadata", report.metadata_bytes(), report.max_metadata_bytes());
+    if (report.memory_size() > 1) {
+      set("memory_reserved_bytes", "Device memory that is in use or kept for reuse.",
+          report.reserved_bytes(), {{"pool", report.memory(0).device()}});
+    }
+    set("names", "Stored names.", report.name_count());
+    set("results", "Live results.", report.result_count());
+    set("waiters", "Calls of wait and take that are waiting.", report.waiter_count());
+    set("uploads", "Uploads under way.", report.upload_count());
+    set("downloads", "Streamed replies under way.", report.download_count());
+    set("pinned_buffers", "Pinned staging buffers in use.", PinnedBuffersInUse());
+    if (report.has_checkpoint_age_ms()) {
+      set("checkpoint_age_seconds", "Time since the moment that the data folder reflects.",
+          static_cast<double>(report.checkpoint_age_ms()) / 1000);
+      set("checkpoint_failing", "1 if the last checkpoint failed.",
+          report.checkpoint_error().empty() ? 0 : 1);
+    }
+    return registry.Collect();
+  }
+
+ private:
+  const Monitor& monitor_;
+};
+
+}  // namespace
+
+void Metrics::Method::CountReceived(size_t bytes) const {
+  received_->Increment(static_cast<double>(bytes));
+}
+void Metrics::Method::CountSent(size_t bytes) const {
+  sent_->Increment(static_cast<double>(bytes));
+}
+
+void Metrics::Method::CountCall(absl::StatusCode code, absl::Duration elapsed) const {
+  calls_->Increment();
+  seconds_->Observe(absl::ToDoubleSeconds(elapsed));
+  if (code != absl::StatusCode::kOk)
+    errors_->Add({{"method", name_}, {"code", absl::StatusCodeToString(code)}}).Increment();
+}
+
+Metrics::Metrics(const Monitor& monitor)
+    : registry_(std::make_shared<prometheus::Registry>()),
+      gauges_(std::make_shared<Gauges>(monitor)) {
+  const auto counters = [&](const std::string& name, const std::string& help) {
+    return &prometheus::BuildCounter().Name(name).Help(help).Register(*registry_);
+  };
+  auto* calls = counters("tdserve_calls_total", "Calls that have ended.");
+  auto* errors = counters("tdserve_errors_total", "Calls that have failed, by gRPC status code.");
+  auto* received = counters("tdserve_received_bytes_total", "The size of the requests' messages.");
+  auto* sent = counters("tdserve_sent_bytes_total", "The size of the replies' messages.");
+  auto& seconds = prometheus::BuildHistogram()
+                      .Name("tdserve_call_duration_seconds")
+                      .Help("Time from a call's arrival to its last message.")
+                      .Register(*registry_);
+  const prometheus::Histogram::BucketBoundaries buckets = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03,
+                                                           0.1,  0.3,  1,    3,    10,   30};
+
+  const google::protobuf::ServiceDescriptor& service = *v1::View::descriptor()->file()->service(0);
+  for (int i = 0; i < service.method_count(); ++i) {
+    Method& method = methods_[service.method(i)->input_type()];
+    method.name_ = service.method(i)->name();
+    const prometheus::Labels labels = {{"method", method.name_}};
+    method.calls_ = &calls->Add(labels);
+    method.errors_ = errors;
+    method.seconds_ = &seconds.Add(labels, buckets);
+    method.received_ = &received->Add(labels);
+    method.sent_ = &sent->Add(labels);
+  }
+}
+
+Metrics::~Metrics() = default;
+
+absl::StatusOr<int> Metrics::Listen(const std::string& address) {
+  try {
+    exposer_ = std::make_unique<prometheus::Exposer>(
+        absl::StrReplaceAll(address, {{"localhost:", "127.0.0.1:"}}));
+  } catch (const std::exception&) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot serve metrics on ", Escape(address),
+                     ": it is in use, or not an address of this machine"));
+  }
+  exposer_->RegisterCollectable(registry_);
+  exposer_->RegisterCollectable(gauges_);
+  return exposer_->GetListeningPorts().at(0);
+}
+
+}  // namespace tdserve

@@ -1,0 +1,208 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include <grpcpp/support/server_callback.h>
+
+#include "proto/codec/value_stream.h"
+#include "server/rpc/stream_watch.h"
+
+// The shapes of RPC on gRPC's callback API. Each has at most one read, write or task outstanding.
+// All work runs on the pool, and so does dropping whatever may wait for the device. A reactor is
+// freed in OnDone, so nothing may touch it after its Finish.
+
+namespace tdserve {
+
+template <typename Request, typename Result>
+using Handler = absl::StatusOr<Result> (Handlers::*)(const Request&);
+
+template <typename Request, typename Response>
+class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
+ public:
+  UnaryReactor(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
+               Handler<Request, Response> handler, const Request& request, Response& response)
+      : ServerCall(runtime, context, use, request) {
+    if (const absl::Status admitted = Admit(); !admitted.ok()) {
+      Finish(Outcome(admitted, SubjectOf(request)));
+      return;
+    }
+    Post([this, handler, &request, &response] {
+      const absl::Status status = RunOnce(response, [&]() -> absl::Status {
+        TD_ASSIGN_OR_RETURN(response, (handlers().*handler)(request));
+        return absl::OkStatus();
+      });
+      Finish(Outcome(status, SubjectOf(request), &response));
+    });
+  }
+
+ private:
+  void OnDone() override { delete this; }
+};
+
+// It waits for the checkpointer's thread without holding a worker.
+class CheckpointReactor final : public grpc::ServerUnaryReactor, ServerCall {
+ public:
+  CheckpointReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
+                    const v1::CheckpointRequest& request, v1::CheckpointResponse& response)
+      : ServerCall(runtime, context, MemoryBudget::Use::kRead, request) {
+    if (const absl::Status admitted = Admit(&runtime.quotas.waiters); !admitted.ok()) {
+      Finish(Outcome(admitted, {}));
+      return;
+    }
+    runtime.checkpointer.Request([this, &response](const Checkpointer::Outcome& saved) {
+      if (saved.ok()) {
+        response.set_name_count(saved->name_count);
+        response.set_written_bytes(saved->written_bytes);
+      }
+      Finish(Outcome(saved.status(), {}, &response));
+    });
+  }
+
+ private:
+  void OnDone() override { delete this; }
+};
+
+template <typename Request, typename Response>
+class DownloadReactor final : public grpc::ServerWriteReactor<Response>, StreamingCall {
+ public:
+  DownloadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
+                  Handler<Request, Producer<Response>> handler, const Request& request)
+      : StreamingCall(runtime, context, MemoryBudget::Use::kRead, request),
+        handler_(handler),
+        request_(request) {
+    if (const absl::Status admitted = Admit(&runtime.quotas.downloads); !admitted.ok()) {
+      End(admitted);
+      return;
+    }
+    Watch();
+    PostStep([this] { WriteNext(); });
+  }
+
+ private:
+  void OnWriteDone(bool ok) override {
+    PostStep([this, ok] { ok ? WriteNext() : End(broken_); });
+  }
+  void OnDone() override {
+    Detach();
+    delete this;
+  }
+
+  void Pause() override {
+    if (producer_.pause) producer_.pause();
+  }
+  // A status could only follow the message that the client does not read.
+  void TimeOut(const absl::Status& cause) override {
+    broken_ = cause;
+    Cancel();
+  }
+
+  void WriteNext() {
+    response_.Clear();
+    bool more = false;
+    const absl::Status status = Run([&]() -> absl::Status {
+      if (!producer_.next) {
+        TD_ASSIGN_OR_RETURN(producer_, (handlers().*handler_)(request_));
+      }
+      TD_ASSIGN_OR_RETURN(more, producer_.next(response_));
+      return absl::OkStatus();
+    });
+    if (!status.ok()) return End(status);
+    const size_t bytes = response_.ByteSizeLong();
+    NoteProgress(bytes);
+    method().CountSent(bytes);
+    if (more) return this->StartWrite(&response_);
+    producer_ = {};
+    this->StartWriteAndFinish(&response_, {}, Outcome(status, {}));
+  }
+
+  void End(const absl::Status& status) {
+    producer_ = {};
+    this->Finish(Outcome(status, SubjectOf(request_)));
+  }
+
+  Handler<Request, Producer<Response>> handler_;
+  const Request& request_;
+  Producer<Response> producer_;
+  Response response_;
+  absl::Status broken_ = absl::CancelledError();
+};
+
+template <typename Request, typename Response>
+class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCall {
+ public:
+  UploadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
+                Handler<Request, Upload<Response>> handler, Response& response)
+      : StreamingCall(runtime, context, MemoryBudget::Use::kWrite, Request::default_instance()),
+        handler_(handler),
+        response_(response) {
+    if (const absl::Status admitted = Admit(&runtime.quotas.uploads); !admitted.ok()) {
+      this->Finish(Outcome(admitted, {}));
+      return;
+    }
+    this->StartRead(&request_);  // gRPC holds it back until this reactor has been returned.
+    Watch();
+  }
+
+ private:
+  // A broken stream ends just as a finished one does; the reader knows the declared length.
+  void OnReadDone(bool ok) override {
+    PostStep([this, ok] {
+      if (!reader_ && Recall(response_)) return End(absl::OkStatus());
+      if (!ok) return End(RunOnce(response_, [&] { return Commit(); }));
+      const absl::Status status = Run([&] { return Consume(); });
+      if (status.ok()) return this->StartRead(&request_);
+      // It may have failed only because an earlier attempt has just been applied.
+      End(Recall(response_) ? absl::OkStatus() : status);
+    });
+  }
+  void OnDone() override {
+    Detach();
+    delete this;
+  }
+
+  void Pause() override {
+    if (reader_) reader_->Pause();
+  }
+  void TimeOut(const absl::Status& cause) override { End(cause); }
+
+  absl::Status Consume() {
+    const size_t bytes = request_.ByteSizeLong();
+    NoteProgress(bytes);
+    method().CountReceived(bytes);
+    if (!reader_) {
+      subject_ = SubjectOf(request_);
+      TD_ASSIGN_OR_RETURN(Upload<Response> upload, (handlers().*handler_)(request_));
+      reader_ = std::make_unique<ValueReader>(upload.device);
+      commit_ = std::move(upload.commit);
+    }
+    const absl::Status status = reader_->Add(*request_.mutable_value());
+    request_.Clear();
+    return status;
+  }
+
+  absl::Status Commit() {
+    if (!reader_) return Malformed("the upload has no messages");
+    TD_ASSIGN_OR_RETURN(Value value, reader_->Finish());
+    reader_.reset();
+    TD_ASSIGN_OR_RETURN(response_, std::move(commit_)(std::move(value)));
+    return absl::OkStatus();
+  }
+
+  void End(const absl::Status& status) {
+    Close();
+    reader_.reset();
+    this->Finish(Outcome(status, subject_, &response_));
+  }
+
+  Handler<Request, Upload<Response>> handler_;
+  Response& response_;
+  Request request_;
+  std::string subject_;
+  std::unique_ptr<ValueReader> reader_;
+  decltype(Upload<Response>::commit) commit_;
+};
+
+}  // namespace tdserve

@@ -1,0 +1,41 @@
+#include "server/runtime/worker_pool.h"
+
+#include <utility>
+
+namespace tdserve {
+
+WorkerPool::WorkerPool(int threads, size_t max_queued) : max_queued_(max_queued) {
+  for (int i = 0; i < threads; ++i) {
+    threads_.emplace_back([this] {
+      while (Task task = Take()) std::move(task)();
+    });
+  }
+}
+
+WorkerPool::~WorkerPool() {
+  const absl::MutexLock lock(mu_);
+  stopping_ = true;
+  changed_.SignalAll();
+}
+
+bool WorkerPool::IsFull() {
+  const absl::MutexLock lock(mu_);
+  return queue_.size() >= max_queued_;
+}
+
+void WorkerPool::Post(Task task) {
+  const absl::MutexLock lock(mu_);
+  queue_.push_back(std::move(task));
+  changed_.Signal();
+}
+
+WorkerPool::Task WorkerPool::Take() {
+  const absl::MutexLock lock(mu_);
+  while (queue_.empty() && !stopping_) changed_.Wait(&mu_);
+  if (queue_.empty()) return nullptr;
+  Task task = std::move(queue_.front());
+  queue_.pop_front();
+  return task;
+}
+
+}  // namespace tdserve

@@ -1,0 +1,182 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/container/btree_map.h>
+#include <absl/container/flat_hash_set.h>
+#include <absl/functional/any_invocable.h>
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+#include <absl/synchronization/mutex.h>
+#include <absl/time/time.h>
+
+#include "core/table/table.h"
+
+namespace tdserve {
+
+// What a name held at one moment. Later writes never change it.
+struct Version {
+  Table content;  // Read-only; see Table::Share.
+  uint64_t number = 0;
+  bool locked = false;
+  absl::Time expires = absl::InfiniteFuture();
+};
+
+using NamedVersions = std::vector<std::pair<std::string, Version>>;
+
+// kVersionConflict if `expected` is set and is not `actual`, which is 0 for an absent name.
+absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
+
+// Named, versioned tables, and the expiring results made from them. Thread-safe: writes to one name
+// run one at a time, and readers wait only for a write to rows.
+class Store {
+ public:
+  struct Options {
+    absl::Duration result_ttl = absl::Minutes(1);
+    std::function<absl::Time()> clock;
+  };
+  struct PutOptions {
+    std::optional<uint64_t> expected_version;
+    absl::Duration ttl = absl::InfiniteDuration();
+    bool keep_ids = false;  // Even if the name has used them.
+  };
+  enum class Change : uint8_t {
+    kKeys,    // A lock blocks it.
+    kAppend,  // Likewise, and an absent name starts empty.
+    kRows,    // It gets the only copy of the table, so that it can write in place.
+  };
+  struct Condition {
+    uint64_t newer_than = 0;
+    int64_t min_rows = 0;
+    bool takes_rows = false;  // If so, later takers are woken only for the rows that are left.
+  };
+  using Waiter = absl::AnyInvocable<void(Version) &&>;
+  struct Counts {
+    int64_t names = 0;
+    int64_t results = 0;
+    int64_t waiters = 0;
+  };
+  struct Snapshot {
+    NamedVersions names;
+    uint64_t last_version = 0;
+  };
+
+  explicit Store(Options options);
+
+  absl::Time Now() const { return options_.clock(); }
+
+  // kNameNotFound if absent. Renews a result.
+  absl::StatusOr<Version> Read(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Whether Put or Update could start now, so that a doomed upload can be refused early. The second
+  // returns the name's device, if it has one.
+  absl::Status CheckPut(std::string_view name, const PutOptions& options) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::StatusOr<std::optional<c10::Device>> CheckUpdate(std::string_view name, Change change,
+                                                         std::optional<uint64_t> expected_version)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Creates or replaces, and returns the new version. The rows' ids follow those that the name has
+  // used. kInvalidValue for a bad or reserved name.
+  absl::StatusOr<uint64_t> Put(std::string_view name, const Table& content,
+                               const PutOptions& options) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Has `edit` change the content, commits it on success, and returns the new version.
+  absl::StatusOr<uint64_t> Update(std::string_view name, Change change,
+                                  std::optional<uint64_t> expected_version,
+                                  absl::FunctionRef<absl::Status(Table&)> edit)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Returns whether it was locked before.
+  absl::StatusOr<bool> SetLocked(std::string_view name, bool locked) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status Delete(std::string_view name, std::optional<uint64_t> expected_version)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Calls `waiter` once, with the first version that meets `condition`: now, or from the thread
+  // that commits it. It runs under the store's lock, so it may only hand the version on. Returns an
+  // id for CancelWait, which says whether it came before the call.
+  uint64_t Await(std::string_view name, Condition condition, Waiter waiter)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  bool CancelWait(std::string_view name, uint64_t id) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // For a taker that was woken and has not taken its rows: offers them to the others.
+  void PassOn(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // At most `limit` names that sort after `after`, without results.
+  NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Every name at one moment, for a checkpoint. It sees all or none of the writes that one Together
+  // runs.
+  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, together_mu_);
+  void Together(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(together_mu_);
+
+  // Before any other use.
+  void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // kLimitExceeded unless this many more results are allowed. A call asks before it changes
+  // anything.
+  absl::Status CheckRoomForResults(int64_t count) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Keeps `content` under a new reserved name, which it returns, with its source's `version`. Until
+  // its first use, it lives at least for `unused_for`.
+  absl::StatusOr<std::string> AddResult(const Table& content, uint64_t version,
+                                        absl::Duration unused_for = {}) ABSL_LOCKS_EXCLUDED(mu_);
+  std::vector<Table> Results() ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Duration result_ttl() const { return options_.result_ttl; }
+
+  // These ignore a name that is not a live result's.
+  void Renew(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  void Release(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Expired names are absent at once, but only this frees their memory and stops counting them.
+  void RemoveExpired() ABSL_LOCKS_EXCLUDED(mu_);
+
+  Counts Count() ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  struct Record {
+    Table content;
+    uint64_t version = 0;
+    absl::Time expires = absl::InfiniteFuture();
+    bool locked = false;
+    bool lent = false;  // The content is with a write to its rows.
+  };
+  struct Waiting {
+    Condition condition;
+    Waiter waiter;
+  };
+  class WriteTurn;
+
+  // Null if absent or expired. Renews a result, and waits while the content is lent.
+  Record* Find(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Null for a name that an append would create.
+  absl::StatusOr<Record*> FindToUpdate(std::string_view name, Change change,
+                                       std::optional<uint64_t> expected_version)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  uint64_t Commit(std::string_view name, Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  static Version VersionOf(const Record& record);
+
+  const Options options_;
+  absl::Mutex together_mu_ ABSL_ACQUIRED_BEFORE(mu_);
+  absl::Mutex mu_;
+  absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
+  int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
+  absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);
+  absl::flat_hash_set<std::string> being_written_ ABSL_GUARDED_BY(mu_);
+  int64_t lent_count_ ABSL_GUARDED_BY(mu_) = 0;
+  bool snapshot_is_waiting_ ABSL_GUARDED_BY(mu_) =
+      false;  // For the lent ones; no more are lent meanwhile.
+  absl::CondVar write_ended_;
+  uint64_t last_version_ ABSL_GUARDED_BY(mu_);
+  uint64_t last_wait_id_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+}  // namespace tdserve

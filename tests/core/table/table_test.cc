@@ -1,0 +1,360 @@
+#include "core/table/table.h"
+
+#include <deque>
+#include <numeric>
+
+#include "tests/support/random_tree.h"
+#include "tests/support/testing.h"
+
+namespace tdserve {
+namespace {
+
+using Values = std::vector<int64_t>;
+
+// Every kind of entry; each row is a function of its value.
+TensorDict RowsOf(const Values& values, bool lazy = false) {
+  std::vector<std::vector<int64_t>> ragged;
+  std::vector<std::string> strings;
+  for (const int64_t value : values) {
+    ragged.emplace_back(value % 5, value);
+    strings.push_back(absl::StrCat("row ", value));
+  }
+  const TensorDict dense =
+      Dict({{"x", Longs(values)},
+            {{"n", "wide"}, Longs(values).to(at::kUInt16).unsqueeze(1).expand({-1, 3})},
+            {"j", Jagged(ragged)},
+            {"s", Strings(strings)}},
+           {std::ssize(values)});
+  if (!lazy) return dense;
+  std::vector<TensorDict> members;
+  members.reserve(values.size());
+  for (int64_t row = 0; row < std::ssize(values); ++row)
+    members.push_back(dense.Index(row).value());
+  return Stack(std::move(members));
+}
+
+Values Range(int64_t start, int64_t count) {
+  Values values(count);
+  std::iota(values.begin(), values.end(), start);
+  return values;
+}
+
+TensorDict Whole(const Table& table) { return table.Join(Demand::Everything()).value(); }
+
+class TableTest : public DeviceTest {
+ protected:
+  static Table Appended(int64_t appends, int64_t rows_each, std::optional<int64_t> max_rows) {
+    Table table;
+    for (int64_t i = 0; i < appends; ++i)
+      EXPECT_OK(table.Append(OnDevice(RowsOf(Range(i * rows_each, rows_each))), max_rows));
+    return table;
+  }
+};
+ON_EACH_DEVICE(TableTest);
+
+TEST_P(TableTest, RandomChangesMatchAPlainListAndSpareEarlierVersions) {
+  for (uint32_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(seed);
+    RandomTrees random(seed, {});
+    const bool lazy = seed % 3 == 0;
+    const auto max_rows = seed % 2 == 0 ? std::optional(1 + random.Below(70)) : std::nullopt;
+    Table table;
+    std::deque<int64_t> model;
+    int64_t next = 0;
+    std::vector<std::pair<Table, Values>> earlier;
+    for (int step = 0; step < 80; ++step) {
+      const int64_t choice = model.empty() ? 0 : random.Below(8);
+      if (choice < 5) {
+        const Values added = Range(next, 1 + random.Below(choice == 0 ? 20 : 3));
+        next += std::ssize(added);
+        ASSERT_OK(table.Append(OnDevice(RowsOf(added, lazy)), max_rows));
+        model.insert(model.end(), added.begin(), added.end());
+        while (std::ssize(model) > max_rows.value_or(1000)) model.pop_front();
+      } else if (choice == 5) {
+        const int64_t count = 1 + random.Below(std::ssize(model));
+        earlier.emplace_back(table.TakeFront(count).value(),
+                             Values(model.begin(), model.begin() + count));
+        model.erase(model.begin(), model.begin() + count);
+      } else if (choice == 6) {
+        const int64_t row = random.Below(std::ssize(model));
+        model[row] += lazy ? 5 : 1;  // A member keeps its shapes; a jagged row need not.
+        ASSERT_OK(table.SetRows(RowIndex::Rows({row}), RowsOf({model[row]})));
+      } else {
+        earlier.emplace_back(step % 2 == 0 ? table : table.Share().value(),
+                             Values(model.begin(), model.end()));
+      }
+      ASSERT_EQ(table.rows(), std::ssize(model));
+      ASSERT_EQ(table.first_id(), next - std::ssize(model));
+    }
+    if (!model.empty()) earlier.emplace_back(table, Values(model.begin(), model.end()));
+    for (const auto& [version, values] : earlier) EXPECT_SAME(Whole(version), RowsOf(values, lazy));
+  }
+}
+
+TEST_P(TableTest, BlocksAreReadAsTheirConcatenationWouldBe) {
+  const Table table = Appended(20, 4, 50);
+  ASSERT_GT(table.blocks().size(), 3);
+  const TensorDict whole = RowsOf(Range(30, 50));
+  const std::vector<std::vector<ViewStep>> views = {
+      {RowIndex(-3)},
+      {RowIndex(Slice{5, 40})},
+      {RowIndex(Slice{5, 40, 7})},
+      {RowIndex(Slice{9, 9})},
+      {RowIndex::Rows({49, 0, 20, 0})},
+      {RowIndex(50)},
+      {DescendStep{"n"}, RowIndex(Slice{.start = 3}), RowIndex(0)},
+      {RowIndex(Slice{.start = 10}), SelectStep{{"s", "j"}}, RowIndex::Rows({1, 30})},
+      {ExcludeStep{{"x"}}},
+      {DescendStep{"absent"}}};
+  for (const std::vector<ViewStep>& steps : views) {
+    const auto view = table.View(steps, Demand::Everything());
+    EXPECT_SAME(view.ok() ? Whole(*view) : absl::StatusOr<TensorDict>(view.status()),
+                ApplyView(whole, steps, Demand::Everything()));
+  }
+  EXPECT_SAME(table.GroupBy("s")->groups.rows(), whole);
+  EXPECT_EQ(table.Header()->batch_size(), Shape{50});
+  EXPECT_EQ(table.Describe()->at(2).shape, (Shape{50, 3}));
+  EXPECT_EQ(table.TensorBytes(), TensorBytes(whole));
+}
+
+TEST_P(TableTest, ASharedTableAndItsSourceGrowApart) {
+  Table source = Appended(2, 2, std::nullopt);
+  Table copy = source.Share().value();
+  ASSERT_OK(copy.Append(RowsOf({100}), {}));
+  ASSERT_OK(source.Append(RowsOf({200}), {}));
+  ASSERT_OK(copy.SetRows(RowIndex::Rows({0}), RowsOf({300})));
+  EXPECT_SAME(Whole(source), RowsOf({0, 1, 2, 3, 200}));
+  EXPECT_SAME(Whole(copy), RowsOf({300, 1, 2, 3, 100}));
+}
+
+TEST_P(TableTest, KeyOrderNeedNotMatchAndOneValueCountsForEachRow) {
+  Table table(OnDevice(Dict({{"uid", NonTensor::Shared("a")}, {"x", Longs({1})}}, {1})));
+  ASSERT_OK(table.Append(Dict({{"x", Longs({2, 3})}, {"uid", NonTensor::Shared("b")}}, {2}), {}));
+  ASSERT_OK(table.Append(Stack({Dict({{"x", Scalar(4)}, {"uid", NonTensor::Shared("c")}})}), {}));
+  EXPECT_SAME(Whole(table),
+              Dict({{"uid", Strings({"a", "b", "b", "c"})}, {"x", Longs({1, 2, 3, 4})}}, {4}));
+}
+
+TEST_P(TableTest, RowsThatDoNotFitAreRefusedByKey) {
+  Table table = Appended(1, 2, std::nullopt);
+  const auto append_with = [&](const NestedKey& key, const Value& value) {
+    TensorDict more = RowsOf({7});
+    EXPECT_OK(value.is_none() ? more.Delete(key) : more.Set(key, value));
+    return table.Append(more, {});
+  };
+  EXPECT_ERROR(append_with("x", Floats({1})), kIncompatible,
+               R"(key "x": expected int64 rows of shape [], got float32)");
+  EXPECT_ERROR(append_with({"n", "wide"}, Counting({1, 4}, at::kUInt16)), kIncompatible,
+               R"(("n", "wide"): expected uint16 rows of shape [3], got uint16 rows of shape [4])");
+  EXPECT_ERROR(append_with("j", Counting({1, 2})), kIncompatible, R"(key "j": expected jagged)");
+  EXPECT_ERROR(append_with("s", Longs({1})), kIncompatible, R"(key "s": expected non-tensor)");
+  EXPECT_ERROR(append_with("extra", Longs({1})), kIncompatible, R"("extra" is not among)");
+  EXPECT_ERROR(append_with({"n", "wide"}, Value()), kIncompatible, R"(("n", "wide") is missing)");
+  EXPECT_ERROR(table.Append(Dict({}), {}), kIncompatible, "without a batch dimension");
+  EXPECT_ERROR(table.Append(RowsOf({7}), 0), kInvalidValue, "max_rows");
+  EXPECT_SAME(Whole(table), RowsOf({0, 1}));
+
+  Table stack(RowsOf({1}, /*lazy=*/true));
+  EXPECT_ERROR(stack.Append(RowsOf({2}, true).Exclude({"s"}).value(), {}), kIncompatible,
+               R"("s" is missing)");
+}
+
+TEST_P(TableTest, BadRowWritesTouchNothing) {
+  for (const bool lazy : {false, true}) {
+    Table table(OnDevice(RowsOf(Range(0, 4), lazy)));
+    const auto with = [](const NestedKey& key, const Value& value) {
+      return Dict({{"x", Longs({9})}, {key, value}});
+    };
+    const RowIndex first = RowIndex::Rows({0});
+    EXPECT_ERROR(table.SetRows(5, Dict({{"x", Scalar(9)}})), kIndexOutOfRange,
+                 "row 5 is out of range for 4 rows");
+    EXPECT_ERROR(table.SetRows(first, with({"n", "wide"}, Counting({1, 4}, at::kUInt16))),
+                 kIncompatible, R"(key ("n", "wide"))");
+    EXPECT_ERROR(table.SetRows(first, with({"n", "wide"}, Counting({1, 3}))), kIncompatible,
+                 "got int64");
+    EXPECT_ERROR(table.SetRows(first, with("s", Strings({"a", "b"}))), kIncompatible, R"(key "s")");
+    EXPECT_ERROR(table.SetRows(first, with("new", Longs({1}))), kKeyNotFound, R"(key "new")");
+    EXPECT_ERROR(table.UpdateRows({0, 4}, RowsOf({5, 5})), kIndexOutOfRange, "no row has had id 4");
+    EXPECT_SAME(Whole(table), RowsOf(Range(0, 4), lazy));
+  }
+}
+
+TEST_P(TableTest, UpdateRowsSkipsDroppedRowsAndTheLastOfARepeatWins) {
+  Table table = Appended(4, 2, 4);
+  EXPECT_EQ(table.UpdateRows({7, 0, 4, 7, 3}, RowsOf({10, 11, 12, 13, 14})).value(), 2);
+  EXPECT_EQ(table.UpdateRows({1}, RowsOf({15})).value(), 1);
+  EXPECT_SAME(Whole(table), RowsOf({12, 5, 6, 13}));
+}
+
+TEST_P(TableTest, ARowWriteGoesInPlaceUnlessSomethingElseHoldsTheStorage) {
+  Table table(OnDevice(Dict({{"x", Counting({4})}, {"y", Counting({4})}}, {4})));
+  const auto address = [&](const char* key) {
+    return Whole(table).GetTensor(key)->storage().data();
+  };
+  const TensorDict nine = Dict({{"x", Scalar(9)}});
+  ASSERT_OK(table.SetRows(0, nine));
+  const void* x = address("x");
+  const void* y = address("y");
+  ASSERT_OK(table.SetRows(1, nine));
+  EXPECT_EQ(address("x"), x);
+  const at::Tensor seen = Whole(table).GetTensor("x")->narrow(0, 2, 2);
+  ASSERT_OK(table.SetRows(2, nine));
+  EXPECT_NE(address("x"), x);
+  EXPECT_EQ(address("y"), y);
+  EXPECT_SAME(seen, Longs({2, 3}));
+}
+
+TEST_P(TableTest, ASeedDrawsTheSameRowsOnEveryDeviceAndFromAnyBlocks) {
+  const Table blocks = Appended(30, 4, 100);
+  const Table::Sampled drawn = blocks.Sample({.count = 5, .seed = 7}).value();
+  // The first outputs of the standard's mt19937_64 for that seed, modulo 100, after the 20 dropped.
+  std::mt19937_64 engine(7);  // NOLINT(bugprone-random-generator-seed)
+  for (const int64_t id : drawn.ids) EXPECT_EQ(id, 20 + static_cast<int64_t>(engine() % 100));
+  EXPECT_SAME(drawn.rows, RowsOf(drawn.ids));
+  EXPECT_SAME(Table(RowsOf(Range(20, 100))).Sample({.count = 5, .seed = 7})->rows, drawn.rows);
+  EXPECT_THAT(blocks.Sample({.count = 100, .replacement = false})->ids,
+              testing::UnorderedElementsAreArray(Range(20, 100)));
+  EXPECT_ERROR(blocks.Sample({.count = 101, .replacement = false}), kInvalidValue,
+               "101 of 100 rows");
+  EXPECT_ERROR(Table(RowsOf({})).Sample({.count = 1}), kInvalidValue, "1 of 0 rows");
+}
+
+TEST_P(TableTest, ABlockThatIsFilledToItsLastRowLosesItsSpareJaggedRoom) {
+  const auto row = [](size_t length) { return Dict({{"j", Jagged({Values(length, 7)})}}, {1}); };
+  Table table;
+  std::vector<Values> expected = {Values(100, 7)};
+  ASSERT_OK(table.Append(OnDevice(row(100)), 60));
+  for (int i = 0; i < 12; ++i) {
+    ASSERT_OK(table.Append(row(1), {}));
+    expected.push_back({7});
+    EXPECT_EQ(Whole(table).GetJagged("j")->values().numel(), 101 + i);
+    EXPECT_SAME(Whole(table.Share().value()).Get("j"), Jagged(expected));
+  }
+}
+
+TEST_P(TableTest, NewValuesStackedAlongALaterDimensionAreNotTakenForRows) {
+  const TensorDict crosswise =
+      Stack({Dict({{"j", Longs({1, 2})}}, {2}), Dict({{"j", Longs({3, 4})}}, {2})}, 1);
+  Table jagged(OnDevice(Dict({{"j", Jagged({{0}, {0}})}}, {2})));
+  EXPECT_ERROR(jagged.SetRows(Slice{}, crosswise), kIncompatible, "expected jagged");
+  Table stack(OnDevice(Stack({Dict({{"j", Longs({0, 0})}}), Dict({{"j", Longs({0, 0})}})})));
+  ASSERT_OK(stack.SetRows(Slice{}, crosswise));
+  EXPECT_SAME(Whole(stack).Index(0)->Get("j"), Longs({1, 3}));
+}
+
+TEST_P(TableTest, TheFirstMembersMustAgreeWithEachOther) {
+  EXPECT_ERROR(Table().Append(Stack({Dict({{"x", Scalar(1)}}), Dict({{"y", Scalar(1)}})}), {}),
+               kIncompatible, R"("y" is not among)");
+}
+
+TEST_P(TableTest, ASampleOfALazyViewIsTheViewOfTheSample) {
+  const Table stack(OnDevice(RowsOf(Range(0, 9), /*lazy=*/true)));
+  const Table::Sampled drawn = stack.Sample({.count = 4}, {SelectStep{{"s", "x"}}}).value();
+  EXPECT_SAME(drawn.rows, RowsOf(drawn.ids, /*lazy=*/true).Select({"s", "x"}));
+}
+
+TEST(Table, NeitherTakenNorLeftRowsKeepAMostlyUnusedBlock) {
+  const MemoryBudget budget(int64_t{1} << 40, int64_t{1} << 40);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+  const auto rows = [](int64_t count) {
+    return Dict({{"x", Counting({count})}}, {count}).To(SimDevice()).value();
+  };
+  Table queue(rows(1'000'000));
+  ASSERT_OK(queue.TakeFront(999'990));
+  EXPECT_EQ(budget.used_bytes(SimDevice()), 80);
+  ASSERT_OK(queue.Append(rows(1), {}));
+  const Table taken = queue.TakeFront(11).value();
+  EXPECT_EQ(budget.used_bytes(SimDevice()), 88);
+}
+
+TEST(Table, AnEntryThatIsSetOnManyBlocksIsFreedWithEach) {
+  const MemoryBudget budget(int64_t{1} << 40, int64_t{1} << 40);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+  const auto rows = [](int64_t count) {
+    return Dict({{"x", Counting({count, 8})}}, {count}).To(SimDevice()).value();
+  };
+  Table table;
+  for (int i = 0; i < 60; ++i) ASSERT_OK(table.Append(rows(10), 600));
+  {
+    const Table operand(rows(600));
+    ASSERT_OK(table.MapInPlace(
+        [](const TensorDict&, const TensorDict& part) { return std::vector{part}; }, &operand));
+  }
+  for (int i = 0; i < 60; ++i) {
+    ASSERT_OK(table.Append(rows(10), {}));
+    ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2);
+  }
+}
+
+TEST(Table, ABlockThatWasClosedEarlyIsFollowedByASmallOne) {
+  Table table(RowsOf(Range(0, 40'000)));
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(table.SetRows(RowIndex::Rows({-1}), Dict({{"s", Strings({"scored"})}}, {1})));
+    ASSERT_OK(table.Append(RowsOf({1}), {}));
+  }
+  EXPECT_EQ(table.blocks().back().td.batch_size(), Shape{1024});
+}
+
+TEST(Table, SamplingIsUniform) {
+  const Table table(Dict({}, {10}));
+  for (const bool replacement : {false, true}) {
+    Values counts(10);
+    for (uint64_t seed = 0; seed < 2000; ++seed) {
+      const Table::Sampled drawn = table.Sample({5, replacement, seed}).value();
+      for (const int64_t id : drawn.ids) ++counts[id];
+    }
+    EXPECT_THAT(counts, testing::Each(testing::AllOf(testing::Gt(900), testing::Lt(1100))));
+  }
+}
+
+TEST(Table, AFullBufferHoldsAtMostHalfAgainItsRowsBytes) {
+  for (const int64_t max_rows : {1, 7, 100, 1000}) {
+    RandomTrees random(max_rows, {});
+    const MemoryBudget budget(int64_t{1} << 40, int64_t{1} << 40);
+    const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+    // The rows grow a hundredfold and shrink again.
+    const auto rows = [&](int64_t count, int64_t step) {
+      const at::Tensor offsets = Counting({count + 1}).mul(step / 200 % 2 == 0 ? 10 : 1000);
+      const JaggedTensor tokens =
+          JaggedTensor::Create(at::zeros({offsets[count].item<int64_t>()}), offsets).value();
+      return Dict({{"x", at::zeros({count, 16})}, {"j", tokens}}, {count}).To(SimDevice()).value();
+    };
+    Table table(rows(2 * max_rows, 0));
+    for (int64_t step = 0; step < 800; ++step) {
+      ASSERT_OK(table.Append(rows(1 + random.Below(step % 50 == 0 ? 300 : 12), step), max_rows));
+      ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2)
+          << max_rows << " rows, step " << step;
+    }
+  }
+}
+
+TEST(Table, AppendingAndSamplingCostNoMoreInALargeTable) {
+  const TensorDict eight = RowsOf(Range(0, 8)).To(SimDevice()).value();
+  Table table;
+  const auto kernels_per_append = [&](int64_t up_to_rows) {
+    const int64_t appends = (up_to_rows - table.rows()) / 8;
+    sim::TakeCounters();
+    for (int64_t i = 0; i < appends; ++i) EXPECT_OK(table.Append(eight, {}));
+    return static_cast<double>(sim::TakeCounters().kernels) / static_cast<double>(appends);
+  };
+  const double small = kernels_per_append(10'000);
+  EXPECT_LE(kernels_per_append(200'000), small * 1.05);
+  EXPECT_LE(table.blocks().size(), 64);
+
+  const MemoryBudget little(20'000, 2000);
+  const MemoryBudget::Scope scope(little, MemoryBudget::Use::kRead);
+  EXPECT_OK(table.Sample({.count = 16}));
+}
+
+TEST(Table, TheListOfBlocksStaysBoundedWhenEachAppendClosesOne) {
+  Table table;
+  for (int64_t i = 0; i < 300; ++i) {
+    ASSERT_OK(table.Append(RowsOf({i}), {}));
+    table = table.Share().value();
+  }
+  EXPECT_EQ(table.blocks().size(), 64);
+  EXPECT_SAME(Whole(table), RowsOf(Range(0, 300)));
+}
+
+}  // namespace
+}  // namespace tdserve
