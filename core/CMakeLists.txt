@@ -37,7 +37,7 @@ tdserve_configure(tdserve_core)
 target_compile_features(tdserve_core PUBLIC cxx_std_20)
 target_include_directories(tdserve_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_core
-  PUBLIC tdserve::torch absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
+  PUBLIC tdserve::torch absl::absl_check absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
          absl::str_format absl::synchronization absl::time
   PRIVATE utf8_range::utf8_validity ${CMAKE_DL_LIBS})
 target_precompile_headers(tdserve_core PRIVATE ${TDSERVE_CORE_HEADERS})

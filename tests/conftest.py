@@ -1,12 +1,15 @@
 """Real server processes, for the tests that are written in Python."""
 
 import itertools
+import os
 from fractions import Fraction
 
 import pytest
 
 import tdserve
 from tests.support.processes import Server
+
+os.environ["TDSERVE_CHECK_INVARIANTS"] = "1"  # For every server that the tests start.
 
 
 def pytest_addoption(parser):

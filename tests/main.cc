@@ -1,7 +1,10 @@
+#include <cstdlib>
+
 #include <ATen/Context.h>
 #include <gmock/gmock.h>
 
-int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) {                          // NOLINT(bugprone-exception-escape)
+  setenv("TDSERVE_CHECK_INVARIANTS", "1", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
   testing::InitGoogleMock(&argc, argv);
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   auto generator = at::globalContext().defaultGenerator(at::kCPU);

@@ -56,7 +56,7 @@ bool File::IsLeftover(std::string_view name) {
 }
 
 absl::Status File::Replace(const std::filesystem::path& path,
-                           absl::FunctionRef<absl::Status(File&)> write) {
+                           absl::FunctionRef<absl::Status(File&)> write, Durable durable) {
   // Renaming would replace a device or a link itself, which nobody means.
   std::error_code error;
   const std::filesystem::path target =
@@ -74,12 +74,33 @@ absl::Status File::Replace(const std::filesystem::path& path,
     return absl::ErrnoToStatus(errno, "cannot keep its permissions");
   }
   TD_RETURN_IF_ERROR(write(file));
-  TD_RETURN_IF_ERROR(file.Sync());
+  if (durable == Durable::kNow) TD_RETURN_IF_ERROR(file.Sync());
+  // A network's or a FUSE file system may report a failed write only here.
+  if (close(std::exchange(file.descriptor_, -1)) != 0)
+    return absl::ErrnoToStatus(errno, "cannot write");
   if (rename(temporary.c_str(), target.c_str()) != 0)
     return absl::ErrnoToStatus(errno, "cannot rename");
   std::move(remove).Cancel();
+  if (durable != Durable::kNow) return absl::OkStatus();
   TD_ASSIGN_OR_RETURN(const File folder, Open(target.parent_path(), O_RDONLY | O_DIRECTORY));
   return folder.Sync();
+}
+
+absl::Status File::SyncAll(const std::filesystem::path& folder,
+                           absl::Span<const std::string> names) {
+  constexpr size_t kFewFiles = 16;
+  TD_ASSIGN_OR_RETURN(const File listing, Open(folder, O_RDONLY | O_DIRECTORY));
+  // Each fsync of new data waits for a commit of the journal, and this makes one commit do for all.
+  // It also writes out other programs' data, so it is not worth it for a few.
+  if (names.size() > kFewFiles && syncfs(listing.descriptor_) != 0)
+    return absl::ErrnoToStatus(errno, "cannot write");
+  // These then have nothing left to write. They stay, because FUSE ignores syncfs, and Linux before
+  // 5.8 reports no error from it.
+  for (const std::string& name : names) {
+    TD_ASSIGN_OR_RETURN(const File file, WithContext(Open(folder / name, O_RDONLY), name));
+    TD_RETURN_IF_ERROR(WithContext(file.Sync(), name));
+  }
+  return listing.Sync();
 }
 
 File::~File() {

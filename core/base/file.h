@@ -29,10 +29,19 @@ class File {
   // Whether a file of this name is one that Replace had not finished.
   static bool IsLeftover(std::string_view name);
 
-  // Has `write` fill a new file beside `path`, makes it durable and renames it to `path`. On
-  // failure, what was at `path` stays.
+  // Whether a file is durable when Replace returns, or only after SyncAll. Until then a power cut
+  // may leave anything at its path, so the second is for new paths that nothing refers to yet.
+  enum class Durable : uint8_t { kNow, kAfterSyncAll };
+
+  // Has `write` fill a new file beside `path`, and renames it to `path`. On failure, what was at
+  // `path` stays.
   static absl::Status Replace(const std::filesystem::path& path,
-                              absl::FunctionRef<absl::Status(File&)> write);
+                              absl::FunctionRef<absl::Status(File&)> write,
+                              Durable durable = Durable::kNow);
+
+  // Makes these files of `folder`, and its list of them, durable.
+  static absl::Status SyncAll(const std::filesystem::path& folder,
+                              absl::Span<const std::string> names);
 
   File(File&& other) noexcept
       : descriptor_(std::exchange(other.descriptor_, -1)), size_(other.size_) {}

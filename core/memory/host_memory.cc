@@ -3,17 +3,21 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <list>
+#include <memory>
 #include <new>
 
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
 
 namespace tdserve {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kMinLargeBytes = 2 * kHugePage;
 constexpr size_t kMaxIdleBytes = size_t{512} << 20;
 
 class Block {
@@ -103,18 +107,35 @@ class IdleBlocks {
   size_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
-}  // namespace
-
-c10::Storage AllocateLarge(size_t bytes) {
+c10::DataPtr AllocateLarge(size_t bytes) {
   std::unique_ptr<Block> block = IdleBlocks::Get().Take(bytes);
   if (!block) block = std::make_unique<Block>(bytes);
   void* data = block->data();
   const auto give_back = [](void* owned) {
     IdleBlocks::Get().Give(std::unique_ptr<Block>(static_cast<Block*>(owned)));
   };
+  return {data, block.release(), give_back, c10::kCPU};
+}
+
+// Not posix_memalign, which libtorch uses. glibc serves that from a larger chunk than it frees
+// again, so a freed tensor never fits the next of its size, and overwrites grow the heap several
+// times over.
+c10::DataPtr AllocateSmall(size_t bytes) {
+  if (bytes == 0) return {nullptr, c10::kCPU};
+  size_t room = bytes + c10::gAlignment - alignof(std::max_align_t);
+  void* const block = std::malloc(room);
+  if (block == nullptr) throw std::bad_alloc();
+  void* data = block;
+  std::align(c10::gAlignment, bytes, data, room);
+  return {data, block, std::free, c10::kCPU};
+}
+
+}  // namespace
+
+c10::Storage AllocateOnHost(size_t bytes) {
   return {{},
           bytes,
-          c10::DataPtr(data, block.release(), give_back, c10::kCPU),
+          bytes < kMinLargeBytes ? AllocateSmall(bytes) : AllocateLarge(bytes),
           c10::GetCPUAllocator(),
           /*resizable=*/true};
 }

@@ -14,6 +14,10 @@
 namespace tdserve {
 namespace {
 
+// What a storage takes of the heap beside its bytes: libtorch's record of it, our Charge, and the
+// room for aligning it. For tensors of a few elements that is most of what they take.
+constexpr int64_t kStorageHeaderBytes = sizeof(c10::StorageImpl) + 176;
+
 thread_local const MemoryBudget::Scope* current_scope = nullptr;
 
 }  // namespace
@@ -50,6 +54,7 @@ class MemoryBudget::Charge {
 
   // Makes `storage` own the charge.
   static void Attach(std::unique_ptr<Charge> charge, const c10::Storage& storage) {
+    charge->headers_.Add(kStorageHeaderBytes);
     charge->memory_ = std::move(storage.mutable_data_ptr());
     void* data = charge->memory_.get();
     const c10::Device device = charge->memory_.device();
@@ -61,6 +66,7 @@ class MemoryBudget::Charge {
   std::shared_ptr<Pool> pool_;
   int64_t bytes_;
   c10::DataPtr memory_;
+  MetadataCharge headers_;
 };
 
 MemoryBudget::Scope::Scope(const MemoryBudget& budget, Use use)
@@ -98,9 +104,8 @@ absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtyp
   }
   return CatchErrors([&]() -> absl::StatusOr<at::Tensor> {
     const c10::Storage storage =
-        device.is_cpu() && std::cmp_greater_equal(bytes, kMinLargeBytes)
-            ? AllocateLarge(bytes)
-            : at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
+        device.is_cpu() ? AllocateOnHost(bytes)
+                        : at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
     if (charge) Charge::Attach(std::move(charge), storage);
     return ViewOf(storage, dtype, 0, shape);
   });

@@ -17,15 +17,28 @@
 namespace tdserve {
 namespace {
 
+// What malloc takes for a request: a header, and steps of 16.
+size_t HeapBytes(size_t bytes) {
+  return bytes == 0 ? 0 : std::max<size_t>((bytes + 23) / 16 * 16, 32);
+}
+
+// A short string lies inside its object.
+size_t HeapBytes(const std::string& text) {
+  return text.size() < 16 ? 0 : HeapBytes(text.size() + 1);
+}
+
+// The memory of a copy of `value`.
 size_t BytesOf(const NonTensorValue& value) {
   size_t bytes = sizeof(value);
-  if (const auto* text = value.get_if<std::string>()) bytes += text->size();
-  if (const auto* raw = value.get_if<NonTensorValue::Bytes>()) bytes += raw->data.size();
+  if (const auto* text = value.get_if<std::string>()) bytes += HeapBytes(*text);
+  if (const auto* raw = value.get_if<NonTensorValue::Bytes>()) bytes += HeapBytes(raw->data);
   if (const auto* list = value.get_if<NonTensorValue::List>()) {
-    for (const NonTensorValue& item : *list) bytes += BytesOf(item);
+    bytes += HeapBytes(list->size() * sizeof(value));
+    for (const NonTensorValue& item : *list) bytes += BytesOf(item) - sizeof(item);
   }
   if (const auto* map = value.get_if<NonTensorValue::Map>()) {
-    for (const auto& [key, item] : *map) bytes += key.size() + BytesOf(item);
+    bytes += HeapBytes(map->size() * sizeof(NonTensorValue::Map::value_type));
+    for (const auto& [key, item] : *map) bytes += HeapBytes(key) + BytesOf(item) - sizeof(item);
   }
   return bytes;
 }

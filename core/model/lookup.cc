@@ -29,6 +29,19 @@ const TensorDict& FirstDense(const TensorDict& td) {
   return td.members().empty() ? td : FirstDense(td.members().front());
 }
 
+bool AreAlike(const TensorDict& a, const TensorDict& b) {
+  if (a.is_lazy_stack() || b.is_lazy_stack() || a.batch_dims() != b.batch_dims() ||
+      EntriesOf(a).size() != EntriesOf(b).size()) {
+    return false;
+  }
+  return std::ranges::all_of(EntriesOf(a).items(), [&](const EntryMap::Item& item) {
+    const Value* other = EntriesOf(b).Find(item.name);
+    if (other == nullptr || other->kind() != item.value.kind()) return false;
+    const auto* nested = other->get_if<TensorDict>();
+    return nested == nullptr || AreAlike(item.value.get<TensorDict>(), *nested);
+  });
+}
+
 // torch cannot promote the wide unsigned and float8 dtypes.
 c10::ScalarType PromoteIfPossible(c10::ScalarType a, c10::ScalarType b) {
   const auto promotes = [](c10::ScalarType dtype) {
@@ -115,6 +128,14 @@ bool MembersShareKeys(const TensorDict& td, bool (*counts)(Kind)) {
     previous = &member;
   }
   return true;
+}
+
+bool MembersAreAlike(const TensorDict& stack) {
+  return Access::Read(stack).members_are_alike.Get([&] {
+    return std::ranges::all_of(stack.members(), [&](const TensorDict& member) {
+      return AreAlike(member, stack.members().front());
+    });
+  });
 }
 
 EntryInfo InfoOf(const Found& found) {

@@ -47,6 +47,11 @@ std::vector<std::string> SharedNames(const TensorDict& td);
 // which `counts` is true.
 bool MembersShareKeys(const TensorDict& td, bool (*counts)(Kind) = IsLeafNonTensor);
 
+// Whether all members of a lazy stack are dense, with one tree of keys and batch ranks, so that an
+// operation on keys works on all if it works on one. Only the first call takes time for each
+// member.
+bool MembersAreAlike(const TensorDict& stack);
+
 // The entry as Describe reports it, without its key.
 EntryInfo InfoOf(const Found& found);
 

@@ -16,10 +16,13 @@ namespace {
 // Up to here a scan beats hashing, and members of lazy stacks stay small.
 constexpr size_t kMaxScannedItems = 8;
 
+bool IsJagged(const Value& value) { return value.get_if<JaggedTensor>() != nullptr; }
+
 }  // namespace
 
-int64_t EntryMap::WeightOf(std::string_view name) {
-  return static_cast<int64_t>(sizeof(Item) + sizeof(c10::TensorImpl) + (2 * name.size()));
+int64_t EntryMap::WeightOf(std::string_view name, bool is_jagged) {
+  return static_cast<int64_t>(sizeof(Item) + ((is_jagged ? 2 : 1) * sizeof(c10::TensorImpl)) +
+                              (2 * name.size()));
 }
 
 size_t EntryMap::PositionOf(std::string_view name) const {
@@ -42,11 +45,13 @@ Value* EntryMap::Find(std::string_view name) {
 }
 
 void EntryMap::Put(std::string_view name, Value value) {
+  const int64_t weight = WeightOf(name, IsJagged(value));
   if (Value* existing = Find(name)) {
+    charge_.Add(weight - WeightOf(name, IsJagged(*existing)));
     *existing = std::move(value);
     return;
   }
-  charge_.Add(WeightOf(name));
+  charge_.Add(weight);
   items_.push_back({std::string(name), std::move(value)});
   ++size_;
   if (items_.size() == kMaxScannedItems + 1 || items_.size() > (2 * size_) + kMaxScannedItems) {
@@ -59,7 +64,7 @@ void EntryMap::Put(std::string_view name, Value value) {
 Value EntryMap::Take(std::string_view name) {
   Value* value = Find(name);
   if (value == nullptr) return {};
-  charge_.Add(-WeightOf(name));
+  charge_.Add(-WeightOf(name, IsJagged(*value)));
   positions_.erase(name);
   --size_;
   return std::exchange(*value, Value());
@@ -85,6 +90,7 @@ Node& Access::Write(TensorDict& td) {
   // use_count() orders nothing. Dropping a reference does, so this puts our writes after the reads
   // of a thread that has just let go of the node.
   std::shared_ptr<Node>(td.node_).reset();
+  td.node_->members_are_alike.Forget();
   return *td.node_;
 }
 
@@ -106,6 +112,23 @@ int64_t TensorBytes(const TensorDict& td) {
   for (const auto& [name, value] : EntriesOf(td).items()) {
     if (IsTensor(value.kind())) bytes += static_cast<int64_t>(DataOf(value).nbytes());
     if (const auto* nested = value.get_if<TensorDict>()) bytes += TensorBytes(*nested);
+  }
+  return bytes;
+}
+
+int64_t NonTensorBytes(const TensorDict& td, int64_t rows) {
+  int64_t bytes = 0;
+  const bool is_by_row = td.stack_dim() == 0;
+  for (const TensorDict& member : td.members() | std::views::take(is_by_row ? rows : INT64_MAX))
+    bytes += NonTensorBytes(member);
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    if (const auto* nested = value.get_if<TensorDict>()) bytes += NonTensorBytes(*nested, rows);
+    const auto* data = value.get_if<NonTensor>();
+    if (data == nullptr) continue;
+    int64_t count = std::ssize(data->values());
+    if (data->is_stack() && rows < data->batch_size()[0])
+      count = count / data->batch_size()[0] * rows;
+    bytes += static_cast<int64_t>(CopiedBytes(*data, 0, count));
   }
   return bytes;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -31,8 +32,8 @@ class EntryMap {
     Value value;  // None marks a removed item.
   };
 
-  // About the host memory that an item takes, with its tensor's header.
-  static int64_t WeightOf(std::string_view name);
+  // About the host memory that an item takes, with its tensor's header; a jagged one has two.
+  static int64_t WeightOf(std::string_view name, bool is_jagged = false);
 
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
@@ -64,6 +65,30 @@ class EntryMap {
   MetadataCharge charge_;
 };
 
+// A fact about a node that is worked out when it is first needed, by any thread. A copy of the node
+// is about to be changed, and so does not inherit it.
+class CachedFact {
+ public:
+  CachedFact() = default;
+  CachedFact(const CachedFact&) {}
+  CachedFact& operator=(const CachedFact&) {  // NOLINT(bugprone-unhandled-self-assignment)
+    Forget();
+    return *this;
+  }
+
+  void Forget() { state_.store(kUnknown, std::memory_order_relaxed); }
+
+  template <typename WorkOut>
+  bool Get(const WorkOut& work_out) const {
+    if (state_ == kUnknown) state_ = work_out() ? kTrue : kFalse;
+    return state_ == kTrue;
+  }
+
+ private:
+  enum State : uint8_t { kUnknown, kFalse, kTrue };
+  mutable std::atomic<State> state_ = kUnknown;
+};
+
 struct TensorDict::Node {
   Shape batch_size;
   std::optional<c10::Device> device;
@@ -77,6 +102,7 @@ struct TensorDict::Node {
   int64_t stack_dim = 0;
   std::optional<std::string> stack_dim_name;
   std::vector<TensorDict> members;
+  CachedFact members_are_alike;  // See MembersAreAlike.
 
   MetadataCharge charge;  // For the members and the dimension names.
 };
@@ -134,6 +160,10 @@ const at::Tensor& DataOf(const Value& entry);
 
 // The size of all the tensors in `td`, whether or not they share storage.
 int64_t TensorBytes(const TensorDict& td);
+
+// The memory of the non-tensor values in the first `rows` rows of `td`, or in all if it has no
+// rows.
+int64_t NonTensorBytes(const TensorDict& td, int64_t rows = INT64_MAX);
 
 // `td`'s node without its entries or members.
 Node HeaderOf(const TensorDict& td);

@@ -2,6 +2,7 @@
 
 #include <absl/functional/overload.h>
 
+#include "core/model/lookup.h"
 #include "core/ops/key_tree.h"
 
 namespace tdserve {
@@ -64,6 +65,17 @@ absl::StatusOr<LeafFilter> FilterFor(absl::Span<const ViewStep> steps, const Dem
 
 absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> steps,
                                      const Demand& demand) {
+  // A step on keys takes time for each member of a lazy stack, so the members are picked first.
+  const size_t pick = std::ranges::find_if(steps, PicksRows) - steps.begin();
+  if (pick > 0 && pick < steps.size() && !td.members().empty() && td.stack_dim() == 0 &&
+      MembersAreAlike(td)) {
+    // A bad row, or none, takes the plain way, which reports a bad key first.
+    const auto picked = IndexRows(td, std::get<RowIndex>(steps[pick]), {});
+    if (picked.ok() && (picked->is_lazy_stack() || picked->batch_dims() < td.batch_dims())) {
+      TD_ASSIGN_OR_RETURN(td, ApplyView(*picked, steps.first(pick), demand));
+      steps.remove_prefix(pick + 1);
+    }
+  }
   TD_ASSIGN_OR_RETURN(const DemandTracer tracer, DemandTracer::Create(steps, demand));
   for (size_t i = 0; i < steps.size(); ++i) {
     const LeafFilter is_read = [&](Path path) { return tracer.IsRead(path, i + 1); };

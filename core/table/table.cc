@@ -6,6 +6,7 @@
 #include <atomic>
 #include <random>
 
+#include "core/base/check.h"
 #include "core/base/limits.h"
 #include "core/base/shape.h"
 #include "core/ops/get.h"
@@ -244,6 +245,25 @@ int64_t Table::TensorBytes() const {
   int64_t bytes = 0;
   for (const Block& block : blocks_) bytes += TensorBytesOfRows(block.td, block.begin, block.end);
   return bytes;
+}
+
+int64_t Table::NonTensorBytes() const {
+  if (IsPlain()) return tdserve::NonTensorBytes(blocks_[0].td);
+  int64_t bytes = 0;
+  for (const Block& block : blocks_) bytes += tdserve::NonTensorBytes(block.td, block.end);
+  return bytes;
+}
+
+void Table::CheckInvariants() const {
+  if (!InvariantsAreChecked()) return;
+  TD_DCHECK(!blocks_.empty()) << "even a table without rows has a block, for its keys";
+  for (const Block& block : blocks_) {
+    TD_DCHECK(0 <= block.begin && block.begin <= block.end) << "dropped rows precede visible ones";
+    TD_DCHECK(block.rows() > 0 || blocks_.size() == 1) << "an empty block is alone";
+    TD_DCHECK(block.end == RowCount(block.td) || (&block == &blocks_.back() && last_is_open_))
+        << "only an open last block has room";
+  }
+  TD_DCHECK(rows() <= max_rows_.value_or(INT64_MAX)) << "a bound holds after every change";
 }
 
 absl::StatusOr<Grouped> Table::GroupBy(const NestedKey& key) const {

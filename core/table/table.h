@@ -89,6 +89,8 @@ class Table {
 
   absl::StatusOr<std::vector<EntryInfo>> Describe() const;
   int64_t TensorBytes() const;
+  // With those of dropped rows that it still holds. Takes time for each value.
+  int64_t NonTensorBytes() const;
   absl::StatusOr<Grouped> GroupBy(const NestedKey& key) const;
 
   // Calls `visit` with the storage of each tensor, perhaps more than once.
@@ -143,15 +145,20 @@ class Table {
   absl::StatusOr<TensorDict> Gather(Rows& rows, const LeafFilter& wanted) const;
   absl::StatusOr<Table> PickRows(const RowIndex& index, const LeafFilter& wanted) const;
 
+  void CheckInvariants() const;
+  absl::Status StartBlock(const TensorDict& more, int64_t bytes);
   absl::Status AddRows(const TensorDict& more);
   absl::Status CloseLastBlock();
   absl::Status Compact(size_t first_block, size_t count);
   absl::Status DropFront(int64_t count);
-  absl::Status Tidy();
+  absl::Status CompactBlocks();
   absl::Status WriteRows(std::vector<RowMove> moves, int64_t value_rows, const TensorDict& values);
 
   std::vector<Block> blocks_;  // At least one; an empty one only if it is alone.
   bool last_is_open_ = false;
+  // How much more the open block may be given. Its rows do not bound that, since a string or a
+  // member of a lazy stack can have any size, and it holds them all until its last row is dropped.
+  int64_t open_bytes_left_ = 0;
   std::optional<int64_t> first_id_ = 0;
   std::optional<int64_t> max_rows_;
 };

@@ -22,6 +22,17 @@ constexpr int64_t kMinBlockBytes = int64_t{1} << 20;
 constexpr int64_t kMinBlockRows = 1024;
 // ...and for at most this share of a bound.
 constexpr int64_t kBlocksPerBound = 6;
+// It is closed early once it holds this many times the bytes that it was planned for.
+constexpr int64_t kMaxOverfill = 2;
+
+// Whether `td` holds what WeightOfRows can only guess at.
+bool HasHostItems(const TensorDict& td) {
+  return td.is_lazy_stack() || std::ranges::any_of(EntriesOf(td).items(), [](const auto& item) {
+           const auto* nested = item.value.template get_if<TensorDict>();
+           return nested != nullptr ? HasHostItems(*nested)
+                                    : item.value.kind() == Kind::kNonTensorStack;
+         });
+}
 
 }  // namespace
 
@@ -29,35 +40,55 @@ absl::Status Table::CloseLastBlock() {
   if (!last_is_open_) return absl::OkStatus();
   Block& last = blocks_.back();
   const int64_t used = WeightOfRows(last.td, 0, last.end);
-  if (WeightOfBlock(last.td) - used > used / 20) return Compact(blocks_.size() - 1, 1);
+  // Without memory for a smaller copy, it keeps its room until its rows are dropped.
+  if (WeightOfBlock(last.td) - used > used / 20 && Compact(blocks_.size() - 1, 1).ok())
+    return absl::OkStatus();
   Rows filled(Rows::Range{0, last.end, 1});
   TD_ASSIGN_OR_RETURN(last.td, TakeRows(last.td, filled));
   last_is_open_ = false;
   return absl::OkStatus();
 }
 
+// Adds an open block with room for `more`, which has that many bytes, or else `more` itself.
+absl::Status Table::StartBlock(const TensorDict& more, int64_t bytes) {
+  TD_RETURN_IF_ERROR(CloseLastBlock());
+  const int64_t count = RowCount(more);
+  const int64_t row_bytes = std::max<int64_t>(bytes / count, 1);
+  const Block& recent = blocks_.back();
+  int64_t capacity = std::max(std::min(rows() / 4, 2 * recent.end),
+                              std::min(kMinBlockRows, kMinBlockBytes / row_bytes));
+  if (max_rows_) capacity = std::min(capacity, *max_rows_ / kBlocksPerBound);
+
+  // Spare room is only for speed, so it is never the reason why rows that fit are refused.
+  std::optional<TensorDict> roomy;
+  for (; count < capacity; capacity /= 2) {
+    absl::StatusOr<TensorDict> made =
+        CatchErrors([&] { return MakeBlock(more, capacity, recent.td, recent.begin, recent.end); });
+    if (made.ok()) {
+      roomy = *std::move(made);
+      break;
+    }
+    if (!absl::IsResourceExhausted(made.status())) return made.status();
+  }
+  if (rows() == 0) blocks_.clear();
+  blocks_.push_back(roomy ? Block{*roomy, 0, 0} : Block{more, 0, count});
+  last_is_open_ = roomy.has_value();
+  open_bytes_left_ = roomy ? kMaxOverfill * std::max(capacity * row_bytes, kMinBlockBytes) : 0;
+  return absl::OkStatus();
+}
+
 absl::Status Table::AddRows(const TensorDict& more) {
   const int64_t count = RowCount(more);
-  if (!last_is_open_ || !HasRoom(blocks_.back().td, blocks_.back().end, more)) {
-    TD_RETURN_IF_ERROR(CloseLastBlock());
-    const int64_t row_bytes = std::max(tdserve::TensorBytes(more), WeightOfBlock(more)) / count;
-    int64_t capacity =
-        std::max(std::min(rows() / 4, 2 * blocks_.back().end),
-                 std::min(kMinBlockRows, kMinBlockBytes / std::max<int64_t>(row_bytes, 1)));
-    if (max_rows_) capacity = std::min(capacity, *max_rows_ / kBlocksPerBound);
-    Block block{more, 0, count};  // As many rows as a block would hold are one already.
-    if (count < capacity) {
-      const Block& recent = blocks_.back();
-      TD_ASSIGN_OR_RETURN(block.td, MakeBlock(more, capacity, recent.td, recent.begin, recent.end));
-      block.end = 0;
-    }
-    if (rows() == 0) blocks_.clear();
-    blocks_.push_back(std::move(block));
-    last_is_open_ = count < capacity;
+  const int64_t bytes =
+      std::max(tdserve::TensorBytes(more) + tdserve::NonTensorBytes(more), WeightOfBlock(more));
+  if (!last_is_open_ || bytes > open_bytes_left_ ||
+      !HasRoom(blocks_.back().td, blocks_.back().end, more)) {
+    TD_RETURN_IF_ERROR(StartBlock(more, bytes));
   }
   if (!last_is_open_) return absl::OkStatus();
   Fill(blocks_.back().td, blocks_.back().end, more);
   blocks_.back().end += count;
+  open_bytes_left_ -= bytes;
   // A block without a row to spare is read whole, so its jagged leaves must lose their spare room.
   return blocks_.back().end == RowCount(blocks_.back().td) ? CloseLastBlock() : absl::OkStatus();
 }
@@ -73,7 +104,7 @@ absl::Status Table::DropFront(int64_t count) {
   return rows() == 0 ? Compact(0, 1) : absl::OkStatus();
 }
 
-absl::Status Table::Tidy() {
+absl::Status Table::CompactBlocks() {
   if (blocks_.size() > kMaxBlocks) {
     const auto pair_rows = [&](size_t first) {
       return blocks_[first].rows() + blocks_[first + 1].rows();
@@ -117,9 +148,10 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
   if (const int64_t excess = next.rows() - next.max_rows_.value_or(next.rows()); excess > 0) {
     TD_RETURN_IF_ERROR(next.DropFront(excess));
   }
-  // Tidying copies. If there is no memory for that now, a later append does it.
-  next.Tidy().IgnoreError();
+  // Compacting copies. If there is no memory for that now, a later append does it.
+  next.CompactBlocks().IgnoreError();
   *this = std::move(next);
+  CheckInvariants();
   return absl::OkStatus();
 }
 
@@ -135,12 +167,15 @@ absl::StatusOr<Table> Table::TakeFront(int64_t count) {
   if (is_sparse(taken, WeightOfBlock(taken.blocks_.back().td)))
     AsWrite([&] { return taken.Compact(0, taken.blocks_.size()); }).IgnoreError();
   const Block& front = left.blocks_.front();
-  if (const int64_t dropped = WeightOfRows(front.td, 0, front.begin);
-      dropped > kMinBlockBytes && is_sparse(left, dropped)) {
+  const int64_t dropped = WeightOfRows(front.td, 0, front.begin);
+  // The size of dropped strings and members is not known, so for those it goes by their number.
+  if ((dropped > kMinBlockBytes && is_sparse(left, dropped)) ||
+      (front.begin > 2 * left.rows() && HasHostItems(front.td))) {
     left.Compact(0, 1).IgnoreError();
   }
   TD_ASSIGN_OR_RETURN(taken, taken.Share());
   *this = std::move(left);
+  CheckInvariants();
   return taken;
 }
 
@@ -152,6 +187,7 @@ absl::StatusOr<std::vector<Table>> Table::MapInPlace(BlockOperation operation,
   TD_ASSIGN_OR_RETURN(std::vector<Table> outcomes, closed.Map(operation, operand));
   outcomes.back().max_rows_ = max_rows_;
   *this = std::move(outcomes.back());
+  CheckInvariants();
   outcomes.pop_back();
   return outcomes;
 }

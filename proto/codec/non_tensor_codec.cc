@@ -80,6 +80,7 @@ absl::StatusOr<NonTensorValue::Map> DecodeMap(const v1::NonTensorMap& message, i
                      message.values_size(), " values");
   }
   NonTensorValue::Map map;
+  map.reserve(message.keys_size());
   for (int i = 0; i < message.keys_size(); ++i) {
     TD_ASSIGN_OR_RETURN(NonTensorValue value, Decode(message.values(i), level));
     map.emplace_back(message.keys(i), std::move(value));

@@ -326,11 +326,13 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path) {
+absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path,
+                                       File::Durable durable) {
   const auto save = [&]() -> absl::StatusOr<std::string> {
     TD_ASSIGN_OR_RETURN(Disassembled parts, Disassemble(td));
     Saver saver(std::move(parts));
-    TD_RETURN_IF_ERROR(File::Replace(path, [&](const File& file) { return saver.Write(file); }));
+    TD_RETURN_IF_ERROR(
+        File::Replace(path, [&](const File& file) { return saver.Write(file); }, durable));
     return saver.seal();
   };
   return WithContext(CatchErrors(save), Escape(path.string()));
@@ -350,7 +352,7 @@ absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::De
 }
 
 absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& path) {
-  return SaveSealed(td, path).status();
+  return SaveSealed(td, path, File::Durable::kNow).status();
 }
 
 absl::StatusOr<TensorDict> LoadSafetensors(const std::filesystem::path& path, c10::Device device) {

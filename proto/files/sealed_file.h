@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/base/file.h"
 #include "tdserve/tensor_dict.h"
 
 // SaveSafetensors and LoadSafetensors, for a caller that must know that it gets the same file back.
@@ -12,7 +13,8 @@
 
 namespace tdserve {
 
-absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path);
+absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path,
+                                       File::Durable durable);
 
 absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::Device device,
                                       std::optional<std::string_view> seal);

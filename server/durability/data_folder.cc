@@ -47,7 +47,14 @@ absl::StatusOr<DataFolder> DataFolder::Open(const std::filesystem::path& path, c
                              std::ranges::none_of(FilesIn(path), is_ours))
     TD_RETURN_IF_ERROR(folder.WriteIndex({.saved_at = now}));
   TD_ASSIGN_OR_RETURN(folder.index_, folder.ReadIndex());
+  folder.index_fingerprint_ = folder.FingerprintOf(kIndexName);
   return folder;
+}
+
+DataFolder::Fingerprint DataFolder::FingerprintOf(std::string_view file) const {
+  std::error_code ignored;  // Both calls then give values that no file has.
+  return {std::filesystem::file_size(path_ / file, ignored),
+          std::filesystem::last_write_time(path_ / file, ignored)};
 }
 
 absl::StatusOr<CheckpointIndex> DataFolder::ReadIndex() const {
@@ -85,7 +92,7 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
                                              part.seal),
                                   "restoring " + Quote(name)));
         whole.end = RowCount(whole.td);
-        files_[whole.stamp] = {part, 0, whole.end};
+        files_[whole.stamp] = {part, 0, whole.end, FingerprintOf(part.file)};
       }
       blocks.push_back({whole.td, std::min(part.dropped_rows, whole.end), whole.end, whole.stamp});
     }
@@ -98,8 +105,29 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
   return snapshot;
 }
 
+absl::StatusOr<DataFolder::BlockFile> DataFolder::SaveBlock(const Table::Block& block,
+                                                            Progress& progress) const {
+  for (const BlockFiles* known : {&std::as_const(progress.files), &files_}) {
+    const auto found = known->find(block.stamp);
+    if (found == known->end()) continue;
+    const BlockFile& file = found->second;
+    if (file.begin <= block.begin && file.end == block.end &&
+        file.fingerprint == FingerprintOf(file.part.file)) {
+      return file;
+    }
+  }
+  BlockFile file = {{.file = absl::StrCat(RandomId(), kExtension)}, block.begin, block.end};
+  TD_ASSIGN_OR_RETURN(const TensorDict rows, block.Visible());
+  TD_ASSIGN_OR_RETURN(file.part.seal,
+                      SaveSealed(rows, path_ / file.part.file, File::Durable::kAfterSyncAll));
+  file.fingerprint = FingerprintOf(file.part.file);
+  progress.new_files.push_back(file.part.file);
+  progress.written_bytes += static_cast<int64_t>(file.fingerprint.size);
+  return file;
+}
+
 absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& version,
-                                                           BlockFiles& files, Saved& saved) const {
+                                                           Progress& progress) const {
   const Table& table = version.content;
   CheckpointIndex::Name entry{
       .version = version.number,
@@ -109,35 +137,21 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
       .first_row_id = table.first_id().value_or(0),
       .max_rows = table.max_rows()};
   for (const Table::Block& block : table.blocks()) {
-    BlockFile file;
-    for (const BlockFiles* known : {&files_, &std::as_const(files)}) {
-      const auto found = known->find(block.stamp);
-      if (found != known->end() && found->second.begin <= block.begin &&
-          found->second.end == block.end)
-        file = found->second;
-    }
-    if (file.part.file.empty()) {
-      file = {{.file = absl::StrCat(RandomId(), kExtension)}, block.begin, block.end};
-      TD_ASSIGN_OR_RETURN(const TensorDict rows, block.Visible());
-      TD_ASSIGN_OR_RETURN(file.part.seal, SaveSealed(rows, path_ / file.part.file));
-      saved.written_bytes +=
-          static_cast<int64_t>(std::filesystem::file_size(path_ / file.part.file));
-    }
+    TD_ASSIGN_OR_RETURN(BlockFile file, SaveBlock(block, progress));
     file.part.dropped_rows = block.begin - file.begin;
     entry.parts.push_back(file.part);
-    files[block.stamp] = std::move(file);
+    progress.files[block.stamp] = std::move(file);
   }
   return entry;
 }
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now) {
   CheckpointIndex index{.last_version = snapshot.last_version, .saved_at = now};
-  BlockFiles files;
-  Saved saved;
+  Progress progress;
   absl::Status left_behind;
   for (auto& [name, version] : snapshot.names) {
     absl::StatusOr<CheckpointIndex::Name> entry =
-        WithContext(SaveName(std::exchange(version, {}), files, saved), "saving " + Quote(name));
+        WithContext(SaveName(std::exchange(version, {}), progress), "saving " + Quote(name));
     if (entry.ok()) {
       index.names[name] = *std::move(entry);
       continue;
@@ -147,17 +161,23 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
     if (const auto earlier = index_.names.find(name); earlier != index_.names.end())
       index.names.insert(*earlier);
   }
-  if (index.names != index_.names || index_may_differ_) {
+  // The index must not be durable before the files that it names.
+  if (!progress.new_files.empty()) {
+    TD_RETURN_IF_ERROR(
+        WithContext(File::SyncAll(path_, progress.new_files), Escape(path_.string())));
+  }
+  if (index.names != index_.names || index_may_differ_ ||
+      index_fingerprint_ != FingerprintOf(kIndexName)) {
     index_may_differ_ = true;
     TD_RETURN_IF_ERROR(WriteIndex(index));
     index_may_differ_ = false;
     index_ = std::move(index);
+    index_fingerprint_ = FingerprintOf(kIndexName);
   }
-  files_ = std::move(files);
+  files_ = std::move(progress.files);
   TD_RETURN_IF_ERROR(left_behind);
   as_of_ = now;
-  saved.name_count = std::ssize(index_.names);
-  return saved;
+  return Saved{.name_count = std::ssize(index_.names), .written_bytes = progress.written_bytes};
 }
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now) {

@@ -32,30 +32,47 @@ class DataFolder {
   // What the checkpoint holds, without the names that have expired. Call it once, before Save.
   absl::StatusOr<Store::Snapshot> Load(absl::Time now);
 
-  // Makes `snapshot` the checkpoint, writing only the blocks that have changed and letting go of
-  // each name as it goes. On failure the earlier checkpoint stays; but a name that the file format
-  // cannot hold keeps only itself at its earlier version.
+  // Makes `snapshot` the checkpoint, writing only the blocks that have changed or whose files are
+  // lost, and letting go of each name as it goes. On failure the earlier checkpoint stays; but a
+  // name that the file format cannot hold keeps only itself at its earlier version.
   absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now);
 
   // The moment that the checkpoint reflects.
   absl::Time as_of() const { return as_of_; }
 
  private:
+  // Tells, without reading it, that a file has been removed, cut or written to behind our back.
+  struct Fingerprint {
+    uintmax_t size = 0;
+    std::filesystem::file_time_type modified;
+
+    bool operator==(const Fingerprint&) const = default;
+  };
   // The file that has rows `begin` up to `end` of a block.
   struct BlockFile {
     CheckpointIndex::Part part;
     int64_t begin = 0;
     int64_t end = 0;
+    Fingerprint fingerprint;
   };
   using BlockFiles = absl::flat_hash_map<uint64_t, BlockFile>;  // By stamp.
+
+  // What one checkpoint has done so far.
+  struct Progress {
+    BlockFiles files;
+    std::vector<std::string> new_files;
+    int64_t written_bytes = 0;
+  };
 
   DataFolder(std::filesystem::path path, File lock, c10::Device device)
       : path_(std::move(path)), lock_(std::move(lock)), device_(device) {}
 
+  // That of a missing file equals no other's.
+  Fingerprint FingerprintOf(std::string_view file) const;
   absl::StatusOr<CheckpointIndex> ReadIndex() const;
   absl::Status WriteIndex(const CheckpointIndex& index) const;
-  absl::StatusOr<CheckpointIndex::Name> SaveName(const Version& version, BlockFiles& files,
-                                                 Saved& saved) const;
+  absl::StatusOr<CheckpointIndex::Name> SaveName(const Version& version, Progress& progress) const;
+  absl::StatusOr<BlockFile> SaveBlock(const Table::Block& block, Progress& progress) const;
   absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now);
   void RemoveUnusedFiles() const;
 
@@ -63,6 +80,7 @@ class DataFolder {
   File lock_;
   c10::Device device_;     // The server's.
   CheckpointIndex index_;  // The last one that is known to be durable.
+  Fingerprint index_fingerprint_;
   BlockFiles files_;
   absl::Time as_of_;
   bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.

@@ -53,7 +53,7 @@ void Monitor::AddHolders(v1::GetStatusResponse& report) const {
   std::vector<std::pair<int64_t, std::string_view>> holders;
   for (const auto& [name, version] : names) {
     Storages own;
-    int64_t held = 0;
+    int64_t held = version.content.NonTensorBytes();
     version.content.VisitStorages([&](const c10::Storage& storage) {
       const auto bytes = static_cast<int64_t>(storage.nbytes());
       if (own.insert(storage.unsafeGetStorageImpl()).second) held += bytes;

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import resource
 import shutil
@@ -117,6 +118,42 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path, d
         client = tdserve.connect(server.address)
         assert client.list() == ["a"]
         assert_same(client["a"].fetch(), rows([1]))
+
+
+LOSSES = {
+    "file cut": lambda folder: os.truncate(next(folder.glob("*.safetensors")), 100),
+    "file written to": lambda folder: os.pwrite(
+        os.open(next(folder.glob("*.safetensors")), os.O_WRONLY), b"!", 0
+    ),
+    "file removed": lambda folder: next(folder.glob("*.safetensors")).unlink(),
+    "index removed": lambda folder: (folder / "checkpoint.json").unlink(),
+    "index cut": lambda folder: os.truncate(folder / "checkpoint.json", 10),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_checkpoint_writes_again_what_has_been_lost(tmp_path, loss):
+    server = Server("--device=cpu", "--data-dir", tmp_path)
+    with tdserve.connect(server.address) as client:
+        client.put("a", rows([1, 2]))
+        client.checkpoint()
+        time.sleep(0.02)  # Past a tick of the clock that stamps files.
+        LOSSES[loss](tmp_path)
+        client.checkpoint()
+    server.kill()
+    with Server("--device=cpu", "--data-dir", tmp_path) as server:
+        assert_same(tdserve.connect(server.address)["a"].fetch(), rows([1, 2]))
+
+
+def test_a_checkpoint_fails_once_its_folder_is_gone(tmp_path):
+    server = Server("--device=cpu", "--data-dir", tmp_path / "data")
+    with tdserve.connect(server.address) as client:
+        client.put("a", rows([1]))
+        client.checkpoint()
+        shutil.rmtree(tmp_path / "data")
+        with pytest.raises(tdserve.CheckpointError, match="No such file"):
+            client.checkpoint()
+    server.kill()
 
 
 def every_kind():

@@ -356,5 +356,21 @@ TEST(Table, TheListOfBlocksStaysBoundedWhenEachAppendClosesOne) {
   EXPECT_SAME(Whole(table), RowsOf(Range(0, 300)));
 }
 
+TEST(Table, OneMemberOfASelectedStackTakesNoMemoryForTheOthers) {
+  const auto member = [](int64_t i) { return Dict({{"g", Scalar(i)}, {"x", Counting({i % 7})}}); };
+  std::vector<TensorDict> members(10'000);
+  for (int64_t i = 0; i < 10'000; ++i) members[i] = member(i);
+  const Table alike(Stack(members));
+  members.back() = Dict({{"x", Counting({1})}});
+  const Table unlike(Stack(members));
+  const std::vector<ViewStep> steps = {SelectStep{{"g"}}, RowIndex(5)};
+  EXPECT_ERROR(unlike.View(steps, Demand::Everything()), kKeyNotFound, "g");
+
+  const MemoryBudget budget(1 << 20, 0, /*max_metadata_bytes=*/10'000);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kRead);
+  EXPECT_SAME(alike.View(steps, Demand::Everything())->Join(Demand::Everything()),
+              Dict({{"g", Scalar(5)}}));
+}
+
 }  // namespace
 }  // namespace tdserve
