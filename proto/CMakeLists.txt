@@ -21,6 +21,7 @@ add_library(tdserve_proto
   codec/value_stream.cc
   files/checksum.cc
   files/safetensors.cc
+  rpc/methods.cc
   rpc/tls.cc
   rpc/transport.cc
   ${outputs})

@@ -17,7 +17,8 @@ add_library(tdserve_server
   runtime/log.cc
   runtime/worker_pool.cc
   server.cc
-  store/store.cc)
+  store/store.cc
+  store/write_queues.cc)
 add_library(tdserve::server ALIAS tdserve_server)
 tdserve_configure(tdserve_server)
 target_include_directories(tdserve_server PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -30,6 +30,8 @@ namespace {
 constexpr const char* kServiceName = "tdserve.v1.TensorDictService";
 constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
+// Two, so that freeing a large result does not hold up a renewal.
+constexpr int kUpkeepThreads = 2;
 // What stopping may take beyond the calls' grace, once the device has failed.
 constexpr absl::Duration kFailedStopTime = absl::Seconds(2);
 
@@ -125,13 +127,14 @@ class Server::Impl {
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
         handlers_(store_, budget_, device, monitor_),
-        service_(
-            MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, streams_, quotas_,
-                         log_, saw_internal_error_, gate_, metrics_, budget_, options_.limits})),
+        service_(MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, upkeep_,
+                              write_queues_, streams_, quotas_, log_, saw_internal_error_, gate_,
+                              metrics_, budget_, options_.limits})),
         workers_(options.workers > 0
                      ? options.workers
                      : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
                  options.limits.max_queued_calls),
+        upkeep_(kUpkeepThreads, options.limits.max_queued_calls),
         watch_({.device = device,
                 .timeout = options.device_timeout,
                 .clock = [this] { return store_.Now(); },
@@ -254,7 +257,10 @@ class Server::Impl {
   Handlers handlers_;
   std::atomic<bool> saw_internal_error_ = false;
   std::unique_ptr<grpc::Service> service_;
-  WorkerPool workers_;  // After all that its tasks use.
+  WriteQueues write_queues_{workers_};
+  // The pools come after all that their tasks use.
+  WorkerPool workers_;
+  WorkerPool upkeep_;
   Listener main_;
   Listener health_;
   std::string metrics_address_;

@@ -36,6 +36,7 @@ add_executable(tdserve_tests
   server/device_faults_test.cc
   server/device_traffic_test.cc
   server/rpc/limits_test.cc
+  server/rpc/queueing_test.cc
   server/rpc/service_test.cc
   server/store/store_test.cc
   sim/sim_device_test.cc)
@@ -46,6 +47,20 @@ target_precompile_headers(tdserve_tests PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/gm
 add_executable(tdserve_interop client/interop.cc)
 tdserve_configure(tdserve_interop)
 target_link_libraries(tdserve_interop PRIVATE tdserve_testing)
+
+# Each release's C++ examples, unchanged, against today's headers.
+file(GLOB releases CONFIGURE_DEPENDS released/*.tar.gz)
+foreach(archive ${releases})
+  get_filename_component(file ${archive} NAME)
+  string(REPLACE .tar.gz "" release ${file})
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/released/${release})
+  file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${folder} PATTERNS "client/examples/*.cc")
+  foreach(example demo replay)
+    add_executable(tdserve_${release}_${example} ${folder}/client/examples/${example}.cc)
+    tdserve_configure(tdserve_${release}_${example})
+    target_link_libraries(tdserve_${release}_${example} PRIVATE tdserve::client)
+  endforeach()
+endforeach()
 
 # Loading libtorch once per test would take longer than the tests do.
 foreach(shard RANGE 3)
@@ -70,7 +85,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
   main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/runtime/worker_pool.cc)
+  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/write_queues.cc
+  ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv

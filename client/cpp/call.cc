@@ -53,6 +53,7 @@ Call::Call(Connection& connection, const CallOptions& options, const RequestId& 
   if (id.id.empty()) return;
   context_.AddMetadata(kRequestIdHeader, id.id);
   context_.AddMetadata(kInstanceHeader, id.instance_id);
+  context_.AddMetadata(kCallerHeader, id.caller);
 }
 
 Call::~Call() {

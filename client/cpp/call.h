@@ -12,6 +12,7 @@
 #include "client/cpp/connection.h"
 #include "core/base/errors.h"
 #include "proto/codec/value_stream.h"
+#include "proto/rpc/methods.h"
 
 // The shapes of RPC, as blocking calls that honour CallOptions and are retried.
 
@@ -22,6 +23,7 @@ namespace tdserve {
 struct RequestId {
   std::string id;
   std::string instance_id;
+  std::string caller;
 };
 
 enum class Effect : uint8_t { kReads, kWrites, kWaitsAndWrites };
@@ -90,16 +92,14 @@ template <typename Request, typename Response>
 absl::StatusOr<Response> CallUnary(
     Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
     const Request& request, const CallOptions& options) {
-  constexpr bool kOnlyReads = std::is_same_v<Request, v1::StatRequest> ||
-                              std::is_same_v<Request, v1::ListRequest> ||
-                              std::is_same_v<Request, v1::ContainsKeyRequest> ||
-                              std::is_same_v<Request, v1::GetStatusRequest>;
+  const bool applies_once = RulesOf(MethodOf(*Request::descriptor())).applies_once();
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Response response;
-  TD_RETURN_IF_ERROR(Retry(
-      connection, options, kOnlyReads ? Effect::kReads : Effect::kWrites, [&](const RequestId& id) {
-        return AttemptUnary(connection, method, request, options, id, response);
-      }));
+  TD_RETURN_IF_ERROR(Retry(connection, options, applies_once ? Effect::kWrites : Effect::kReads,
+                           [&](const RequestId& id) {
+                             return AttemptUnary(connection, method, request, options, id,
+                                                 response);
+                           }));
   return response;
 }
 

@@ -112,9 +112,10 @@ absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const Tensor
   v1::PutRequest request;
   SetDestination(name, options, request);
   if (options.placement == Placement::kHost) request.set_placement(v1::PLACEMENT_HOST);
-  TD_RETURN_IF_ERROR(
-      Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, request, td, options.call).status());
-  return (*this)[name];
+  TD_ASSIGN_OR_RETURN(
+      const v1::PutResponse response,
+      Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, request, td, options.call));
+  return Handle::ToName(ConnectionOf(name), name, response.version());
 }
 
 absl::StatusOr<Appended> Client::Append(std::string_view name, const TensorDict& td,

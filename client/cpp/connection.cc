@@ -5,6 +5,7 @@
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
+#include "core/base/names.h"
 #include "proto/rpc/transport.h"
 
 namespace tdserve {
@@ -93,6 +94,20 @@ std::string Connection::instance_id() {
 void Connection::set_instance_id(std::string id) {
   const absl::MutexLock lock(mu_);
   instance_id_ = std::move(id);
+}
+
+Connection::Caller Connection::TakeCaller() {
+  const absl::MutexLock lock(mu_);
+  if (idle_callers_.empty()) return {.name = RandomId()};
+  Caller caller = std::move(idle_callers_.back());
+  idle_callers_.pop_back();
+  return caller;
+}
+
+void Connection::ReturnCaller(Caller caller) {
+  ++caller.call_number;
+  const absl::MutexLock lock(mu_);
+  idle_callers_.push_back(std::move(caller));
 }
 
 Connection::Lease Connection::Keep(const v1::Result& result) {

@@ -40,6 +40,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string instance_id() ABSL_LOCKS_EXCLUDED(mu_);
   void set_instance_id(std::string id) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // For the header `tdserve-caller`: a name that no other call is using, and its next number.
+  struct Caller {
+    std::string name;
+    uint64_t call_number = 0;
+  };
+  Caller TakeCaller() ABSL_LOCKS_EXCLUDED(mu_);
+  void ReturnCaller(Caller caller) ABSL_LOCKS_EXCLUDED(mu_);
+
   Lease Keep(const v1::Result& result) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Tells the server, without waiting, that a result has arrived and need not wait for a retry.
@@ -71,6 +79,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   absl::Mutex mu_;
   absl::flat_hash_set<std::string> kept_ ABSL_GUARDED_BY(mu_);
   std::string instance_id_ ABSL_GUARDED_BY(mu_);
+  std::vector<Caller> idle_callers_ ABSL_GUARDED_BY(mu_);
   int background_calls_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Duration result_ttl_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<grpc::Alarm> renewal_ ABSL_GUARDED_BY(mu_);  // Null while nothing is kept.

@@ -11,7 +11,8 @@ namespace tdserve {
 
 // The immutable inside of a RemoteTensorDict.
 struct Handle {
-  static RemoteTensorDict ToName(std::shared_ptr<Connection> connection, std::string_view name);
+  static RemoteTensorDict ToName(std::shared_ptr<Connection> connection, std::string_view name,
+                                 std::optional<uint64_t> written_version = {});
   static const Handle& Of(const RemoteTensorDict& td) { return *td.handle_; }
 
   RemoteTensorDict ToResult(const v1::Result& result) const;
@@ -31,6 +32,7 @@ struct Handle {
   std::shared_ptr<Connection> connection;
   v1::View view;
   Connection::Lease lease;  // Null for a name.
+  std::optional<uint64_t> written_version;
 };
 
 TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& connection);

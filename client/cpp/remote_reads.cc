@@ -35,8 +35,10 @@ absl::StatusOr<std::pair<First, Second>> AsPair(const Value& value) {
 
 }  // namespace
 
-RemoteTensorDict Handle::ToName(std::shared_ptr<Connection> connection, std::string_view name) {
+RemoteTensorDict Handle::ToName(std::shared_ptr<Connection> connection, std::string_view name,
+                                std::optional<uint64_t> written_version) {
   auto handle = std::make_shared<Handle>(std::move(connection));
+  handle->written_version = written_version;
   handle->view.set_name(name);
   return RemoteTensorDict(std::move(handle));
 }
@@ -50,7 +52,12 @@ RemoteTensorDict Handle::ToResult(const v1::Result& result) const {
 RemoteTensorDict Handle::WithStep(const ViewStep& step) const {
   auto handle = std::make_shared<Handle>(*this);
   *handle->view.add_steps() = ToProto(step);
+  handle->written_version.reset();
   return RemoteTensorDict(std::move(handle));
+}
+
+std::optional<uint64_t> RemoteTensorDict::written_version() const {
+  return handle_->written_version;
 }
 
 absl::Status Handle::CheckCanSaveAs(std::string_view name) const {

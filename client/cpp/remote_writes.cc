@@ -152,9 +152,10 @@ absl::StatusOr<RemoteTensorDict> RemoteTensorDict::SaveAs(std::string_view name,
   TD_RETURN_IF_ERROR(handle_->CheckCanSaveAs(name));
   auto request = handle_->Reading<v1::SaveAsRequest>();
   SetDestination(name, options, request);
-  TD_RETURN_IF_ERROR(
-      CallUnary(*handle_->connection, &Stub::PrepareAsyncSaveAs, request, options.call).status());
-  return Handle::ToName(handle_->connection, name);
+  TD_ASSIGN_OR_RETURN(
+      const v1::SaveAsResponse response,
+      CallUnary(*handle_->connection, &Stub::PrepareAsyncSaveAs, request, options.call));
+  return Handle::ToName(handle_->connection, name, response.version());
 }
 
 absl::StatusOr<uint64_t> RemoteTensorDict::Set(const NestedKey& key, const Value& value,

@@ -2,6 +2,8 @@
 #include <mutex>
 #include <random>
 
+#include <absl/cleanup/cleanup.h>
+
 #include "client/cpp/call.h"
 #include "core/base/names.h"
 
@@ -36,7 +38,15 @@ absl::StatusOr<std::string> InstanceOf(Connection& connection, const CallOptions
 
 absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
                    absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
-  RequestId id{.id = effect == Effect::kReads ? "" : RandomId()};
+  RequestId id;
+  Connection::Caller caller;
+  if (effect != Effect::kReads) {
+    caller = connection.TakeCaller();
+    id = {.id = RandomId(), .caller = absl::StrCat(caller.name, ":", caller.call_number)};
+  }
+  const absl::Cleanup give_back = [&] {
+    if (effect != Effect::kReads) connection.ReturnCaller(std::move(caller));
+  };
   const auto try_once = [&]() -> absl::Status {
     const bool is_first = id.instance_id.empty();
     if (is_first && !id.id.empty()) {

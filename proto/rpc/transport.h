@@ -20,6 +20,8 @@ inline constexpr int kKeepaliveMs = 10'000;
 // With these headers a retried call applies once, if it comes within the window.
 inline constexpr const char* kRequestIdHeader = "tdserve-request-id";
 inline constexpr const char* kInstanceHeader = "tdserve-instance";
+// With this one too, a retry that comes later is refused. See service.proto.
+inline constexpr const char* kCallerHeader = "tdserve-caller";
 inline constexpr absl::Duration kOutcomeWindow = absl::Minutes(2);
 
 inline constexpr const char* kAuthorizationHeader = "authorization";

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string_view>
+#include <tuple>
 
 #include <absl/functional/any_invocable.h>
 
@@ -117,5 +118,15 @@ class Handlers {
   const c10::Device device_;
   const Monitor& monitor_;
 };
+
+// One for each method but Checkpoint. The service binds these, and the fuzzer calls them.
+inline constexpr std::tuple kHandlers(
+    &Handlers::List, &Handlers::Stat, &Handlers::Describe, &Handlers::Keys, &Handlers::ContainsKey,
+    &Handlers::Get, &Handlers::Fetch, &Handlers::GroupBy, &Handlers::Snapshot, &Handlers::Renew,
+    &Handlers::Release, &Handlers::GetStatus, &Handlers::Put, &Handlers::SaveAs, &Handlers::Delete,
+    &Handlers::SplitKeys, &Handlers::UnflattenKeys, &Handlers::FlattenKeys, &Handlers::Set,
+    &Handlers::Update, &Handlers::DeleteKey, &Handlers::WriteBack, &Handlers::SetLock,
+    &Handlers::Append, &Handlers::Wait, &Handlers::Sample, &Handlers::Take, &Handlers::SetRows,
+    &Handlers::UpdateRows);
 
 }  // namespace tdserve

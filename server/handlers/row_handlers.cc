@@ -43,7 +43,7 @@ absl::StatusOr<Upload<v1::SetRowsResponse>> Handlers::SetRows(const v1::SetRowsR
   const auto* index = std::get_if<RowIndex>(&step);
   if (index == nullptr) return Malformed("the step does not pick rows");
   return Updating<v1::SetRowsResponse>(
-      request, Store::Change::kRows,
+      request, Store::Change::kOverwriteRows,
       [index = *index](Table& table, const Value& value, v1::SetRowsResponse&) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
         return table.SetRows(index, values);
@@ -53,7 +53,7 @@ absl::StatusOr<Upload<v1::SetRowsResponse>> Handlers::SetRows(const v1::SetRowsR
 absl::StatusOr<Upload<v1::UpdateRowsResponse>> Handlers::UpdateRows(
     const v1::UpdateRowsRequest& request) {
   return Updating<v1::UpdateRowsResponse>(
-      request, Store::Change::kRows,
+      request, Store::Change::kOverwriteRows,
       [ids = request.ids()](Table& table, const Value& value,
                             v1::UpdateRowsResponse& response) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
@@ -126,12 +126,13 @@ absl::StatusOr<std::optional<v1::TakeResponse>> Handlers::TryTake(const v1::Take
   }
   Table taken;
   absl::StatusOr<uint64_t> version;
+  bool has_too_few = false;
   bool saved = false;
   const auto take = [&] {
     version = store_.Update(request.name(), Store::Change::kKeys, std::nullopt,
                             [&](Table& table) -> absl::Status {
-                              if (table.rows() < request.count())
-                                return Error(Reason::kVersionConflict, "too few rows");
+                              has_too_few = table.rows() < request.count();
+                              if (has_too_few) return absl::AbortedError("nothing to commit");
                               TD_ASSIGN_OR_RETURN(taken, table.TakeFront(request.count()));
                               return absl::OkStatus();
                             });
@@ -139,9 +140,8 @@ absl::StatusOr<std::optional<v1::TakeResponse>> Handlers::TryTake(const v1::Take
             store_.Put(request.save_as(), taken, {.keep_ids = true}).ok();
   };
   // A checkpoint must find saved rows under exactly one of the two names.
-  request.has_save_as() ? store_.Together(take) : take();
-  const std::optional<Reason> reason = ReasonOf(version.status());
-  if (reason == Reason::kVersionConflict || reason == Reason::kNameNotFound) return std::nullopt;
+  request.has_save_as() ? store_.WithoutSnapshots(take) : take();
+  if (has_too_few || ReasonOf(version.status()) == Reason::kNameNotFound) return std::nullopt;
   TD_ASSIGN_OR_RETURN(auto response, WithVersion<v1::TakeResponse>(version));
   if (!saved) {
     // The rows must still be there for a retry.

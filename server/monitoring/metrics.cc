@@ -9,6 +9,7 @@
 
 #include "core/base/text.h"
 #include "core/device/staging.h"
+#include "proto/rpc/methods.h"
 #include "server/monitoring/monitor.h"
 
 namespace tdserve {
@@ -95,7 +96,7 @@ Metrics::Metrics(const Monitor& monitor)
   const prometheus::Histogram::BucketBoundaries buckets = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03,
                                                            0.1,  0.3,  1,    3,    10,   30};
 
-  const google::protobuf::ServiceDescriptor& service = *v1::View::descriptor()->file()->service(0);
+  const google::protobuf::ServiceDescriptor& service = TheService();
   for (int i = 0; i < service.method_count(); ++i) {
     Method& method = methods_[service.method(i)->input_type()];
     method.name_ = service.method(i)->name();

@@ -1,15 +1,35 @@
 #include "server/rpc/call.h"
 
+#include <absl/hash/hash.h>
+#include <absl/strings/numbers.h>
 #include <absl/time/clock.h>
+#include <grpcpp/support/proto_buffer_reader.h>
 
 #include "core/base/names.h"
 #include "core/base/text.h"
+#include "proto/rpc/methods.h"
 #include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {
 
-constexpr size_t kMaxRequestIdBytes = 64;
+constexpr size_t kMaxIdBytes = 64;
+
+absl::Status Overloaded() {
+  return absl::UnavailableError("the server is overloaded (--max-queued-calls); try again later");
+}
+
+absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header) {
+  const size_t colon = header.rfind(':');
+  uint64_t number = 0;
+  if (header.size() > kMaxIdBytes || colon == std::string_view::npos ||
+      !absl::SimpleAtoi(header.substr(colon + 1), &number)) {
+    return Malformed(kCallerHeader, " must be NAME:NUMBER, in at most ", kMaxIdBytes,
+                     " characters");
+  }
+  return Outcomes::Caller{.name_hash = absl::HashOf(header.substr(0, colon)),
+                          .call_number = number};
+}
 
 bool ConcernsTheOperator(const absl::Status& status) {
   return absl::IsInternal(status) || absl::IsResourceExhausted(status) ||
@@ -20,53 +40,83 @@ bool ConcernsTheOperator(const absl::Status& status) {
 }  // namespace
 
 ServerCall::ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
-                       MemoryBudget::Use use, const google::protobuf::Message& request,
-                       Rights needed)
+                       const google::protobuf::Descriptor& request_type)
     : runtime_(runtime),
       context_(context),
-      method_(runtime.metrics.MethodOf(*request.GetDescriptor())),
-      use_(use),
-      needed_(needed),
+      rules_(RulesOf(MethodOf(request_type))),
+      method_(runtime.metrics.MethodOf(request_type)),
+      workers_(rules_.keeps_alive() ? runtime.upkeep : runtime.workers),
       start_(absl::Now()),
-      request_id_(RequestHeader(context, kRequestIdHeader)) {
-  method_.CountReceived(request.ByteSizeLong());
-}
+      request_id_(rules_.applies_once() ? RequestHeader(context, kRequestIdHeader) : "") {}
 
 absl::Status ServerCall::Admit(Quota* quota) {
-  TD_ASSIGN_OR_RETURN(const Rights rights, runtime_.gate.RightsOf(context_));
-  if (rights < needed_) return ReadOnlyTokenError();
-  if (request_id_.size() > kMaxRequestIdBytes) {
-    return Malformed("the request id has more than ", kMaxRequestIdBytes, " characters");
-  }
-  if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
-      !instance.empty() && instance != handlers().instance_id()) {
-    return Error(Reason::kUnknownOutcome,
-                 "the server has restarted, so it cannot tell whether an earlier attempt of this "
-                 "call was applied");
-  }
-  if (runtime_.workers.IsFull())
-    return absl::UnavailableError("the server is overloaded (--max-queued-calls); try again later");
+  TD_ASSIGN_OR_RETURN(rights_, runtime_.gate.RightsOf(context_));
+  if (request_id_.size() > kMaxIdBytes)
+    return Malformed("the request id has more than ", kMaxIdBytes, " characters");
+  const bool only_reads =
+      rules_.needs() == v1::RIGHTS_READ || rules_.needs() == v1::RIGHTS_WRITE_IF_INPLACE ||
+      (rules_.needs() == v1::RIGHTS_WRITE_IF_CHANGED && rights_ == Rights::kRead);
+  if (!only_reads) TD_RETURN_IF_ERROR(AdmitWrite());
+  if (workers_.IsFull()) return Overloaded();
   if (quota == nullptr) return absl::OkStatus();
   const LimitScope limits(runtime_.limits);
   TD_ASSIGN_OR_RETURN(slot_, quota->Take());
   return absl::OkStatus();
 }
 
+// A call that only reads needs none of this. If a restart has lost the result of an earlier
+// attempt, it simply makes another.
+absl::Status ServerCall::AdmitWrite() {
+  if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
+  if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
+      !instance.empty() && instance != handlers().instance_id()) {
+    return Error(Reason::kUnknownOutcome,
+                 "the server has restarted, so it cannot tell whether an earlier attempt of this "
+                 "call was applied");
+  }
+  if (const std::string_view caller = RequestHeader(context_, kCallerHeader);
+      !caller.empty() && !request_id_.empty()) {
+    TD_ASSIGN_OR_RETURN(caller_, ParseCaller(caller));
+    TD_RETURN_IF_ERROR(runtime_.outcomes.CheckNotForgotten(request_id_, *caller_));
+  }
+  if (runtime_.write_queues.parked_count() >= runtime_.limits.max_queued_calls) return Overloaded();
+  writes_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status ServerCall::ParseInto(const grpc::ByteBuffer& bytes,
+                                   google::protobuf::Message& request) const {
+  method_.CountReceived(bytes.Length());
+  grpc::ByteBuffer readable = bytes;  // Shares the bytes.
+  return CatchErrors([&] {
+    grpc::ProtoBufferReader reader(&readable);
+    if (reader.status().ok() && request.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
+    request.Clear();  // What it has of a name may not even be text.
+    return Malformed("the request is not a valid ", request.GetTypeName());
+  });
+}
+
+void ServerCall::InTurn(std::string_view name, WorkerPool::Task task) const {
+  writes_ ? runtime_.write_queues.Run(name, std::move(task)) : std::move(task)();
+}
+
 absl::Status ServerCall::Run(Step step) const {
   if (context_.IsCancelled()) return absl::CancelledError("the call was cancelled");
   const LimitScope limits(runtime_.limits);
-  const MemoryBudget::Scope scope(runtime_.budget, use_);
+  const MemoryBudget::Scope scope(runtime_.budget, rules_.may_use_headroom()
+                                                       ? MemoryBudget::Use::kRead
+                                                       : MemoryBudget::Use::kWrite);
   return CatchErrors(step);
 }
 
 absl::Status ServerCall::RunOnce(google::protobuf::Message& response, Step step) const {
   if (request_id_.empty()) return Run(step);
   const LimitScope limits(runtime_.limits);
-  TD_ASSIGN_OR_RETURN(const std::string reply,
-                      runtime_.outcomes.Once(request_id_, [&]() -> absl::StatusOr<std::string> {
-                        TD_RETURN_IF_ERROR(Run(step));
-                        return response.SerializeAsString();
-                      }));
+  const auto apply = [&]() -> absl::StatusOr<std::string> {
+    TD_RETURN_IF_ERROR(Run(step));
+    return response.SerializeAsString();
+  };
+  TD_ASSIGN_OR_RETURN(const std::string reply, runtime_.outcomes.Once(request_id_, apply, caller_));
   return response.ParseFromString(reply) ? absl::OkStatus()
                                          : Malformed("the request id was used for another call");
 }
@@ -77,8 +127,8 @@ bool ServerCall::Recall(google::protobuf::Message& response) const {
   return reply && response.ParseFromString(*reply);
 }
 
-grpc::Status ServerCall::Outcome(const absl::Status& status, std::string_view subject,
-                                 const google::protobuf::Message* reply) {
+grpc::Status ServerCall::Conclude(const absl::Status& status, std::string_view subject,
+                                  const google::protobuf::Message* reply) {
   slot_.reset();
   method_.CountCall(status.code(), absl::Now() - start_);
   if (status.ok()) {

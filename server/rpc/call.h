@@ -1,13 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <type_traits>
 
 #include <absl/functional/function_ref.h>
 #include <google/protobuf/message.h>
 #include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
 
 #include "core/base/errors.h"
 #include "server/handlers/handlers.h"
@@ -16,6 +17,7 @@
 #include "server/rpc/outcomes.h"
 #include "server/runtime/quota.h"
 #include "server/runtime/worker_pool.h"
+#include "server/store/write_queues.h"
 
 namespace tdserve {
 
@@ -28,6 +30,8 @@ struct Runtime {
   Outcomes& outcomes;
   Checkpointer& checkpointer;
   WorkerPool& workers;
+  WorkerPool& upkeep;  // For the calls that keep results alive, which must not wait behind data.
+  WriteQueues& write_queues;
   StreamWatch& streams;
   Quotas& quotas;
   Log& log;
@@ -52,47 +56,51 @@ std::string_view SubjectOf(const Request& request) {
   }
 }
 
-template <typename T, typename... Candidates>
-concept OneOf = (std::is_same_v<T, Candidates> || ...);
-
-// Calls that are not listed here need the right to write. WriteBack decides for itself.
+// The name that a request writes, if it writes. SaveAs reads a view and writes another name.
 template <typename Request>
-Rights RightsFor(const Request& request) {
-  if constexpr (requires { request.inplace(); }) {
-    return request.inplace() ? Rights::kReadWrite : Rights::kRead;
+std::string_view TargetOf(const Request& request) {
+  if constexpr (requires { request.name(); }) {
+    return request.name();
   } else {
-    return OneOf<Request, v1::ListRequest, v1::StatRequest, v1::DescribeRequest, v1::KeysRequest,
-                 v1::ContainsKeyRequest, v1::GetRequest, v1::FetchRequest, v1::GroupByRequest,
-                 v1::SnapshotRequest, v1::RenewRequest, v1::ReleaseRequest, v1::WaitRequest,
-                 v1::SampleRequest, v1::GetStatusRequest, v1::WriteBackRequest>
-               ? Rights::kRead
-               : Rights::kReadWrite;
+    return SubjectOf(request);
   }
 }
 
-// What the reactors share.
+// What the reactors share: one call's access, its place in the queues, its retries and its metrics,
+// all by the rules that service.proto gives its method.
+//
+// A call is admitted on gRPC's thread, which must not block, before anything of its request is
+// parsed. All else runs on a worker, one step at a time.
 class ServerCall {
  protected:
   using Step = absl::FunctionRef<absl::Status()>;
 
-  // `request` is empty for an upload.
-  template <typename Request>
-  ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
-             const Request& request)
-      : ServerCall(runtime, context, use, request, RightsFor(request)) {
-    // These change nothing, and their replies can be large.
-    if (OneOf<Request, v1::ListRequest, v1::StatRequest, v1::GetStatusRequest>) request_id_.clear();
-  }
+  ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
+             const google::protobuf::Descriptor& request_type);
 
   const Runtime& runtime() const { return runtime_; }
   Handlers& handlers() const { return runtime_.handlers; }
   const Metrics::Method& method() const { return method_; }
-  void Post(WorkerPool::Task task) const { runtime_.workers.Post(std::move(task)); }
+  void Post(WorkerPool::Task task) const { workers_.Post(std::move(task)); }
   void Cancel() const { context_.TryCancel(); }
 
-  // Refuses a call that lacks the rights, finds the server overloaded, or is meant for an earlier
-  // instance. Otherwise it holds a place in `quota`, if there is one, until its Outcome.
+  // Refuses a call that lacks the rights, finds the server overloaded, or is a retry whose outcome
+  // is not known. Otherwise it holds a place in `quota`, if there is one, until it concludes.
   absl::Status Admit(Quota* quota = nullptr);
+
+  // Parses an admitted call's request, which can take many times its size in memory, and makes
+  // those checks of Admit that depend on it.
+  template <typename Request>
+  absl::Status Parse(const grpc::ByteBuffer& bytes, Request& request) {
+    TD_RETURN_IF_ERROR(ParseInto(bytes, request));
+    if constexpr (requires { request.inplace(); }) {
+      if (request.inplace() && rules_.needs() == v1::RIGHTS_WRITE_IF_INPLACE) return AdmitWrite();
+    }
+    return absl::OkStatus();
+  }
+
+  // Runs `task` now, or if this call writes, as soon as it is the only one to write `name`.
+  void InTurn(std::string_view name, WorkerPool::Task task) const;
 
   // Runs `step` within the limits and the budget, unless the client has gone.
   absl::Status Run(Step step) const;
@@ -104,21 +112,26 @@ class ServerCall {
   // Whether there was such a reply to put in `response`.
   bool Recall(google::protobuf::Message& response) const;
 
-  // Call it once, for the status to finish with. `reply` is a unary call's.
-  grpc::Status Outcome(const absl::Status& status, std::string_view subject,
-                       const google::protobuf::Message* reply = nullptr);
+  // Counts and logs the call, and gives the status to finish it with. Call it once. `reply` is a
+  // unary call's.
+  grpc::Status Conclude(const absl::Status& status, std::string_view subject,
+                        const google::protobuf::Message* reply = nullptr);
 
  private:
-  ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
-             const google::protobuf::Message& request, Rights needed);
+  absl::Status AdmitWrite();
+  absl::Status ParseInto(const grpc::ByteBuffer& bytes, google::protobuf::Message& request) const;
 
   const Runtime& runtime_;
   grpc::CallbackServerContext& context_;
+  const v1::CallRules& rules_;
   const Metrics::Method& method_;
-  MemoryBudget::Use use_;
-  Rights needed_;
-  absl::Time start_;
-  std::string request_id_;
+  WorkerPool& workers_;
+  const absl::Time start_;
+  // Copies, because a waiting call may look at them after gRPC has freed its headers.
+  const std::string request_id_;  // Empty unless the call applies once.
+  std::optional<Outcomes::Caller> caller_;
+  Rights rights_ = Rights::kRead;
+  bool writes_ = false;
   Quota::Slot slot_;
 };
 

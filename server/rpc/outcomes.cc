@@ -1,5 +1,8 @@
 #include "server/rpc/outcomes.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/base/errors.h"
 #include "core/base/limits.h"
 
@@ -14,10 +17,12 @@ std::optional<std::string> Outcomes::AwaitReply(std::string_view id) {
 }
 
 absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
-                                           absl::FunctionRef<absl::StatusOr<std::string>()> apply) {
+                                           absl::FunctionRef<absl::StatusOr<std::string>()> apply,
+                                           std::optional<Caller> caller) {
   {
     const absl::MutexLock lock(mu_);
     if (std::optional<std::string> reply = AwaitReply(id)) return *std::move(reply);
+    if (caller) TD_RETURN_IF_ERROR(CheckNotForgottenLocked(id, *caller));
     TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_kept_replies, std::ssize(replies_) + 1,
                                   "replies kept for retries"));
     replies_.emplace(id, std::nullopt);
@@ -27,11 +32,35 @@ absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
   if (reply.ok()) {
     replies_[id] = *reply;
     by_expiry_.emplace_back(clock_() + window_, id);
+    if (caller) {
+      uint64_t& highest = highest_[caller->name_hash];
+      highest = std::max(highest, caller->call_number);
+    }
+    if (highest_.size() == kRememberedCallers) older_highest_ = std::exchange(highest_, {});
   } else {
     replies_.erase(id);
   }
   settled_.SignalAll();
   return reply;
+}
+
+absl::Status Outcomes::CheckNotForgotten(std::string_view id, Caller caller) {
+  const absl::MutexLock lock(mu_);
+  return CheckNotForgottenLocked(id, caller);
+}
+
+absl::Status Outcomes::CheckNotForgottenLocked(std::string_view id, Caller caller) {
+  for (const HighestNumbers* numbers : {&highest_, &older_highest_}) {
+    const auto highest = numbers->find(caller.name_hash);
+    if (highest != numbers->end() && highest->second >= caller.call_number &&
+        !replies_.contains(id)) {
+      return Error(
+          Reason::kUnknownOutcome,
+          "an earlier attempt of this call may have been applied, and replies are kept for only ",
+          absl::FormatDuration(window_));
+    }
+  }
+  return absl::OkStatus();
 }
 
 std::optional<std::string> Outcomes::Recall(std::string_view id) {

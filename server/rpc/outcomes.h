@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -15,17 +16,34 @@
 namespace tdserve {
 
 // The replies of recent calls by request id, so that a retried write applies once. Failures are not
-// kept: they changed nothing, and may be tried again. Thread-safe.
+// kept: they changed nothing, and may be tried again.
+//
+// A retry can come after its reply is gone, as from a client that was suspended. No clock can tell
+// that from the retry of a long call that never applied. So a caller numbers its calls and makes
+// one at a time, and the highest number that has applied is kept for much longer. Thread-safe.
 class Outcomes {
  public:
+  // At least this many of the callers that wrote most recently are remembered, and at most twice as
+  // many, at about 32 bytes each.
+  static constexpr size_t kRememberedCallers = size_t{1} << 18;
+
   Outcomes(absl::Duration window, std::function<absl::Time()> clock)
       : window_(window), clock_(std::move(clock)) {}
 
+  struct Caller {
+    size_t name_hash;
+    uint64_t call_number;
+  };
+
   // Runs `apply`, which must not throw, unless it has succeeded for this id; then returns that
-  // reply.
+  // reply, or fails as CheckNotForgotten does.
   absl::StatusOr<std::string> Once(std::string_view id,
-                                   absl::FunctionRef<absl::StatusOr<std::string>()> apply)
-      ABSL_LOCKS_EXCLUDED(mu_);
+                                   absl::FunctionRef<absl::StatusOr<std::string>()> apply,
+                                   std::optional<Caller> caller = {}) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // kUnknownOutcome if no reply is kept for `id`, though this call or a later one of its caller has
+  // applied.
+  absl::Status CheckNotForgotten(std::string_view id, Caller caller) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Waits for an attempt that is being applied.
   std::optional<std::string> Recall(std::string_view id) ABSL_LOCKS_EXCLUDED(mu_);
@@ -34,6 +52,11 @@ class Outcomes {
   void RemoveExpired() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
+  using HighestNumbers =
+      absl::flat_hash_map<size_t, uint64_t>;  // By the hash of the caller's name.
+
+  absl::Status CheckNotForgottenLocked(std::string_view id, Caller caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::optional<std::string> AwaitReply(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const absl::Duration window_;
@@ -43,6 +66,8 @@ class Outcomes {
   // Unset while an attempt is being applied.
   absl::flat_hash_map<std::string, std::optional<std::string>> replies_ ABSL_GUARDED_BY(mu_);
   std::deque<std::pair<absl::Time, std::string>> by_expiry_ ABSL_GUARDED_BY(mu_);
+  HighestNumbers highest_ ABSL_GUARDED_BY(mu_);
+  HighestNumbers older_highest_ ABSL_GUARDED_BY(mu_);  // Replaced whenever the other is full.
 };
 
 }  // namespace tdserve

@@ -22,34 +22,47 @@ using Handler = absl::StatusOr<Result> (Handlers::*)(const Request&);
 template <typename Request, typename Response>
 class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
  public:
-  UnaryReactor(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
-               Handler<Request, Response> handler, const Request& request, Response& response)
-      : ServerCall(runtime, context, use, request) {
+  UnaryReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
+               Handler<Request, Response> handler, const grpc::ByteBuffer& bytes,
+               Response& response)
+      : ServerCall(runtime, context, *Request::descriptor()),
+        handler_(handler),
+        response_(response) {
     if (const absl::Status admitted = Admit(); !admitted.ok()) {
-      Finish(Outcome(admitted, SubjectOf(request)));
+      End(admitted);
       return;
     }
-    Post([this, handler, &request, &response] {
-      const absl::Status status = RunOnce(response, [&]() -> absl::Status {
-        TD_ASSIGN_OR_RETURN(response, (handlers().*handler)(request));
-        return absl::OkStatus();
-      });
-      Finish(Outcome(status, SubjectOf(request), &response));
+    Post([this, &bytes] {
+      if (const absl::Status parsed = Parse(bytes, request_); !parsed.ok()) return End(parsed);
+      InTurn(TargetOf(request_), [this] { End(RunOnce(response_, [&] { return Answer(); })); });
     });
   }
 
  private:
   void OnDone() override { delete this; }
+
+  absl::Status Answer() {
+    TD_ASSIGN_OR_RETURN(response_, (handlers().*handler_)(request_));
+    return absl::OkStatus();
+  }
+
+  void End(const absl::Status& status) {
+    Finish(Conclude(status, SubjectOf(request_), &response_));
+  }
+
+  Handler<Request, Response> handler_;
+  Request request_;
+  Response& response_;
 };
 
 // It waits for the checkpointer's thread without holding a worker.
 class CheckpointReactor final : public grpc::ServerUnaryReactor, ServerCall {
  public:
   CheckpointReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                    const v1::CheckpointRequest& request, v1::CheckpointResponse& response)
-      : ServerCall(runtime, context, MemoryBudget::Use::kRead, request) {
+                    v1::CheckpointResponse& response)
+      : ServerCall(runtime, context, *v1::CheckpointRequest::descriptor()) {
     if (const absl::Status admitted = Admit(&runtime.quotas.waiters); !admitted.ok()) {
-      Finish(Outcome(admitted, {}));
+      Finish(Conclude(admitted, {}));
       return;
     }
     runtime.checkpointer.Request([this, &response](const Checkpointer::Outcome& saved) {
@@ -57,7 +70,7 @@ class CheckpointReactor final : public grpc::ServerUnaryReactor, ServerCall {
         response.set_name_count(saved->name_count);
         response.set_written_bytes(saved->written_bytes);
       }
-      Finish(Outcome(saved.status(), {}, &response));
+      Finish(Conclude(saved.status(), {}, &response));
     });
   }
 
@@ -69,16 +82,17 @@ template <typename Request, typename Response>
 class DownloadReactor final : public grpc::ServerWriteReactor<Response>, StreamingCall {
  public:
   DownloadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                  Handler<Request, Producer<Response>> handler, const Request& request)
-      : StreamingCall(runtime, context, MemoryBudget::Use::kRead, request),
-        handler_(handler),
-        request_(request) {
+                  Handler<Request, Producer<Response>> handler, const grpc::ByteBuffer& bytes)
+      : StreamingCall(runtime, context, *Request::descriptor()), handler_(handler) {
     if (const absl::Status admitted = Admit(&runtime.quotas.downloads); !admitted.ok()) {
       End(admitted);
       return;
     }
     Watch();
-    PostStep([this] { WriteNext(); });
+    PostStep([this, &bytes] {
+      const absl::Status parsed = Parse(bytes, request_);
+      parsed.ok() ? WriteNext() : End(parsed);
+    });
   }
 
  private:
@@ -115,16 +129,16 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
     method().CountSent(bytes);
     if (more) return this->StartWrite(&response_);
     producer_ = {};
-    this->StartWriteAndFinish(&response_, {}, Outcome(status, {}));
+    this->StartWriteAndFinish(&response_, {}, Conclude(status, {}));
   }
 
   void End(const absl::Status& status) {
     producer_ = {};
-    this->Finish(Outcome(status, SubjectOf(request_)));
+    this->Finish(Conclude(status, SubjectOf(request_)));
   }
 
   Handler<Request, Producer<Response>> handler_;
-  const Request& request_;
+  Request request_;
   Producer<Response> producer_;
   Response response_;
   absl::Status broken_ = absl::CancelledError();
@@ -135,11 +149,11 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
  public:
   UploadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
                 Handler<Request, Upload<Response>> handler, Response& response)
-      : StreamingCall(runtime, context, MemoryBudget::Use::kWrite, Request::default_instance()),
+      : StreamingCall(runtime, context, *Request::descriptor()),
         handler_(handler),
         response_(response) {
     if (const absl::Status admitted = Admit(&runtime.quotas.uploads); !admitted.ok()) {
-      this->Finish(Outcome(admitted, {}));
+      this->Finish(Conclude(admitted, {}));
       return;
     }
     this->StartRead(&request_);  // gRPC holds it back until this reactor has been returned.
@@ -151,11 +165,9 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   void OnReadDone(bool ok) override {
     PostStep([this, ok] {
       if (!reader_ && Recall(response_)) return End(absl::OkStatus());
-      if (!ok) return End(RunOnce(response_, [&] { return Commit(); }));
-      const absl::Status status = Run([&] { return Consume(); });
-      if (status.ok()) return this->StartRead(&request_);
-      // It may have failed only because an earlier attempt has just been applied.
-      End(Recall(response_) ? absl::OkStatus() : status);
+      const absl::Status status = Run([&] { return ok ? Consume() : Assemble(); });
+      if (status.ok()) return ok ? this->StartRead(&request_) : CommitInTurn();
+      RefuseInTurn(status);
     });
   }
   void OnDone() override {
@@ -183,18 +195,41 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     return status;
   }
 
-  absl::Status Commit() {
+  absl::Status Assemble() {
     if (!reader_) return Malformed("the upload has no messages");
-    TD_ASSIGN_OR_RETURN(Value value, reader_->Finish());
+    TD_ASSIGN_OR_RETURN(value_, reader_->Finish());
     reader_.reset();
-    TD_ASSIGN_OR_RETURN(response_, std::move(commit_)(std::move(value)));
     return absl::OkStatus();
+  }
+
+  void CommitInTurn() {
+    Close();  // It no longer waits for its client, so the watch must not time it out.
+    InTurn(subject_, [this] {
+      Reply(RunOnce(response_, [&]() -> absl::Status {
+        TD_ASSIGN_OR_RETURN(response_, std::move(commit_)(std::exchange(value_, {})));
+        return absl::OkStatus();
+      }));
+    });
+  }
+
+  // It may have failed only because of an earlier attempt, which holds its memory while it is
+  // parked or has just been applied. A refusal promises that nothing changes, so it waits for that
+  // one.
+  void RefuseInTurn(const absl::Status& cause) {
+    Close();
+    reader_.reset();
+    InTurn(subject_, [this, cause] { Reply(Recall(response_) ? absl::OkStatus() : cause); });
   }
 
   void End(const absl::Status& status) {
     Close();
+    Reply(status);
+  }
+
+  void Reply(const absl::Status& status) {
     reader_.reset();
-    this->Finish(Outcome(status, subject_, &response_));
+    value_ = {};
+    this->Finish(Conclude(status, subject_, &response_));
   }
 
   Handler<Request, Upload<Response>> handler_;
@@ -202,6 +237,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   Request request_;
   std::string subject_;
   std::unique_ptr<ValueReader> reader_;
+  Value value_;  // From the last message until its turn comes.
   decltype(Upload<Response>::commit) commit_;
 };
 

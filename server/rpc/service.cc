@@ -1,97 +1,96 @@
 #include "server/rpc/service.h"
 
+#include <stdexcept>
+
+#include <grpcpp/impl/server_callback_handlers.h>
+
+#include "proto/rpc/methods.h"
 #include "server/rpc/waiting_reactor.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
 namespace {
 
-// Each macro overrides one RPC and hands it to the handler of the same name.
-// NOLINTBEGIN(bugprone-macro-parentheses): they declare methods.
+using Context = grpc::CallbackServerContext;
 
-#define TD_UNARY(Name, use)                                                                        \
-  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                             \
-                                 const v1::Name##Request* request, v1::Name##Response* response)   \
-      override {                                                                                   \
-    return new UnaryReactor(runtime_, *context, MemoryBudget::Use::use, &Handlers::Name, *request, \
-                            *response);                                                            \
-  }
-
-#define TD_DOWNLOAD(Name)                                                                         \
-  grpc::ServerWriteReactor<v1::Name##Response>* Name(grpc::CallbackServerContext* context,        \
-                                                     const v1::Name##Request* request) override { \
-    return new DownloadReactor<v1::Name##Request, v1::Name##Response>(runtime_, *context,         \
-                                                                      &Handlers::Name, *request); \
-  }
-
-#define TD_UPLOAD(Name)                                                                          \
-  grpc::ServerReadReactor<v1::Name##Request>* Name(grpc::CallbackServerContext* context,         \
-                                                   v1::Name##Response* response) override {      \
-    return new UploadReactor<v1::Name##Request, v1::Name##Response>(runtime_, *context,          \
-                                                                    &Handlers::Name, *response); \
-  }
-
-#define TD_WAITING(Name)                                                                         \
-  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                           \
-                                 const v1::Name##Request* request, v1::Name##Response* response) \
-      override {                                                                                 \
-    return WaitingReactor<v1::Name##Request, v1::Name##Response>::Start(                         \
-        runtime_, *context, &Handlers::Name, *request, *response);                               \
-  }
-
-// NOLINTEND(bugprone-macro-parentheses)
-
-class Service final : public v1::TensorDictService::CallbackService {
+// Binds each method to its handler, with the reactor that the handler's type calls for.
+//
+// gRPC's generated callback service would parse a request before we could check its token, and a
+// hostile one takes gibibytes to parse. So this registers the same handler classes that generated
+// code does, but has them leave the request as bytes. An upload's messages are read on demand
+// anyway.
+class Service final : public v1::TensorDictService::Service {
  public:
-  explicit Service(const Runtime& runtime) : runtime_(runtime) {}
-
-  TD_UPLOAD(Put)
-  TD_UNARY(SaveAs, kWrite)
-  TD_UNARY(Delete, kWrite)
-  TD_UNARY(List, kRead)
-  TD_UNARY(Stat, kRead)
-  TD_DOWNLOAD(Describe)
-  TD_DOWNLOAD(Keys)
-  TD_UNARY(ContainsKey, kRead)
-  TD_DOWNLOAD(Get)
-  TD_DOWNLOAD(Fetch)
-  TD_UNARY(SplitKeys, kRead)
-  TD_UNARY(UnflattenKeys, kRead)
-  TD_UNARY(FlattenKeys, kRead)
-  TD_DOWNLOAD(GroupBy)
-  TD_UNARY(Snapshot, kRead)
-  TD_UNARY(Renew, kRead)
-  TD_UNARY(Release, kRead)
-  TD_UPLOAD(Set)
-  TD_UPLOAD(Update)
-  TD_UNARY(DeleteKey, kRead)  // It frees memory, so it may use the headroom.
-  TD_UNARY(SetLock, kWrite)
-  TD_UPLOAD(Append)
-  TD_WAITING(Wait)
-  TD_DOWNLOAD(Sample)
-  TD_WAITING(Take)
-  TD_UPLOAD(SetRows)
-  TD_UPLOAD(UpdateRows)
-  TD_UNARY(GetStatus, kRead)
-
-  grpc::ServerUnaryReactor* WriteBack(grpc::CallbackServerContext* context,
-                                      const v1::WriteBackRequest* request,
-                                      v1::WriteBackResponse* response) override {
-    const bool may_write =
-        runtime_.gate.RightsOf(*context).value_or(Rights::kRead) == Rights::kReadWrite;
-    return new UnaryReactor(runtime_, *context, MemoryBudget::Use::kWrite,
-                            may_write ? &Handlers::WriteBack : &Handlers::WriteBackNothing,
-                            *request, *response);
-  }
-
-  grpc::ServerUnaryReactor* Checkpoint(grpc::CallbackServerContext* context,
-                                       const v1::CheckpointRequest* request,
-                                       v1::CheckpointResponse* response) override {
-    return new CheckpointReactor(runtime_, *context, *request, *response);
+  explicit Service(const Runtime& runtime) : runtime_(runtime) {
+    std::apply([this](auto... handlers) { (Bind(handlers), ...); }, kHandlers);
+    BindUnary<v1::CheckpointRequest, v1::CheckpointResponse>(
+        [this](Context* context, const grpc::ByteBuffer*, v1::CheckpointResponse* response) {
+          return new CheckpointReactor(runtime_, *context, *response);
+        });
+    if (bound_count_ != TheService().method_count())
+      throw std::logic_error("a method of service.proto is not in kHandlers");
   }
 
  private:
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Response> handler) {
+    BindUnary<Request, Response>([this, handler](Context* context, const grpc::ByteBuffer* bytes,
+                                                 Response* response) {
+      return new UnaryReactor(runtime_, *context, ForCaller(handler, *context), *bytes, *response);
+    });
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Awaited<Response>> handler) {
+    BindUnary<Request, Response>(
+        [this, handler](Context* context, const grpc::ByteBuffer* bytes, Response* response) {
+          return WaitingReactor<Request, Response>::Start(runtime_, *context, handler, *bytes,
+                                                          *response);
+        });
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Producer<Response>> handler) {
+    Register<Request>(
+        new grpc::internal::CallbackServerStreamingHandler<grpc::ByteBuffer, Response>(
+            [this, handler](Context* context, const grpc::ByteBuffer* bytes) {
+              return new DownloadReactor<Request, Response>(runtime_, *context, handler, *bytes);
+            }));
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Upload<Response>> handler) {
+    Register<Request>(new grpc::internal::CallbackClientStreamingHandler<Request, Response>(
+        [this, handler](Context* context, Response* response) {
+          return new UploadReactor<Request, Response>(runtime_, *context, handler, *response);
+        }));
+  }
+
+  template <typename Request, typename Response, typename Start>
+  void BindUnary(Start start) {
+    Register<Request>(new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, Response>(start));
+  }
+
+  // Takes ownership of `handler`.
+  template <typename Request>
+  void Register(grpc::internal::MethodHandler* handler) {
+    MarkMethodCallback(MethodOf(*Request::descriptor()).index(), handler);
+    ++bound_count_;
+  }
+
+  // A reader may leave a `with` block of unflatten_keys, as long as it has changed nothing there.
+  template <typename Request, typename Response>
+  Handler<Request, Response> ForCaller(Handler<Request, Response> handler,
+                                       const Context& context) const {
+    if constexpr (std::is_same_v<Request, v1::WriteBackRequest>) {
+      if (runtime_.gate.RightsOf(context).value_or(Rights::kRead) == Rights::kRead)
+        return &Handlers::WriteBackNothing;
+    }
+    return handler;
+  }
+
   const Runtime runtime_;
+  int bound_count_ = 0;
 };
 
 }  // namespace

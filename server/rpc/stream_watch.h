@@ -18,10 +18,9 @@ class StreamingCall : protected ServerCall {
   StreamingCall& operator=(const StreamingCall&) = delete;
 
  protected:
-  template <typename Request>
-  StreamingCall(const Runtime& runtime, grpc::CallbackServerContext& context, MemoryBudget::Use use,
-                const Request& request)
-      : ServerCall(runtime, context, use, request) {}
+  StreamingCall(const Runtime& runtime, grpc::CallbackServerContext& context,
+                const google::protobuf::Descriptor& request_type)
+      : ServerCall(runtime, context, request_type) {}
   ~StreamingCall() = default;
 
   // Starts the watch. Until then the call may do as it likes, and from then on only in steps.

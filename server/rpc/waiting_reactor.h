@@ -20,30 +20,26 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
   static grpc::ServerUnaryReactor* Start(const Runtime& runtime,
                                          grpc::CallbackServerContext& context,
                                          Handler<Request, Awaited<Response>> handler,
-                                         const Request& request, Response& response) {
-    const std::shared_ptr<WaitingReactor> reactor(
-        new WaitingReactor(runtime, context, request, response));
+                                         const grpc::ByteBuffer& bytes, Response& response) {
+    const std::shared_ptr<WaitingReactor> reactor(new WaitingReactor(runtime, context, response));
     reactor->self_ = reactor;
     if (const absl::Status admitted = reactor->Admit(&runtime.quotas.waiters); !admitted.ok()) {
-      reactor->Finish(reactor->Outcome(admitted, {}));
+      reactor->Finish(reactor->Conclude(admitted, {}));
     } else {
-      reactor->Post([reactor, handler] { reactor->Begin(handler); });
+      reactor->Post([reactor, handler, &bytes] { reactor->Begin(handler, bytes); });
     }
     return reactor.get();
   }
 
  private:
-  WaitingReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                 const Request& request, Response& response)
-      : ServerCall(runtime, context, MemoryBudget::Use::kRead, request),
-        name_(request.name()),
-        request_(request),
-        response_(response) {}
+  WaitingReactor(const Runtime& runtime, grpc::CallbackServerContext& context, Response& response)
+      : ServerCall(runtime, context, *Request::descriptor()), response_(response) {}
 
   void OnCancel() override { GiveUp(absl::CancelledError("the call was cancelled")); }
   void OnDone() override { std::exchange(self_, nullptr); }
 
-  void Begin(Handler<Request, Awaited<Response>> handler) {
+  void Begin(Handler<Request, Awaited<Response>> handler, const grpc::ByteBuffer& bytes) {
+    if (const absl::Status parsed = Parse(bytes, request_); !parsed.ok()) return End(parsed);
     const absl::Status status = Run([&]() -> absl::Status {
       TD_ASSIGN_OR_RETURN(awaited_, (handlers().*handler)(request_));
       return absl::OkStatus();
@@ -65,9 +61,16 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
     const std::shared_ptr<WaitingReactor> self =
         this->shared_from_this();  // Once parked, it may end.
     Response earlier;
-    const uint64_t id = runtime().store.Await(name_, awaited_.condition, [self](Version version) {
-      self->Post([self, version = std::move(version)] { self->Attempt(version); });
-    });
+    const uint64_t id =
+        runtime().store.Await(request_.name(), awaited_.condition, [self](Version version) {
+          // A take works on the newest version. Holding this one would make the writes ahead of it
+          // copy.
+          if (self->awaited_.condition.takes_rows) version = {};
+          self->Post([self, version = std::move(version)]() mutable {
+            self->InTurn(self->request_.name(),
+                         [self, version = std::move(version)] { self->Attempt(version); });
+          });
+        });
     // An earlier attempt may have taken the very rows that this one would wait for.
     const bool answered = Recall(earlier);
     const absl::MutexLock lock(mu_);
@@ -82,7 +85,8 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
   }
 
   void Unpark() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    if (ended_ || !runtime().store.CancelWait(name_, wait_id_)) return;
+    // Before it has first parked, a worker may still be parsing the request.
+    if (ended_ || wait_id_ == 0 || !runtime().store.CancelWait(request_.name(), wait_id_)) return;
     Post([this, cause = given_up_] {
       End(cause.ok() ? absl::AbortedError("its outcome has expired") : cause);
     });
@@ -97,7 +101,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
       response_ = *std::move(response);
       return absl::OkStatus();
     });
-    if (awaited_.condition.takes_rows) runtime().store.PassOn(name_);
+    if (awaited_.condition.takes_rows) runtime().store.PassOn(request_.name());
     too_late ? Park() : End(status);
   }
 
@@ -106,12 +110,11 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
       const absl::MutexLock lock(mu_);
       ended_ = true;
     }
-    Finish(
-        Outcome(status.ok() || Recall(response_) ? absl::OkStatus() : status, name_, &response_));
+    Finish(Conclude(status.ok() || Recall(response_) ? absl::OkStatus() : status, request_.name(),
+                    &response_));
   }
 
-  const std::string name_;
-  const Request& request_;
+  Request request_;
   Response& response_;
   Awaited<Response> awaited_;
   grpc::Alarm alarm_;

@@ -4,6 +4,7 @@
 
 #include <absl/time/clock.h>
 
+#include "core/base/check.h"
 #include "core/base/limits.h"
 #include "core/base/names.h"
 #include "core/base/shape.h"
@@ -65,13 +66,18 @@ Store::Store(Options options)
       last_version_(absl::ToUnixMicros(options_.clock())) {}
 
 Store::Record* Store::Find(std::string_view name) {
-  auto found = records_.find(name);
-  for (; found != records_.end() && found->second.lent; found = records_.find(name))
-    write_ended_.Wait(&mu_);
+  const auto found = records_.find(name);
   const absl::Time now = options_.clock();
   if (found == records_.end() || found->second.expires <= now) return nullptr;
   if (IsResult(name)) SetExpiry(found->second, now + options_.result_ttl);
   return &found->second;
+}
+
+Store::Record* Store::FindToRead(std::string_view name) {
+  Record* record = Find(name);
+  for (; record != nullptr && record->is_being_overwritten; record = Find(name))
+    write_ended_.Wait(&mu_);
+  return record;
 }
 
 void Store::SetExpiry(Record& record, absl::Time expires) {
@@ -80,6 +86,7 @@ void Store::SetExpiry(Record& record, absl::Time expires) {
 }
 
 Version Store::VersionOf(const Record& record) {
+  TD_DCHECK(!record.is_being_overwritten) << "nobody copies a table that is written in place";
   return {record.content, record.version, record.locked, record.expires};
 }
 
@@ -96,7 +103,7 @@ absl::Status Store::CheckRoomForResults(int64_t count) {
 
 absl::StatusOr<Version> Store::Read(std::string_view name) {
   const absl::MutexLock lock(mu_);
-  const Record* record = Find(name);
+  const Record* record = FindToRead(name);
   if (record == nullptr) return NameNotFound(name);
   return VersionOf(*record);
 }
@@ -122,7 +129,7 @@ absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change
     TD_RETURN_IF_ERROR(CheckRoomForName(name));
   }
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record != nullptr ? record->version : 0));
-  if (record != nullptr && record->locked && change != Change::kRows) return LockedError();
+  if (record != nullptr && record->locked && change != Change::kOverwriteRows) return LockedError();
   return record;
 }
 
@@ -130,7 +137,8 @@ absl::StatusOr<std::optional<c10::Device>> Store::CheckUpdate(
     std::string_view name, Change change, std::optional<uint64_t> expected_version) {
   const absl::MutexLock lock(mu_);
   TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
-  return record != nullptr ? record->content.device() : std::nullopt;
+  if (record == nullptr) return std::nullopt;
+  return record->is_being_overwritten ? record->device_meanwhile : record->content.device();
 }
 
 uint64_t Store::Commit(std::string_view name, Record& record) {
@@ -157,7 +165,7 @@ void Store::Wake(std::string_view name, const Record& record) {
 
 uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter) {
   const absl::MutexLock lock(mu_);
-  const Record* record = Find(name);
+  const Record* record = FindToRead(name);
   ++last_wait_id_;
   if (record != nullptr && Meets(condition, record->version, record->content.rows())) {
     std::move(waiter)(VersionOf(*record));
@@ -169,7 +177,7 @@ uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter)
 
 void Store::PassOn(std::string_view name) {
   const absl::MutexLock lock(mu_);
-  if (const Record* record = Find(name)) Wake(name, *record);
+  if (const Record* record = FindToRead(name)) Wake(name, *record);
 }
 
 bool Store::CancelWait(std::string_view name, uint64_t id) {
@@ -211,17 +219,20 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
   bool is_new = false;
   {
     const absl::MutexLock lock(mu_);
-    while (change == Change::kRows && snapshot_is_waiting_) write_ended_.Wait(&mu_);
+    while (change == Change::kOverwriteRows && snapshot_is_waiting_) write_ended_.Wait(&mu_);
     TD_ASSIGN_OR_RETURN(Record * record, FindToUpdate(name, change, expected_version));
     is_new = record == nullptr;
     if (!is_new) {
-      record->lent = change == Change::kRows;
-      if (record->lent) ++lent_count_;
-      edited.content = record->lent ? std::exchange(record->content, {}) : record->content;
+      edited.content = record->content;
+      if (change == Change::kOverwriteRows) {
+        record->is_being_overwritten = true;
+        record->device_meanwhile = std::exchange(record->content, {}).device();
+        ++overwrite_count_;
+      }
     }
   }
   const absl::Status status = CatchErrors([&] { return edit(edited.content); });
-  if (!status.ok() && change != Change::kRows) return status;
+  if (!status.ok() && change != Change::kOverwriteRows) return status;
 
   const absl::MutexLock lock(mu_);
   if (is_new) TD_RETURN_IF_ERROR(CheckRoomForName(name));
@@ -230,7 +241,7 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
     std::swap(record, edited);
   } else {
     std::swap(record.content, edited.content);
-    if (std::exchange(record.lent, false)) --lent_count_;
+    if (std::exchange(record.is_being_overwritten, false)) --overwrite_count_;
   }
   TD_RETURN_IF_ERROR(status);
   return Commit(name, record);
@@ -266,17 +277,17 @@ NamedVersions Store::List(std::string_view after, size_t limit) {
       continue;
     }
     const std::string name = next->first;
-    if (const Record* record = Find(name)) page.emplace_back(name, VersionOf(*record));
-    next = records_.upper_bound(name);  // Find may have let go of the lock.
+    if (const Record* record = FindToRead(name)) page.emplace_back(name, VersionOf(*record));
+    next = records_.upper_bound(name);  // The lock may have been let go of.
   }
   return page;
 }
 
 Store::Snapshot Store::TakeSnapshot() {
-  const absl::MutexLock together(together_mu_);
+  const absl::MutexLock one_at_a_time(snapshot_mu_);
   const absl::MutexLock lock(mu_);
   snapshot_is_waiting_ = true;
-  while (lent_count_ > 0) write_ended_.Wait(&mu_);
+  while (overwrite_count_ > 0) write_ended_.Wait(&mu_);
   snapshot_is_waiting_ = false;
   write_ended_.SignalAll();
 
@@ -289,8 +300,8 @@ Store::Snapshot Store::TakeSnapshot() {
   return snapshot;
 }
 
-void Store::Together(absl::FunctionRef<void()> writes) {
-  const absl::MutexLock together(together_mu_);
+void Store::WithoutSnapshots(absl::FunctionRef<void()> writes) {
+  const absl::MutexLock one_at_a_time(snapshot_mu_);
   writes();
 }
 
@@ -331,7 +342,15 @@ void Store::Renew(std::string_view name) {
 }
 
 void Store::Release(std::string_view name) {
-  if (IsResult(name)) Delete(name, std::nullopt).IgnoreError();
+  Record removed;
+  const absl::MutexLock lock(mu_);
+  Record* record = IsResult(name) ? Find(name) : nullptr;
+  if (record == nullptr) return;
+  // Its writer still needs the record. It is absent from now on, and RemoveExpired frees it.
+  if (being_written_.contains(name)) return SetExpiry(*record, absl::InfinitePast());
+  std::swap(*record, removed);
+  records_.erase(name);
+  --result_count_;
 }
 
 void Store::RemoveExpired() {

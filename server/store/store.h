@@ -34,6 +34,9 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 
 // Named, versioned tables, and the expiring results made from them. Thread-safe: writes to one name
 // run one at a time, and readers wait only for a write to rows.
+//
+// A write blocks while another to its name is under way. Calls go through WriteQueues first, so
+// that only a write to a call's second name, as by take(save_as=), can meet another here.
 class Store {
  public:
   struct Options {
@@ -48,7 +51,9 @@ class Store {
   enum class Change : uint8_t {
     kKeys,    // A lock blocks it.
     kAppend,  // Likewise, and an absent name starts empty.
-    kRows,    // It gets the only copy of the table, so that it can write in place.
+    // Overwrites existing rows. The edit gets sole ownership of the table, so that it can write in
+    // place: a second reference would force a copy of every block that it touches.
+    kOverwriteRows,
   };
   struct Condition {
     uint64_t newer_than = 0;
@@ -109,10 +114,10 @@ class Store {
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Every name at one moment, for a checkpoint. It sees all or none of the writes that one Together
-  // runs.
-  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, together_mu_);
-  void Together(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(together_mu_);
+  // Every name at one moment, for a checkpoint. It sees all or none of the writes that one
+  // WithoutSnapshots runs.
+  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, snapshot_mu_);
+  void WithoutSnapshots(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(snapshot_mu_);
 
   // Before any other use.
   void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
@@ -128,7 +133,7 @@ class Store {
   std::vector<Table> Results() ABSL_LOCKS_EXCLUDED(mu_);
   absl::Duration result_ttl() const { return options_.result_ttl; }
 
-  // These ignore a name that is not a live result's.
+  // These ignore a name that is not a live result's, and never wait for a write.
   void Renew(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
   void Release(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -143,7 +148,9 @@ class Store {
     uint64_t version = 0;
     absl::Time expires = absl::InfiniteFuture();
     bool locked = false;
-    bool lent = false;  // The content is with a write to its rows.
+    // While rows are overwritten in place the content is with that write, and only its device here.
+    bool is_being_overwritten = false;
+    std::optional<c10::Device> device_meanwhile;
   };
   struct Waiting {
     Condition condition;
@@ -151,8 +158,11 @@ class Store {
   };
   class WriteTurn;
 
-  // Null if absent or expired. Renews a result, and waits while the content is lent.
+  // Null if absent or expired. Renews a result. Only the holder of the name's WriteTurn may use the
+  // content that it finds.
   Record* Find(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // As Find, for anyone's use: it lets go of the lock while the name's rows are being overwritten.
+  Record* FindToRead(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Null for a name that an append would create.
   absl::StatusOr<Record*> FindToUpdate(std::string_view name, Change change,
                                        std::optional<uint64_t> expected_version)
@@ -164,16 +174,16 @@ class Store {
   static Version VersionOf(const Record& record);
 
   const Options options_;
-  absl::Mutex together_mu_ ABSL_ACQUIRED_BEFORE(mu_);
+  absl::Mutex snapshot_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
   int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);
   absl::flat_hash_set<std::string> being_written_ ABSL_GUARDED_BY(mu_);
-  int64_t lent_count_ ABSL_GUARDED_BY(mu_) = 0;
-  bool snapshot_is_waiting_ ABSL_GUARDED_BY(mu_) =
-      false;  // For the lent ones; no more are lent meanwhile.
+  int64_t overwrite_count_ ABSL_GUARDED_BY(mu_) = 0;
+  // A snapshot waits for the overwrites under way, and no more start meanwhile.
+  bool snapshot_is_waiting_ ABSL_GUARDED_BY(mu_) = false;
   absl::CondVar write_ended_;
   uint64_t last_version_ ABSL_GUARDED_BY(mu_);
   uint64_t last_wait_id_ ABSL_GUARDED_BY(mu_) = 0;

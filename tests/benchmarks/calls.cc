@@ -108,6 +108,26 @@ void ManyClients(const std::string& device) {
   }
 }
 
+void BusyName(const std::string& device) {
+  const ServerProcess server(device);
+  const RemoteTensorDict tiny = server.client.Put("tiny", Holding(96)).value();
+  const Client writer = Client::Connect(server.process.address()).value();
+  const TensorDict rollouts = Rollouts(100'000);
+  const RemoteTensorDict busy = writer.Put("busy", rollouts).value();
+  const TensorDict rows = rollouts.Index(Slice{0, 64}).value();
+  const auto beside = [&](int count) {
+    std::vector<std::jthread> writers;
+    writers.reserve(count);
+    for (int i = 0; i < count; ++i) {
+      writers.emplace_back([&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) Require(busy.SetRows(Slice{0, 64}, rows).ok(), "a write");
+      });
+    }
+    return MeanMs({[&] { return tiny.GetTensor("x").ok(); }}, 100).front();
+  };
+  Report({"Tiny get beside 24 writers of another name", beside(24), "beside one", beside(1), 2});
+}
+
 void Waiters(const std::string& device) {
   constexpr int64_t kWaiters = 1000;
   const ServerProcess idle(device);

@@ -75,6 +75,7 @@ struct ServerProcess {
 // In calls.cc, device_work.cc, scaling.cc and transfers.cc.
 void TinyCalls(const std::string& device);
 void ManyClients(const std::string& device);
+void BusyName(const std::string& device);
 void Waiters(const std::string& device);
 void GroupBy(const std::string& device);
 void Sampling(const std::string& device);

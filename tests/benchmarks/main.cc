@@ -19,6 +19,7 @@ int Main(int argc, char** argv) {
       {"padded", PaddedGet},
       {"tiny", TinyCalls},
       {"clients", ManyClients},
+      {"writers", BusyName},
       {"waiters", Waiters},
       {"keys", Keys},
       {"buffers", Buffers},

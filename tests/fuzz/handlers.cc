@@ -71,14 +71,7 @@ class Session {
       Require(store_.Put(name, Table(td), {}).ok(), "the first put");
     }
     for (int calls = 0; calls < 24 && input_.remaining_bytes() > 0; ++calls) {
-      CallOneOf(&Handlers::List, &Handlers::Stat, &Handlers::Describe, &Handlers::Keys,
-                &Handlers::ContainsKey, &Handlers::Get, &Handlers::Fetch, &Handlers::GroupBy,
-                &Handlers::Snapshot, &Handlers::Renew, &Handlers::Release, &Handlers::GetStatus,
-                &Handlers::Put, &Handlers::SaveAs, &Handlers::Delete, &Handlers::SplitKeys,
-                &Handlers::UnflattenKeys, &Handlers::FlattenKeys, &Handlers::Set, &Handlers::Update,
-                &Handlers::DeleteKey, &Handlers::WriteBack, &Handlers::SetLock, &Handlers::Append,
-                &Handlers::Wait, &Handlers::Sample, &Handlers::Take, &Handlers::SetRows,
-                &Handlers::UpdateRows);
+      std::apply([this](auto... handlers) { CallOneOf(handlers...); }, kHandlers);
     }
     for (const char* name : {"a", "b"}) {
       v1::FetchRequest request;

@@ -180,3 +180,16 @@ def test_a_bad_token_file_stops_the_start_without_being_shown(tmp_path, text, me
 def test_bad_tls_files_are_named(files, cert, key, message):
     flags = ["--listen=127.0.0.1:0", "--tls-cert", cert, "--tls-key", key]
     assert message in run("tdserve", *flags, check=False, cwd=files).stderr
+
+
+@pytest.mark.parametrize("method", ["SplitKeys", "Wait", "Get"])
+def test_a_request_is_not_parsed_before_its_token_is_checked(with_tokens, method):
+    def refusal(token):
+        with grpc.insecure_channel(with_tokens.address) as channel:
+            call = channel.unary_stream(f"/tdserve.v1.TensorDictService/{method}")
+            with pytest.raises(grpc.RpcError) as raised:
+                list(call(b"\xff" * 100, metadata=[("authorization", f"Bearer {token}")]))
+        return raised.value
+
+    assert refusal("unknown").code() == grpc.StatusCode.UNAUTHENTICATED
+    assert refusal(WRITER).details() == f"the request is not a valid tdserve.v1.{method}Request"

@@ -120,6 +120,49 @@ def test_a_retry_that_meets_a_restarted_server_reports_an_unknown_outcome():
             servers[-1].stop()
 
 
+def test_a_wait_goes_on_through_a_restart():
+    first = Server("--device", "cpu", "--shutdown-grace", "0s")
+    with tdserve.connect(first.address, retry_for=60) as client, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.wait, "td", timeout=120)
+        eventually(lambda: client.status().waiter_count == 1)
+        first.stop()
+        with Server("--device", "cpu", listen=first.address):
+            eventually(lambda: waiting.done() or client.status().waiter_count == 1)
+            version = client.put("td", rows(1)).written_version
+            assert waiting.result().version == version
+
+
+def test_put_and_save_as_tell_the_version_that_they_made(client):
+    mine = client.put("versions", rows(1))
+    copy = mine.save_as("copy of versions")
+    assert (mine.written_version, copy.written_version) == (mine.version, copy.version)
+    theirs = client.put("versions", rows(2))
+    assert mine.written_version < theirs.written_version == mine.version
+    assert (client["versions"].written_version, mine[:1].written_version) == (None, None)
+
+
+def test_each_call_in_flight_has_a_caller_of_its_own_whose_numbers_rise(client, monkeypatch):
+    connection, callers = client._connection_of("td"), []
+    call = connection._call
+
+    def noting(request, response_type, headers, timeout):
+        callers.extend(value for name, value in headers if name == "tdserve-caller")
+        return call(request, response_type, headers, timeout)
+
+    monkeypatch.setattr(connection, "_call", noting)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.wait, "awaited by a caller")
+        eventually(lambda: callers)
+        client.put("td", {})
+        with pytest.raises(tdserve.VersionConflictError):
+            client.put("td", {}, expected_version=1)
+        client.put("awaited by a caller", {})
+        waiting.result()
+    (waiter, _), (writer, _), *_ = (caller.split(":") for caller in callers)
+    assert waiter != writer
+    assert callers == [f"{waiter}:0", f"{writer}:0", f"{writer}:1", f"{writer}:2"]
+
+
 def test_memory_returns_after_clients_are_killed_holding_results():
     program = """if True:
         import sys, torch, tdserve

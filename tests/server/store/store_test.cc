@@ -4,6 +4,7 @@
 
 #include "server/rpc/outcomes.h"
 #include "server/runtime/worker_pool.h"
+#include "server/store/write_queues.h"
 #include "tests/support/fake_clock.h"
 #include "tests/support/testing.h"
 
@@ -140,7 +141,7 @@ TEST_F(StoreTest, ASnapshotThatWaitsForARowWriteStillShowsOneMoment) {
   for (int round = 0; round < 200; ++round) {
     const char* from = round % 2 == 0 ? "z" : "a";
     std::jthread checkpoint;
-    EXPECT_OK(store_.Update("m", Store::Change::kRows, {}, [&](Table&) {
+    EXPECT_OK(store_.Update("m", Store::Change::kOverwriteRows, {}, [&](Table&) {
       checkpoint = std::jthread([&] { EXPECT_EQ(store_.TakeSnapshot().names.size(), 2); });
       std::this_thread::yield();
       EXPECT_OK(store_.Put(round % 2 == 0 ? "a" : "z", WithRows(1), {}));
@@ -182,7 +183,7 @@ TEST_F(StoreTest, AppendsTakesAndRowWritesRaceWithReadersAndWaiters) {
   for (int thread = 0; thread < 5; ++thread) {
     threads.emplace_back([&, thread] {
       for (int64_t i = 0; i < 200; ++i) {
-        const auto change = thread == 3 ? Store::Change::kRows : Store::Change::kAppend;
+        const auto change = thread == 3 ? Store::Change::kOverwriteRows : Store::Change::kAppend;
         EXPECT_OK(
             store_.Update("a", change, {}, [&](Table& table) { return write(thread, i, table); }));
       }
@@ -218,6 +219,58 @@ TEST(Outcomes, AnIdAppliesOnceWithinTheWindowAndFailuresAreNotKept) {
   clock.Advance(absl::Seconds(1));
   outcomes.RemoveExpired();
   EXPECT_EQ(outcomes.Recall("id"), std::nullopt);
+}
+
+TEST(Outcomes, ACallersLatestCallNeverAppliesAgain) {
+  FakeClock clock;
+  Outcomes outcomes(absl::Seconds(10), clock.AsFunction());
+  const auto apply = []() -> absl::StatusOr<std::string> { return "reply"; };
+  const auto number = [](uint64_t value) { return Outcomes::Caller{7, value}; };
+  ASSERT_OK(outcomes.Once("first", apply, number(0)));
+  EXPECT_OK(outcomes.Once("first", apply, number(0)));
+  clock.Advance(absl::Hours(1000));
+  outcomes.RemoveExpired();
+  EXPECT_ERROR(outcomes.Once("first", apply, number(0)), kUnknownOutcome, "kept for only 10s");
+  EXPECT_OK(outcomes.Once("third", apply, number(2)));
+  EXPECT_ERROR(outcomes.Once("given up", apply, number(1)), kUnknownOutcome, "");
+}
+
+TEST(WriteQueues, ANameIsWrittenInOrderWhileOthersGoOnWithTheRestOfTwoWorkers) {
+  std::vector<int> order;
+  std::atomic<bool> is_held = false;
+  std::atomic<bool> other_has_run = false;
+  std::optional<WorkerPool> pool(std::in_place, 2, 100);
+  WriteQueues queues(*pool);
+  pool->Post([&] {
+    queues.Run("busy", [&] {
+      is_held = true;
+      EXPECT_TRUE(Eventually([&] { return other_has_run.load(); }));
+    });
+  });
+  EXPECT_TRUE(Eventually([&] { return is_held.load(); }));
+  for (int i = 0; i < 24; ++i)
+    pool->Post([&, i] { queues.Run("busy", [&order, i] { order.push_back(i); }); });
+  pool->Post([&] {
+    EXPECT_EQ(queues.parked_count(), 24);
+    queues.Run("other", [&] { other_has_run = true; });
+  });
+  pool.reset();
+  EXPECT_EQ(order.size(), 24);
+  EXPECT_TRUE(std::ranges::is_sorted(order));
+}
+
+TEST_F(StoreTest, OnlyReadersWaitForAnOverwriteOfRows) {
+  const std::string result = store_.AddResult(WithRows(2), 1).value();
+  // On the writer's own thread, any of these would wait for ever.
+  ASSERT_OK(store_.Update(result, Store::Change::kOverwriteRows, {}, [&](Table&) {
+    EXPECT_OK(store_.CheckUpdate(result, Store::Change::kOverwriteRows, {}));
+    store_.Renew(result);
+    store_.Release(result);
+    return absl::OkStatus();
+  }));
+  EXPECT_ERROR(store_.Read(result), kNameNotFound, "released");
+  store_.RemoveExpired();
+  EXPECT_EQ(store_.Count().results, 0);
 }
 
 TEST(WorkerPool, FillsUpAndRunsWhatIsLeftBeforeItStops) {

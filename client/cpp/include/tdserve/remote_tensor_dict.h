@@ -68,6 +68,10 @@ class RemoteTensorDict {
   // The stored name, or a result's random one.
   const std::string& name() const;
 
+  // For the handle that Put or SaveAs has returned, the version that this very write made. Stat
+  // gives the newest, which may already be another writer's. Makes no call.
+  std::optional<uint64_t> written_version() const;
+
   absl::StatusOr<TensorDictInfo> Stat(const CallOptions& call = {}) const;
   absl::StatusOr<Description> Describe(const CallOptions& call = {}) const;
   RemoteKeysView Keys(KeysOptions options = {}) const;

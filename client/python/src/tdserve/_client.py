@@ -61,6 +61,8 @@ class Client:
     ) -> RemoteTensorDict:
         """Uploads `data` and replaces what `name` held.
 
+        Returns a handle to the name, whose `written_version` is the version that this call made.
+
         Args:
             name: Any text that does not start with "~".
             data: A tensordict, a tensorclass, or a dict of tensors, arrays and plain values.
@@ -75,10 +77,10 @@ class Client:
             ttl_ms=to_ms(ttl),
             placement=pb.PLACEMENT_HOST if on_host else None,
         )
-        self._connection_of(name).upload(
+        reply = self._connection_of(name).upload(
             request, Encoded(as_tensordict(data, batch_size)), pb.PutResponse
         )
-        return self[name]
+        return RemoteTensorDict(self._handle(name), written_version=reply.version)
 
     def append(
         self,

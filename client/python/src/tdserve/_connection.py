@@ -23,13 +23,14 @@ from tdserve._errors import (
     UnknownOutcomeError,
     from_rpc_error,
 )
+from tdserve._proto import rules_by_method
 from tdserve._proto import service as pb
 
 _Response = TypeVar("_Response", bound=Message)
 _T = TypeVar("_T")
 _Headers: TypeAlias = tuple[tuple[str, str], ...]
 
-_ONLY_READ = (pb.StatResponse, pb.ListResponse, pb.ContainsKeyResponse, pb.GetStatusResponse)
+_RULES: dict[str, pb.CallRules] = rules_by_method()
 _FIRST_BACKOFF_SECONDS = 0.01
 _MAX_BACKOFF_SECONDS = 1.0
 _SETTLED_SECONDS = 6.0  # Longer than a failing connect.
@@ -60,6 +61,7 @@ class Connection:
         self._channel: Channel | None = None
         self._closed = False
         self._instance_id = ""
+        self._idle_callers: list[tuple[str, int]] = []  # Each name with its next number.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.settings,)
@@ -87,7 +89,7 @@ class Connection:
         data = request.SerializeToString()
         return self._retry(
             lambda headers, timeout: self._unary(data, response_type, headers, timeout),
-            writes=response_type not in _ONLY_READ,
+            writes=_RULES[_method(response_type)].applies_once,
         )
 
     def wait(
@@ -158,6 +160,20 @@ class Connection:
         self, attempt: Callable[[_Headers, float], _T], *, writes: bool, waits: bool = False
     ) -> _T:
         """Each attempt gets its headers and the seconds that are left."""
+        if not writes:
+            return self._retry_as("", attempt, waits)
+        # A caller makes one call at a time, which lets the server refuse a retry however late.
+        try:
+            name, number = self._idle_callers.pop()
+        except IndexError:
+            name, number = uuid.uuid4().hex, 0
+        try:
+            return self._retry_as(f"{name}:{number}", attempt, waits)
+        finally:
+            self._idle_callers.append((name, number + 1))
+
+    def _retry_as(self, caller: str, attempt: Callable[[_Headers, float], _T], waits: bool) -> _T:
+        """`caller` is empty for a call that needs no headers."""
         deadline = math.inf if waits else time.monotonic() + self.settings.timeout
         give_up = math.inf
         backoff = _FIRST_BACKOFF_SECONDS
@@ -166,11 +182,12 @@ class Connection:
             start = time.monotonic()
             is_first = not headers
             try:
-                if writes and is_first:
+                if caller and is_first:
                     instance = self._instance(deadline - start)
                     headers = (
                         ("tdserve-request-id", uuid.uuid4().hex),
                         ("tdserve-instance", instance),
+                        ("tdserve-caller", caller),
                     )
                 return attempt(headers, deadline - start)
             except UnknownOutcomeError:
@@ -251,8 +268,12 @@ class Lease:
     __del__ = release
 
 
+def _method(response_type: type[Message]) -> str:
+    return response_type.__name__.removesuffix("Response")
+
+
 def _path(response_type: type[Message]) -> str:
-    return SERVICE + response_type.__name__.removesuffix("Response")
+    return SERVICE + _method(response_type)
 
 
 def _for_grpc(timeout: float) -> float | None:

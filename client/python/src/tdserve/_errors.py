@@ -34,7 +34,7 @@ class DeadlineExceededError(Error, TimeoutError):
 
 
 class UnknownOutcomeError(Error):
-    """The server restarted during a write, which may or may not have been applied before."""
+    """A retried write may have been applied: the server restarted, or has dropped its reply."""
 
 
 class AccessDeniedError(Error, PermissionError):

@@ -41,12 +41,30 @@ class RemoteTensorDict(Reader):
     VersionConflictError unless the name has that version. Handles can be used from many threads.
     """
 
-    def __init__(self, handle: Handle, on_exit: Callable[[bool], object] | None = None) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        on_exit: Callable[[bool], object] | None = None,
+        written_version: int | None = None,
+    ) -> None:
         super().__init__(handle)
+        self._written_version = written_version
         self._on_exit = on_exit  # Told whether the `with` block succeeded.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteTensorDict, (self._handle,)
+        return RemoteTensorDict, (self._handle, None, self._written_version)
+
+    @property
+    def written_version(self) -> int | None:
+        """The version that the `put` or `save_as` which returned this handle made; otherwise None.
+
+        It makes no call. `version` asks for the newest, which may already be another writer's.
+
+        Example:
+            >>> mine = client.put("weights", state_dict).written_version
+            >>> client.wait("weights", newer_than=mine)  # Returns once someone else has written.
+        """
+        return self._written_version
 
     def __enter__(self) -> "RemoteTensorDict":
         return self
@@ -110,8 +128,8 @@ class RemoteTensorDict(Reader):
             view=self._handle.view, name=name, expected_version=expected_version, ttl_ms=to_ms(ttl)
         )
         self._handle.check_can_save_as(name)
-        self._handle.connection.unary(request, pb.SaveAsResponse)
-        return RemoteTensorDict(self._handle.to_name(name))
+        reply = self._handle.connection.unary(request, pb.SaveAsResponse)
+        return RemoteTensorDict(self._handle.to_name(name), written_version=reply.version)
 
     def split_keys(
         self,

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <string_view>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/synchronization/mutex.h>
+
+#include "server/runtime/worker_pool.h"
+
+namespace tdserve {
+
+// Runs the writes to each name one at a time, in order of arrival, without a thread waiting for
+// any. So however many clients write one name, they hold one worker between them.
+//
+// A name has a queue exactly while one of its writes is running or has been posted to the pool.
+// Thread-safe. It must outlive the pool.
+class WriteQueues {
+ public:
+  explicit WriteQueues(WorkerPool& workers) : workers_(workers) {}
+
+  // Runs `write`, which must not throw, on this thread if the name is free. Otherwise it parks it
+  // and returns at once, and a worker runs it when its turn comes.
+  void Run(std::string_view name, WorkerPool::Task write) ABSL_LOCKS_EXCLUDED(mu_);
+
+  int64_t parked_count() ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  void RunAndPassOn(std::string name, WorkerPool::Task write) ABSL_LOCKS_EXCLUDED(mu_);
+
+  WorkerPool& workers_;
+  absl::Mutex mu_;
+  absl::flat_hash_map<std::string, std::deque<WorkerPool::Task>> parked_ ABSL_GUARDED_BY(mu_);
+  int64_t parked_count_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+}  // namespace tdserve
