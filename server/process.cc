@@ -8,7 +8,6 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
-#include <thread>
 #include <tuple>
 
 #include <absl/strings/match.h>
@@ -44,10 +43,6 @@ void TuneProcess() {
   if (tunables == nullptr || !absl::StrContains(tunables, "glibc.malloc.")) {
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
-    // Each arena keeps its own freed memory, which no budget counts, and glibc would make eight for
-    // each core. Fewer make threads wait for each other more often.
-    if (std::getenv("MALLOC_ARENA_MAX") == nullptr)
-      mallopt(M_ARENA_MAX, std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / 4));
   }
   // Idle OpenMP threads would spin on the cores that the network needs.
   setenv("KMP_BLOCKTIME", "0", /*replace=*/0);

@@ -1,7 +1,6 @@
 """Under ordinary, sustained use, the process's memory follows what the server has counted."""
 
 import contextlib
-import os
 import random
 import re
 from pathlib import Path
@@ -20,7 +19,8 @@ from tests.support.values import jagged
 MIB = 1 << 20
 # As docs/limits.md states them.
 RATIO = 1.3
-SLACK_BYTES = 64 * MIB * max(1, os.cpu_count() // 4)
+SLACK_BYTES = 64 * MIB  # For each worker, or in all with one arena.
+WORKERS = 4
 
 
 def resident_bytes(server):
@@ -29,10 +29,12 @@ def resident_bytes(server):
 
 
 @contextlib.contextmanager
-def watched(*flags):
+def watched(*flags, one_arena=True):
     """Yields a client, and at the end checks how much its server has grown."""
+    env = {"MALLOC_ARENA_MAX": "1"} if one_arena else {}
+    flags = ["--device=cpu", "--max-bytes=256MiB", f"--workers={WORKERS}", *flags]
     with (
-        Server("--device=cpu", "--max-bytes=256MiB", *flags) as server,
+        Server(*flags, env=env) as server,
         tdserve.connect(server.address) as client,
     ):
         idle = resident_bytes(server)
@@ -41,7 +43,7 @@ def watched(*flags):
         counted = status.memory[0].used_bytes + status.metadata_bytes
         grown = resident_bytes(server) - idle
         print(f"counted {counted // MIB} MiB, grown by {grown // MIB} MiB")
-        assert grown <= RATIO * counted + SLACK_BYTES
+        assert grown <= RATIO * counted + SLACK_BYTES * (1 if one_arena else WORKERS)
 
 
 def texts(count, length):
@@ -59,9 +61,10 @@ def large_rows(kind):
 
 @pytest.mark.parametrize("kind", ["dense", "jagged", "strings", "stack"])
 @pytest.mark.parametrize("write", ["put", "append", "take", "set_rows"])
-def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind):
+@pytest.mark.parametrize("one_arena", [False, True])
+def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind, one_arena):
     choose, rows = random.Random(0).randrange, large_rows(kind)
-    with watched() as client:
+    with watched(one_arena=one_arena) as client:
         for _ in range(100):
             client.append("table", rows)
         table = client["table"]

@@ -42,7 +42,6 @@ FORM_LIST: Form
 FORM_PADDED_TENSOR: Form
 FORM_JAGGED_TENSOR: Form
 FORM_STRIDED_NESTED_TENSOR: Form
-CALL_FIELD_NUMBER: _ClassVar[int]
 call: _descriptor.FieldDescriptor
 
 class CallRules(_message.Message):
