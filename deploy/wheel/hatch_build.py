@@ -7,7 +7,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class PlatformAndTorch(BuildHookInterface):  # type: ignore[type-arg]
+class PlatformAndTorch(BuildHookInterface):  # type: ignore[misc]  # The lint has no hatchling.
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         build = json.loads(Path(self.root, "src/tdserve_server/build.json").read_text())
         build_data["pure_python"] = False

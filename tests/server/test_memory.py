@@ -81,6 +81,13 @@ def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind, one_arena)
                 table[first : first + 8] = rows
 
 
+def test_overwrites_do_not_fragment_the_heap():
+    choose, data = random.Random(0).randrange, {"x": torch.ones(900_000, dtype=torch.uint8)}
+    with watched(one_arena=False) as client:
+        for _ in range(3000):
+            client.put(f"name {choose(116)}", data)
+
+
 @pytest.mark.parametrize("kind", ["jagged", "chats", "scalars", "members"])
 def test_metadata_is_counted_near_what_it_takes(kind):
     turn = NonTensorData({"role": "user", "content": "hello there my good friend", "n": 1})
