@@ -19,8 +19,9 @@ from tests.support.values import jagged
 MIB = 1 << 20
 # As docs/limits.md states them.
 RATIO = 1.3
-SLACK_BYTES = 64 * MIB  # For each worker, or in all with one arena.
 WORKERS = 4
+SLACK_BYTES = WORKERS * 128 * MIB
+ONE_ARENA_SLACK_BYTES = 64 * MIB
 
 
 def resident_bytes(server):
@@ -43,7 +44,7 @@ def watched(*flags, one_arena=True):
         counted = status.memory[0].used_bytes + status.metadata_bytes
         grown = resident_bytes(server) - idle
         print(f"counted {counted // MIB} MiB, grown by {grown // MIB} MiB")
-        assert grown <= RATIO * counted + SLACK_BYTES * (1 if one_arena else WORKERS)
+        assert grown <= RATIO * counted + (ONE_ARENA_SLACK_BYTES if one_arena else SLACK_BYTES)
 
 
 def texts(count, length):

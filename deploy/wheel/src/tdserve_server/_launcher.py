@@ -89,7 +89,7 @@ def _check_that_it_loads(program: Path, variables: dict[str, str]) -> None:
     tracing = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_BIND_NOW": "1", "LD_WARN": "1"}
     traced = subprocess.run(
         [program],
-        env=variables | tracing,
+        env={**variables, **tracing},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
