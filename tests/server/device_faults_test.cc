@@ -95,8 +95,8 @@ TEST(SecondDevice, AServerOnItNeverStartsTheFirst) {
   {
     const TestServer server("sim:1", {.clock = clock.AsFunction()});
     // The pool must grow: only pinning new memory starts a device.
-    std::vector<StagingBuffer> held;
-    for (int i = 0; i < 62; ++i) held.push_back(CopyStream(c10::Device("sim:1")).TakeBuffer());
+    std::vector<StagingBuffer> held(62);
+    for (StagingBuffer& buffer : held) buffer = CopyStream(c10::Device("sim:1")).TakeBuffer();
     const RemoteTensorDict td = server.Put(RaggedBytes());
     EXPECT_OK(td.GroupBy("uid")->Fetch());
     EXPECT_OK(td.Sample(8));
