@@ -37,7 +37,7 @@ def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_n
             return json.loads(http_get(f"{address}/api/v1/{path}"))["data"]
         return []
 
-    flags = ["--device=cpu", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
+    flags = ["--device", "sim:0", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
     with Server(*flags) as server:
         server.tdctl("show", "absent", check=False)
         # Compose's DNS is not here, so the target is given by address.
