@@ -49,10 +49,8 @@ tdserve_configure(tdserve_interop)
 target_link_libraries(tdserve_interop PRIVATE tdserve_testing)
 
 # Each release's C++ examples, unchanged, against today's headers.
-file(GLOB releases CONFIGURE_DEPENDS released/*.tar.gz)
-foreach(archive ${releases})
-  get_filename_component(file ${archive} NAME)
-  string(REPLACE .tar.gz "" release ${file})
+foreach(release 0.1.0)
+  set(archive ${CMAKE_CURRENT_SOURCE_DIR}/released/${release}.tar.gz)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/released/${release})
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${folder} PATTERNS "client/examples/*.cc")
   foreach(example demo replay)
