@@ -13,31 +13,34 @@
 
 namespace tdserve {
 
-// Sizes, outermost first.
+// The size of each dimension, outermost first.
 using Shape = std::vector<int64_t>;
 
-// The size of a dimension in which rows or members differ.
+// Stands in a Shape for a dimension that has no single size, because the rows of a jagged tensor or
+// the members of a lazy stack differ in it.
 inline constexpr int64_t kRagged = -1;
 
 // One optional name per batch dimension.
 using DimNames = std::vector<std::optional<std::string>>;
 
-// What a Value holds. The first six can be entries of a TensorDict; the rest come only from Get.
+// What a Value holds. The first six kinds can be entries of a TensorDict. The last three cannot,
+// and appear only as results of Get.
 enum class Kind : uint8_t {
   kTensor,
-  kJaggedTensor,
-  kNonTensorData,   // One value for the whole batch.
-  kNonTensorStack,  // One value per element.
-  kTensorDict,
-  kLazyStack,
-  kNone,
-  kList,
-  kStridedNestedTensor,
+  kJaggedTensor,         // Rows that differ in the size of one dimension.
+  kNonTensorData,        // A NonTensor with one value for the whole batch.
+  kNonTensorStack,       // A NonTensor with one value per element of the batch.
+  kTensorDict,           // A dense TensorDict, which holds its entries itself.
+  kLazyStack,            // A TensorDict whose entries are held by its members.
+  kNone,                 // No value: the key was missing.
+  kList,                 // A Value::List, from GetAs::kList.
+  kStridedNestedTensor,  // From GetAs::kStridedNestedTensor.
 };
 
-// A phrase for messages, such as "lazy stack".
+// Returns the kind's name for use in messages, such as "lazy stack".
 std::string_view KindName(Kind kind);
 
+// Every entry belongs to exactly one of these three families.
 constexpr bool IsTensor(Kind kind) { return kind == Kind::kTensor || kind == Kind::kJaggedTensor; }
 constexpr bool IsNonTensor(Kind kind) {
   return kind == Kind::kNonTensorData || kind == Kind::kNonTensorStack;
@@ -46,13 +49,17 @@ constexpr bool IsTensorDict(Kind kind) {
   return kind == Kind::kTensorDict || kind == Kind::kLazyStack;
 }
 
-// An entry without its data. Under a lazy stack it describes the members' entries as stacked.
+// Describes one entry of a tensordict, without its data. An entry under a lazy stack is described
+// as if the members' entries had been stacked: its shape includes the stack's dimension, and its
+// dtype is the promotion of the members' dtypes.
 struct EntryInfo {
-  NestedKey key;
+  NestedKey key;  // The full path from the tensordict that was described.
   Kind kind = Kind::kNone;
-  Shape shape;  // The batch size, for entries other than tensors. May hold kRagged.
-  c10::ScalarType dtype = c10::ScalarType::Undefined;  // Tensors only.
-  c10::Device device = c10::kCPU;                      // Tensors only.
+  // A tensor's shape, or the batch size of any other entry. May hold kRagged.
+  Shape shape;
+  // The dtype and the device are meaningful only for tensors and jagged tensors.
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  c10::Device device = c10::kCPU;
 };
 
 }  // namespace tdserve

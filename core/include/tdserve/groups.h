@@ -8,11 +8,21 @@
 
 namespace tdserve {
 
-// The groups that GroupBy found: consecutive row ranges of one gathered TensorDict or
-// RemoteTensorDict. A group is made when it is asked for, and shares the gather's storage.
+// The groups that GroupBy found. `Dict` is TensorDict or RemoteTensorDict.
+//
+// GroupBy copies the rows once, into an order in which each group's rows are consecutive. This
+// class holds that reordered tensordict and the offsets at which the groups start. A group is a
+// slice that is made when it is asked for, and copies no tensor data.
+//
+//   auto grouped = td.GroupBy("uid");
+//   for (const TensorDict& group : grouped->groups) Train(group);
+//
+// The offsets start at 0, rise, and end at the number of rows. No method changes the object, so
+// many threads may use it at once.
 template <typename Dict>
 class Groups {
  public:
+  // Yields each group by value. It must not outlive the Groups that it came from.
   class Iterator {
    public:
     using iterator_category = std::input_iterator_tag;
@@ -37,13 +47,15 @@ class Groups {
     size_t position_ = 0;
   };
 
+  // `offsets` must be as the class comment describes; this is not checked.
   Groups(Dict rows, std::vector<int64_t> offsets)
       : rows_(std::move(rows)), offsets_(std::move(offsets)) {}
 
+  // The number of groups.
   size_t size() const { return offsets_.size() - 1; }
   bool empty() const { return size() == 0; }
 
-  // `group` must be below size().
+  // Returns the rows of one group. Throws std::out_of_range unless `group` is below size().
   Dict operator[](size_t group) const {
     return rows_.RowRange(offsets_.at(group), offsets_.at(group + 1));
   }
@@ -53,7 +65,7 @@ class Groups {
   // All rows, group after group.
   const Dict& rows() const { return rows_; }
 
-  // Group i is rows offsets()[i] up to offsets()[i + 1].
+  // size() + 1 row positions. Group i starts at offsets()[i] and ends before offsets()[i + 1].
   const std::vector<int64_t>& offsets() const { return offsets_; }
 
  private:

@@ -15,10 +15,17 @@
 
 namespace tdserve {
 
-// Plain data that is no tensor: null, bool, int64, double, UTF-8 text, bytes, or a list or a map of
-// these.
+// One piece of plain data that is not a tensor: null, a bool, an int64, a double, UTF-8 text,
+// bytes, or a list or a map of these. To store it in a TensorDict, wrap it in a NonTensor.
+//
+//   NonTensorValue uid = "episode-7";
+//   if (const std::string* text = uid.get_if<std::string>()) Use(*text);
+//
+// It owns its content, so copying it copies all of that. No method changes the object, so many
+// threads may use it at once.
 class NonTensorValue {
  public:
+  // Binary data, like Python's bytes. A bare std::string is text, and must be UTF-8.
   struct Bytes {
     std::string data;
     friend bool operator==(const Bytes&, const Bytes&) = default;
@@ -40,42 +47,55 @@ class NonTensorValue {
 
   bool is_null() const { return data_.index() == 0; }
 
-  // Returns null if the value is not a T.
+  // Returns the value if it is a T, and otherwise nullptr. T is one of Variant's types. Nothing is
+  // converted: every integer is an int64_t, and every floating-point number is a double.
   template <typename T>
   const T* get_if() const {
     return std::get_if<T>(&data_);
   }
   const Variant& variant() const { return data_; }
 
-  // As Python would print it, with control characters escaped.
+  // Formats the value for a message, in Python-like syntax and with control characters escaped.
   std::string ToString() const;
 
+  // Equal values have the same type, so 1 differs from 1.0. The order of a map's items counts.
   bool operator==(const NonTensorValue& other) const;
 
  private:
   Variant data_;
 };
 
-// A non-tensor entry: one value for the whole batch, or a stack with one per element. Immutable;
-// copies share their values.
+// An entry of a TensorDict that holds plain data instead of a tensor. It is either one value that
+// the whole batch shares (Python's NonTensorData), or a stack with one value per element of the
+// batch (Python's NonTensorStack).
+//
+//   absl::Status status = td.Set("task", NonTensor::Shared("cartpole"));
+//   status = td.Set("uid", NonTensor::Stack({"a", "b", "a"}));  // If `td` has three rows.
+//
+// A stack has at least one batch dimension, and exactly one value per element. The values are
+// immutable and copies share them, so copying is cheap and many threads may use one at once.
 class NonTensor {
  public:
-  // Setting it in a TensorDict gives it that TensorDict's batch size.
+  // One value for the whole batch. `batch_size` can usually be left out: TensorDict::Set replaces
+  // it with the tensordict's batch size, unless it already starts with that.
   static NonTensor Shared(NonTensorValue value, Shape batch_size = {});
 
-  // A one-dimensional stack.
+  // A stack whose batch size is {values.size()}.
   static NonTensor Stack(std::vector<NonTensorValue> values);
 
-  // `values` is row-major. kIncompatible unless it has one value per element of `batch_size`.
+  // A stack of any batch size, with `values` in row-major order. An empty batch size gives a shared
+  // value. Fails with kIncompatible unless there is one value per element, and with kInvalidValue
+  // for a negative size.
   static absl::StatusOr<NonTensor> Stack(std::vector<NonTensorValue> values, Shape batch_size);
 
   bool is_stack() const { return is_stack_; }
   const Shape& batch_size() const { return batch_size_; }
 
-  // The values of a stack, or the one shared value.
+  // The values of a stack in row-major order, or the one shared value.
   absl::Span<const NonTensorValue> values() const { return {values_.get(), count_}; }
 
-  // The value of the element at a row-major position.
+  // Returns the value of the element at a row-major position, which must be within the batch. A
+  // shared value is returned for every position.
   const NonTensorValue& operator[](int64_t element) const {
     return values()[is_stack_ ? element : 0];
   }

@@ -12,41 +12,58 @@
 
 namespace tdserve {
 
-// Presets for KeysOptions::is_leaf.
+// Choices for KeysOptions::is_leaf. The first accepts tensors and jagged tensors. The second also
+// accepts non-tensor data, like Python's is_leaf_nontensor.
 constexpr bool DefaultIsLeaf(Kind kind) { return IsTensor(kind); }
 constexpr bool IsLeafNonTensor(Kind kind) { return IsTensor(kind) || IsNonTensor(kind); }
 
+// Which keys Keys lists, and in what order.
 struct KeysOptions {
-  // Also list the entries of nested tensordicts, each before its parent.
+  // Whether to list the entries of nested tensordicts too. Each comes before its parent.
   bool include_nested = false;
-  // List only the entries that `is_leaf` accepts. It never stops the descent.
+  // Whether to list only the entries that `is_leaf` accepts.
   bool leaves_only = false;
+  // Used only with `leaves_only`. It filters the list and does not affect the search:
+  // `include_nested` still enters a tensordict that this accepts as a leaf.
   std::function<bool(Kind)> is_leaf = DefaultIsLeaf;
-  // Sort by the names joined with ".", instead of insertion order.
+  // Whether to sort the keys by their names joined with ".". Otherwise they are in insertion order.
   bool sort = false;
 };
 
 struct SelectOptions {
-  // Whether a missing key is an error, rather than skipped.
+  // If true, a missing key fails with kKeyNotFound. If false, it is skipped.
   bool strict = true;
 };
 
+// Where the padding goes, in every padded dimension: kRight is after the data, and kLeft before it.
 enum class PaddingSide : uint8_t { kRight, kLeft };
 
+// How tensors of different sizes are padded to one shape.
 struct PadOptions {
   PaddingSide side = PaddingSide::kRight;
-  // Truncated for integer dtypes; for bool, non-zero is true.
+  // The value to pad with. It is truncated for integer dtypes, and for bool any non-zero value is
+  // true. A value that the dtype cannot hold fails with kIncompatible.
   double value = 0;
 };
 
-// How Get returns the tensors of a lazy stack's members, or the rows of a jagged tensor. All but
-// the first put the member axis first, whatever the stack's dimension is.
+// The form in which Get returns the tensors of a lazy stack's members, or the rows of a jagged
+// tensor. In every form but kStored the members are the first dimension, whatever stack_dim() is.
+// Members that do not meet a form's requirements fail with kIncompatible.
 enum class GetAs : uint8_t {
-  kStored,               // Members stacked, which needs equal shapes; a jagged tensor as it is.
-  kList,                 // Python's as_list.
-  kPaddedTensor,         // as_padded_tensor.
-  kJaggedTensor,         // as_nested_tensor with layout=torch.jagged.
-  kStridedNestedTensor,  // as_nested_tensor with layout=torch.strided.
+  // The members' tensors stacked along stack_dim(), with their dtypes promoted. Their shapes must
+  // be equal. A jagged tensor is returned as it is.
+  kStored,
+  // A Value::List with one item per member or row. Python's as_list.
+  kList,
+  // One tensor, with each dimension padded to its largest size. The members must have one dtype and
+  // one rank. Python's as_padded_tensor.
+  kPaddedTensor,
+  // A JaggedTensor, with the requirements of JaggedTensor::FromRows. Python's as_nested_tensor with
+  // layout=torch.jagged.
+  kJaggedTensor,
+  // A StridedNestedTensor. The members must have one dtype and one rank. Python's as_nested_tensor
+  // with layout=torch.strided.
+  kStridedNestedTensor,
 };
 
 }  // namespace tdserve

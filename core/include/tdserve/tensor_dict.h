@@ -25,7 +25,8 @@
 
 namespace tdserve {
 
-// These hold a TensorDict themselves, and are defined in value.h, which is included below.
+// These types contain a TensorDict, so they are defined after it, in value.h. That header is
+// included at the end of this one.
 class KeysView;
 class Value;
 struct GetOptions;
@@ -33,132 +34,227 @@ struct Grouped;
 struct Padded;
 struct SplitKeysOptions;
 
+// The optional properties of a new TensorDict.
 struct TensorDictOptions {
-  // Empty, or one per batch dimension.
+  // The names of the batch dimensions: either empty, or one element per dimension.
   DimNames names;
-  // If set, every tensor is moved there as it is added.
+  // If set, a tensor that is on another device is copied to this one when it is added.
   std::optional<c10::Device> device;
 };
 
-// An insertion-ordered map from names to tensors, jagged tensors, non-tensor data and other
-// tensordicts, all of whose shapes start with its batch size; or a lazy stack of such maps.
+// A batch of named tensors in this process: the C++ counterpart of Python's tensordict.TensorDict.
+// RemoteTensorDict has the same operations for one that is on a server.
 //
 //   auto td = TensorDict::FromEntries({{"reward", rewards}, {{"next", "obs"}, pixels}}, {256});
+//   if (!td.ok()) return td.status();
+//   auto obs = td->GetTensor({"next", "obs"});
+//   auto first_ten = td->Index(Slice{0, 10});
 //   auto parts = td->SplitKeys({KeySet::Keys({"reward"})});
 //
-// A TensorDict is a value. Copying is cheap, and changing the keys of a copy never affects the
-// original, but both refer to the same tensors. Like a standard container, it may be read from many
-// threads, or written from one. A call that fails changes nothing. Comments name failures by their
-// Reason; any call that allocates may also fail with kOutOfMemory, and any change with kLocked.
+// A TensorDict has one of two forms:
+//  - A dense tensordict maps names to entries, in insertion order. An entry is a nested tensordict
+//    or a leaf: a tensor, a JaggedTensor or a NonTensor. Every entry's shape starts with the
+//    tensordict's batch size. A row is one position along the first batch dimension.
+//  - A lazy stack is a list of tensordicts, its members, which behaves as if they were stacked
+//    along one more batch dimension. They have equally many batch dimensions, but may differ in
+//    keys, shapes and batch sizes. The stack has the keys that all of its members have.
+//
+// A TensorDict is a value, and copying it is cheap. Setting or deleting an entry of a copy never
+// affects the original. The two do share their tensors, so writing into a tensor shows in both.
+// Like a standard container, one object may be read by many threads at once, or changed by one.
+//
+// A call that fails changes nothing. The comments below name failures by their Reason, and leave
+// out those that many calls have in common:
+//  - kLocked, from any call that would change a locked tensordict.
+//  - kKeyNotFound, for a NestedKey that has no names.
+//  - kOutOfMemory, from any call that allocates.
+//  - kLimitExceeded, for a key, a shape or an index that is larger than the default Limits allow.
 class TensorDict {
  public:
+  // The callback of WithUnflattenedKeys and WithFlattenedKeys.
   using Editor = std::function<absl::Status(TensorDict&)>;
 
-  // No entries and no batch dimensions.
+  // Makes a dense tensordict with no entries and no batch dimensions.
   TensorDict();
 
-  // kInvalidValue for a negative size, or names that repeat or are not one per dimension.
+  // Makes a dense tensordict with no entries. Fails with kInvalidValue if a size is negative, or if
+  // the dimension names repeat or are not one per dimension.
   static absl::StatusOr<TensorDict> Create(Shape batch_size, TensorDictOptions options = {});
 
-  // Create, then Set for each entry.
+  // Calls Create, and then Set for each entry in order. Fails as they do.
   static absl::StatusOr<TensorDict> FromEntries(
       const std::vector<std::pair<NestedKey, Value>>& entries, Shape batch_size = {},
       TensorDictOptions options = {});
 
-  // Stacks `members` without copying. They may differ in keys, shapes and batch sizes; the stack
-  // shows the keys that all have. kIncompatible if there are none or their batch ranks differ.
+  // Makes a lazy stack of `members`, without copying their tensors. The new batch dimension is
+  // inserted at `stack_dim`, which counts from the end if it is negative. Fails with kIncompatible
+  // if there are no members, if their numbers of batch dimensions differ, or if `stack_dim` is out
+  // of range.
   static absl::StatusOr<TensorDict> LazyStack(std::vector<TensorDict> members,
                                               int64_t stack_dim = 0);
 
-  // Holds kRagged where the members of a lazy stack differ.
+  // The sizes of the batch dimensions. A lazy stack has kRagged where its members' sizes differ.
   const Shape& batch_size() const;
   int64_t batch_dims() const;
+  // One element per batch dimension, which is nullopt if the dimension has no name.
   DimNames names() const;
+  // The device of all the tensors, if one was given to Create or To. Otherwise each tensor stays on
+  // the device that it came from. A lazy stack has a device if all its members have the same one.
   std::optional<c10::Device> device() const;
 
   bool is_lazy_stack() const;
+  // The batch dimension that runs over the members of a lazy stack. 0 for a dense tensordict.
   int64_t stack_dim() const;
+  // The members of a lazy stack; empty for a dense tensordict. Valid until this object is changed
+  // or destroyed.
   absl::Span<const TensorDict> members() const;
 
-  // A view of the keys that follows later changes. It must not outlive a TensorDict variable that
-  // it was taken from; taken from a temporary, it owns its content.
+  // Returns a view of the keys. Called on a variable, the view refers to that variable: it shows
+  // later changes, and must not outlive it. Called on a temporary, the view keeps its own copy.
   KeysView Keys(KeysOptions options = {}) const&;
   KeysView Keys(KeysOptions options = {}) &&;
 
-  // Every entry at every depth, each tensordict before its entries.
+  // Describes every entry at every depth. A nested tensordict comes before its own entries.
   std::vector<EntryInfo> Describe() const;
 
-  // Returns the entry, sharing its storage unless members are stacked or padded. A missing key
-  // gives the default, or none. kInvalidValue for a path through a tensor when there is no
-  // default; kIncompatible if members cannot take the form asked for.
+  // Returns the entry at `key`. The result shares the entry's storage, unless it has to be stacked,
+  // padded or joined. A missing key is not an error: it gives `options.default_value` if that is
+  // set, and otherwise a Value that is none.
+  //
+  // Fails with kIncompatible if the members of a lazy stack cannot take the form in `options.as`.
+  // Fails with kInvalidValue if there is no default and the key continues past a tensor, or if a
+  // jagged or strided nested tensor is asked of members that are themselves stacked or jagged.
   absl::StatusOr<Value> Get(const NestedKey& key) const;
   absl::StatusOr<Value> Get(const NestedKey& key, const GetOptions& options) const;
 
-  // As Get, but kKeyNotFound if absent and kWrongType for another kind of entry.
+  // Typed forms of Get. GetPadded uses GetAs::kPaddedTensor, GetJagged uses GetAs::kJaggedTensor,
+  // and At returns a nested tensordict. They fail with kKeyNotFound if the key is missing or
+  // continues past a leaf, with kWrongType if the entry is of another kind, and otherwise as Get
+  // does. At returns a copy, so use Set with a nested key to change a nested tensordict.
   absl::StatusOr<at::Tensor> GetTensor(const NestedKey& key) const;
   absl::StatusOr<at::Tensor> GetPadded(const NestedKey& key, PadOptions options = {}) const;
   absl::StatusOr<JaggedTensor> GetJagged(const NestedKey& key) const;
   absl::StatusOr<NonTensor> GetNonTensor(const NestedKey& key) const;
   absl::StatusOr<TensorDict> At(const NestedKey& key) const;
 
-  // Adds the entry last or replaces it in its place, sharing its storage and creating missing
-  // parents. kIncompatible if its shape or names do not fit; kKeyConflict beneath a leaf.
+  // Stores `value` at `key`, and creates any missing parents. A new entry goes last, and a replaced
+  // one keeps its position. The entry shares the storage of `value`, unless that has to be copied
+  // to device(). On a lazy stack, each member gets its slice of `value`.
+  //
+  // Fails with:
+  //  - kIncompatible if the value's shape does not start with the batch size, or its dimension
+  //    names conflict with this tensordict's. Tensors are never broadcast.
+  //  - kKeyConflict if the key continues past a leaf.
+  //  - kWrongType if the value's Kind cannot be an entry, or if it is a tensor that is undefined,
+  //    sparse, nested, on the meta device or of an unsupported dtype.
+  //  - kInvalidValue if a name is not UTF-8.
   absl::Status Set(const NestedKey& key, Value value);
 
-  // Sets every entry of `other`, merging nested tensordicts.
+  // Sets every entry of `other`. Where both have a nested tensordict under one key, the two are
+  // merged. Fails as Set does, and with kIncompatible if this is dense and `other` is a lazy stack
+  // whose members cannot be stacked.
   absl::Status Update(const TensorDict& other);
 
-  // kKeyNotFound if absent; kInvalidValue for a path through a tensor.
+  // Removes the entry at `key`. In a lazy stack, removes it from every member that has it. Fails
+  // with kKeyNotFound if it is missing, and with kInvalidValue if the key continues past a tensor.
   absl::Status Delete(const NestedKey& key);
 
-  // Only, or all but, these entries, sharing their storage. Select lists them in the order given.
+  // Returns a tensordict with only these entries, in the order of `keys`, sharing their storage.
+  // Fails with kKeyNotFound for a missing key, unless `options.strict` is false.
   absl::StatusOr<TensorDict> Select(const std::vector<NestedKey>& keys,
                                     SelectOptions options = {}) const;
+
+  // Returns a tensordict with all entries but these, sharing their storage. Missing keys are
+  // ignored.
   absl::StatusOr<TensorDict> Exclude(const std::vector<NestedKey>& keys) const;
 
-  // Picks rows. An integer or a slice shares storage; a list or a mask gathers. kIndexOutOfRange
-  // for a bad row or mask length, kInvalidValue for a step below 1, kIncompatible without a batch
+  // Returns the rows that `index` picks. One row or a slice shares storage with this tensordict,
+  // and a list or a mask copies the rows. There are two exceptions: a slice with a step copies
+  // jagged tensors and non-tensor stacks, and picking members of a lazy stack never copies them.
+  //
+  // Fails with kIndexOutOfRange if a row does not exist or a mask has the wrong length, with
+  // kInvalidValue if a slice's step is below 1, and with kIncompatible if there is no batch
   // dimension.
   absl::StatusOr<TensorDict> Index(const RowIndex& index) const;
 
-  // One part per set and a last with the remainder, all sharing storage. Each set sees what earlier
-  // sets left. kKeyNotFound for a missing key under `strict`.
+  // Divides the entries among sets.size() + 1 tensordicts: one for each set, and a last one with
+  // the entries that no set took. Sets are applied in order, and an entry that one has taken is
+  // missing for those after it. The parts share this tensordict's storage, except that a leaf taken
+  // out of a nested lazy stack is stacked, which copies it.
+  //
+  // Fails with kKeyNotFound for a missing key, unless `options.strict` is false. Fails with
+  // kIncompatible if an entry is renamed out of a nested lazy stack and cannot be stacked. Placing
+  // a renamed entry or a default can fail as Set does.
   absl::StatusOr<std::vector<TensorDict>> SplitKeys(const std::vector<KeySet>& sets) const;
   absl::StatusOr<std::vector<TensorDict>> SplitKeys(const std::vector<KeySet>& sets,
                                                     const SplitKeysOptions& options) const;
 
-  // As SplitKeys, and this becomes the remainder.
+  // As SplitKeys, and also replaces this tensordict with the last part.
   absl::StatusOr<std::vector<TensorDict>> SplitKeysInPlace(const std::vector<KeySet>& sets);
   absl::StatusOr<std::vector<TensorDict>> SplitKeysInPlace(const std::vector<KeySet>& sets,
                                                            const SplitKeysOptions& options);
 
-  // Moves the top-level entry "a.b" to {"a", "b"}, sharing storage. kKeyConflict if that would
-  // overwrite an entry; kIncompatible if the members of a lazy stack hold different tensor keys.
+  // Splits each top-level name at `separator` and nests its entry accordingly, so that "a.b"
+  // becomes {"a", "b"}. The result shares storage. The InPlace form changes this tensordict instead
+  // of returning a new one.
+  //
+  // Fails with kKeyConflict if an entry would overwrite another or lie under a leaf, with
+  // kInvalidValue if the separator is empty, and with kIncompatible if the members of a lazy stack
+  // hold different tensor keys.
   absl::StatusOr<TensorDict> UnflattenKeys(std::string_view separator = ".") const;
   absl::Status UnflattenKeysInPlace(std::string_view separator = ".");
 
-  // The reverse. Drops empty tensordicts.
+  // Moves every leaf to the top level under its names joined with `separator`, so that {"a", "b"}
+  // becomes "a.b". Nested tensordicts without leaves are dropped. The result shares storage, except
+  // that the leaves of a nested lazy stack are stacked, which copies them. If they cannot be
+  // stacked, the whole result is a lazy stack. The InPlace form changes this tensordict, and puts
+  // the leaves that were already at the top level first.
+  //
+  // Fails with kKeyConflict if two leaves would get the same name, and with kIncompatible if the
+  // members of a lazy stack hold different tensor keys.
   absl::StatusOr<TensorDict> FlattenKeys(std::string_view separator = ".") const;
   absl::Status FlattenKeysInPlace(std::string_view separator = ".");
 
-  // Calls `edit` on the unflattened or flattened form and, if it succeeds, writes back what it set
-  // and deleted.
+  // Calls `edit` on the unflattened, or the flattened, form of this tensordict. If `edit` returns
+  // OK, whatever it set or deleted is then applied to this tensordict, under the keys that this one
+  // uses. These are Python's `with td.unflatten_keys() as nested:` and its flattened counterpart.
+  //
+  //   absl::Status status = flat.WithUnflattenedKeys(
+  //       [&](TensorDict& nested) { return nested.Set({"next", "reward"}, rewards); });
+  //   // `flat` now has the entry "next.reward".
+  //
+  // Fails with the status of `edit`, or as UnflattenKeys or FlattenKeys does. Writing back fails
+  // with kKeyConflict if a new key would overwrite an entry or lie under a leaf, with
+  // kVersionConflict if `edit` also changed this tensordict directly, and with kIncompatible if
+  // only one of the two forms is a lazy stack.
   absl::Status WithUnflattenedKeys(const Editor& edit, std::string_view separator = ".");
   absl::Status WithFlattenedKeys(const Editor& edit, std::string_view separator = ".");
 
-  // Groups the rows by the sorted distinct values of an entry, gathering once. kInvalidValue
-  // without a batch dimension; kKeyNotFound; kWrongType for a tensordict or unsortable values;
-  // kIncompatible for a complex, zero-width or ragged entry.
+  // Groups the rows by the value of the entry at `key`, which copies them once. The groups are in
+  // the sorted order of their values, and the rows of a group keep their order. Each row whose
+  // value holds a NaN is a group of its own, after all the others.
+  //
+  // Fails with:
+  //  - kInvalidValue if there is no batch dimension.
+  //  - kKeyNotFound if the key is missing.
+  //  - kWrongType if the entry is a tensordict, or holds maps or values that cannot be compared.
+  //  - kIncompatible if the entry is complex or jagged, if its rows have no elements, or if its
+  //    shape differs between the members of a lazy stack.
   absl::StatusOr<Grouped> GroupBy(const NestedKey& key) const;
 
-  // Makes everything dense by padding jagged tensors and the members of lazy stacks, which must be
-  // stacked along their first dimension.
+  // Returns a dense tensordict in which every jagged tensor, and every tensor of a lazy stack, is
+  // padded as by GetPadded, together with the lengths before padding. A lazy stack gives only the
+  // keys that all its members have. Fails with kIncompatible if a lazy stack's stack_dim() is not
+  // 0, or if an entry cannot be padded.
   absl::StatusOr<Padded> Pad(PadOptions options = {}) const;
 
-  // Copies the tensors that lie elsewhere to `device`.
+  // Returns a tensordict whose device() is `device`. Tensors that are already there are shared, and
+  // the others are copied. Jagged offsets and non-tensor data stay on the host.
   absl::StatusOr<TensorDict> To(c10::Device device) const;
 
-  // While locked, every change fails. What other calls return is unlocked.
+  // While a tensordict is locked, every call that would change it fails with kLocked. Its tensors
+  // can still be written into. A copy inherits the lock, but the tensordicts that methods return
+  // are unlocked.
   void Lock() { locked_ = true; }
   void Unlock() { locked_ = false; }
   bool is_locked() const { return locked_; }

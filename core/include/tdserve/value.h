@@ -12,17 +12,27 @@
 
 namespace tdserve {
 
-// Tensors of one rank and any shapes, like a torch.strided nested tensor.
+// Tensors that have one dtype and one rank but any shapes, like a torch.strided nested tensor. Get
+// returns it for GetAs::kStridedNestedTensor. It cannot be an entry of a TensorDict.
 struct StridedNestedTensor {
   std::vector<at::Tensor> tensors;
 };
 
-// An entry of a TensorDict, or a result of Get. Copies share storage.
+// Holds anything that TensorDict::Set accepts or TensorDict::Get returns; kind() says which. Every
+// type of entry converts to a Value implicitly.
+//
+//   absl::StatusOr<Value> value = td.Get("reward");
+//   if (!value.ok()) return value.status();
+//   if (const at::Tensor* reward = value->get_if<at::Tensor>()) Use(*reward);
+//
+// Copies share tensor storage. One object may be read by many threads at once, or changed by one.
 class Value {
  public:
+  // The result of GetAs::kList: a tensor for each member or row, or a further list for a member
+  // that is itself stacked or jagged.
   using List = std::vector<Value>;
 
-  Value() = default;  // None.
+  Value() = default;  // None, which is what Get returns for a missing key.
   Value(at::Tensor tensor) : data_(std::move(tensor)) {}
   Value(JaggedTensor jagged) : data_(std::move(jagged)) {}
   Value(NonTensor non_tensor) : data_(std::move(non_tensor)) {}
@@ -33,7 +43,8 @@ class Value {
   Kind kind() const;
   bool is_none() const { return data_.index() == 0; }
 
-  // Returns null if the value is not a T.
+  // Returns a pointer to the content if it is a T, and otherwise nullptr. T is the parameter type
+  // of one of the constructors.
   template <typename T>
   const T* get_if() const {
     return std::get_if<T>(&data_);
@@ -43,7 +54,7 @@ class Value {
     return std::get_if<T>(&data_);
   }
 
-  // The value must be a T.
+  // Returns the content, which must be a T. Throws std::bad_variant_access if it is not.
   template <typename T>
   const T& get() const {
     return std::get<T>(data_);
@@ -55,42 +66,63 @@ class Value {
       data_;
 };
 
+// What Get returns for a missing key, and the form in which it returns ragged data.
 struct GetOptions {
-  // Returned for a missing key. With one, even a none, a path through a tensor is missing too.
+  // If set, this is returned for a missing key. Setting it, even to a Value that is none, also
+  // makes a key that continues past a tensor count as missing instead of failing.
   std::optional<Value> default_value;
-  // Ignored for dense tensors, tensordicts and non-tensor data.
+  // Applies to jagged tensors and to the tensors of a lazy stack. Other entries ignore it.
   GetAs as = GetAs::kStored;
+  // Used only with GetAs::kPaddedTensor.
   PadOptions padding;
 };
 
+// How SplitKeys treats missing keys and nested tensordicts.
 struct SplitKeysOptions {
-  // Whether a missing key is an error. If not, it is filled with `default_value` or, if that is
-  // none, skipped.
+  // Whether a missing key fails with kKeyNotFound.
   bool strict = true;
+  // If `strict` is false, a part gets this in place of a missing entry, so it must fit the batch
+  // size. If it is none, missing keys are skipped.
   Value default_value;
-  // Give every part the whole tree of nested tensordicts, and prune none from the remainder.
+  // If true, every part has all of the source's nested tensordicts, even those in which it has no
+  // leaf. If false, a part has only the parents of its entries, and nested tensordicts that hold no
+  // leaf are removed from the last part.
   bool reproduce_struct = false;
 };
 
+// The result of TensorDict::GroupBy.
 struct Grouped {
-  // The sorted distinct values: a tensor, or for a non-tensor key a one-dimensional stack, of lists
-  // if each row holds several values.
+  // The distinct values in sorted order; row i is the value of group i. This is a tensor if the
+  // grouping entry is one. Otherwise it is a one-dimensional NonTensor stack, whose values are
+  // lists if each row of the entry holds several values.
   Value values;
   Groups<TensorDict> groups;
-  // For each of groups.rows(), the row that it came from. On the key's device.
+  // For each row of groups.rows(), its position in the source, as int64. It is on the device of the
+  // grouping entry, or on the host if that entry is non-tensor data.
   at::Tensor indices;
 };
 
+// The result of TensorDict::Pad and RemoteTensorDict::FetchPadded.
 struct Padded {
+  // The content, with a dense tensor in place of each ragged entry.
   TensorDict values;
-  // For each padded leaf, on the host: the length of each row of a jagged tensor, or the size of
-  // the first dimension in each member of a lazy stack.
+  // The lengths before padding, as an int64 tensor on the host under the key of each padded leaf.
+  // For a jagged tensor it has the length of each row. For a tensor of a lazy stack it has the size
+  // of the first dimension in each member; scalars have no such size, and are left out.
   TensorDict lengths;
 };
 
-// The keys of a TensorDict as they are when the view is used.
+// The keys of a TensorDict, as returned by TensorDict::Keys. The view stores no keys. It looks at
+// the tensordict each time that it is used, and so shows changes made since it was created.
+//
+//   for (const NestedKey& key : td.Keys({.include_nested = true})) std::cout << key << '\n';
+//
+// Using the view reads the tensordict: many threads may do so at once, but not while another thread
+// changes the tensordict. TensorDict::Keys says how long a view stays valid.
 class KeysView {
  public:
+  // Goes through a list of the keys that was made by begin(). Later changes to the tensordict
+  // neither show in it nor invalidate it.
   class Iterator {
    public:
     using value_type = NestedKey;
@@ -112,13 +144,18 @@ class KeysView {
     size_t position_ = 0;
   };
 
+  // Returns the keys that the tensordict has now, filtered and ordered as the KeysOptions say.
   std::vector<NestedKey> List() const;
 
-  // As in Python, a dense tensordict ignores `leaves_only` here, and a lazy stack finds a key of
-  // two names even with neither option set. kWrongType for an empty key.
+  // Whether `key` is in the view. This follows Python's tensordict library, and so differs from
+  // searching List() in two ways:
+  //  - A dense tensordict ignores `leaves_only`, and tests only that the key exists.
+  //  - A lazy stack finds a key of two names without `include_nested`, if `leaves_only` is off.
+  //
+  // Fails with kWrongType if the key has no names.
   absl::StatusOr<bool> Contains(const NestedKey& key) const;
 
-  // Each begin() lists the keys anew, and its iterator owns that list.
+  // Each call of begin() lists the keys again.
   Iterator begin() const { return {std::make_shared<const std::vector<NestedKey>>(List())}; }
   static std::default_sentinel_t end() { return {}; }
 

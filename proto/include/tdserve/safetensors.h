@@ -8,14 +8,25 @@
 
 namespace tdserve {
 
-// Writes `td`, from any device, as a safetensors file that any reader of that format can open.
-// A manifest in its metadata keeps what the format lacks. The file appears whole and durable, or
-// what was at `path` stays.
+// Writes `td`, whose tensors may be on any device, to a standard safetensors file. That format has
+// only flat names and tensors, so a manifest in the file's metadata records the rest, such as the
+// nesting, the batch sizes and checksums. docs/files.md describes it.
+//
+// The data goes to a temporary file that is then renamed, so `path` never holds a partial file.
+// When the call succeeds, the file has been synced to disk.
+//
+// Fails with kInvalidValue if `path` exists and is not a regular file, and with kLimitExceeded if
+// there are too many entries for a safetensors header. An error of the file system has the status
+// code that matches its errno, and no Reason. Every message names the file.
 absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& path);
 
-// Reads a file of SaveSafetensors as it was saved, and any other safetensors file as a flat
-// TensorDict without batch dimensions, in the order of its names. kMalformed, naming the file, if
-// it is cut off, damaged or of a newer format.
+// Reads a safetensors file, and puts its tensors on `device`. A file written by SaveSafetensors
+// comes back as it was saved. Any other file gives a flat TensorDict with no batch dimensions,
+// whose entries are sorted by name.
+//
+// Fails with kMalformed if the file is truncated, is damaged or has a newer manifest than this
+// release reads, and with kInvalidValue if it is not a regular file. Errors of the file system are
+// reported as by SaveSafetensors.
 absl::StatusOr<TensorDict> LoadSafetensors(const std::filesystem::path& path,
                                            c10::Device device = c10::kCPU);
 

@@ -14,82 +14,108 @@
 
 namespace tdserve {
 
-// Each field but the callbacks is a flag of the program, as docs/server.md lists them.
+// The configuration of a Server. Every field but the callbacks is also a flag of the tdserve
+// program: health_listen is --health-listen. docs/server.md lists the flags.
 struct ServerOptions {
-  // HOST:PORT, where port 0 picks a free one, or unix:PATH.
+  // The address to serve on: HOST:PORT, where port 0 picks a free port, or unix:PATH.
   std::string listen = "127.0.0.1:7340";
-  // If set, the health service is also here, without TLS, for probes that cannot use it.
+  // If set, the health and reflection services are also served on this address, without TLS. It is
+  // for probes that cannot use TLS.
   std::string health_listen;
   // If set, Prometheus metrics are served over HTTP on this HOST:PORT.
   std::string metrics_listen;
 
-  // "auto", "cpu" or an accelerator such as "cuda:0".
+  // Where tensors are stored: "auto", "cpu" or an accelerator such as "cuda:0". See OpenDevice.
   std::string device = "auto";
   Limits limits;
-  // Threads that run calls. 0 means one per core, and at least 4.
+  // The number of threads that run calls, at most 4096. 0 means one per core, and at least 4.
   int workers = 0;
-  // How long a result outlives the last use or renewal.
+  // A result, such as a part of SplitKeys, is removed once it has been neither used nor renewed for
+  // this long. The SDKs renew the results that they hold, so this frees those of clients that have
+  // died. From 100 milliseconds to a year.
   absl::Duration result_ttl = absl::Minutes(1);
   // How long calls under way get to finish when the server stops.
   absl::Duration shutdown_grace = absl::Seconds(5);
 
-  // PEM files. With the first two the server speaks TLS; with the third, callers need a certificate
-  // that it has signed.
+  // The paths of PEM files with the server's certificate chain and its unencrypted private key. Set
+  // both to serve TLS.
   std::string tls_cert;
   std::string tls_key;
+  // The path of a PEM file of certificate authorities. If set, every caller needs a client
+  // certificate that one of them has signed. Requires TLS.
   std::string tls_client_ca;
-  // A file of lines "read-write TOKEN" and "read-only TOKEN", of which callers need one.
+  // The path of a file whose lines are "read-write TOKEN" or "read-only TOKEN". If set, every
+  // caller needs one of those tokens. See docs/access.md.
   std::string auth_tokens;
-  // Allows listening beyond loopback with neither tokens nor client certificates.
+  // Allows `listen` to be an address other than loopback or a Unix socket even though neither
+  // `auth_tokens` nor `tls_client_ca` is set. Anyone who can reach it can then read and write.
   bool insecure = false;
 
-  // If set, names are restored from this folder, and saved to it at intervals, on request and on
-  // Stop.
+  // The folder for checkpoints. If set, Start restores the stored names from it, and the server
+  // saves them to it periodically, on Client::Checkpoint and on Stop.
   std::string data_dir;
-  // From the end of one checkpoint to the start of the next; 0 means only on request and on Stop.
+  // The time from the end of one checkpoint to the start of the next. 0 turns periodic ones off.
   absl::Duration checkpoint_interval = absl::Minutes(5);
 
-  // Gets each line of the log, from one thread at a time.
+  // Receives each line of the log, without a line feed. It is called from various threads, but
+  // never from two at once. If empty, nothing is logged.
   std::function<void(std::string_view line)> log;
-  // Called once, from a thread of the server, if the device fails for good or hangs. Health is
-  // NOT_SERVING by then. It must not stop the server itself.
+  // Called at most once, from one of the server's threads, if the accelerator fails permanently or
+  // hangs. The health service already reports NOT_SERVING by then. The callback must not stop or
+  // destroy the server, because that waits for this thread; have another thread do it.
   std::function<void(const absl::Status& cause)> on_device_failure;
-  // For expiry and idle streams; the system's if empty.
+  // Replaces the system clock, for tests of expiry and idle streams. It is called from many threads
+  // at once.
   std::function<absl::Time()> clock;
 
-  // How long an accelerator may hang before it has failed. At least a second.
+  // An accelerator that does not respond for this long counts as failed. At least one second.
   absl::Duration device_timeout = absl::Seconds(30);
 
+  // Fails with kInvalidValue, naming the flag, if a field is out of range or the fields contradict
+  // each other. It opens no file, port or device. Server::Start calls it.
   absl::Status Validate() const;
 };
 
-// A running tdserve, with the standard health and reflection services. It can be embedded:
+// A tdserve server that runs inside this process, on threads of its own. It also serves gRPC's
+// standard health and reflection services. The tdserve program is a thin wrapper around it.
 //
 //   auto server = tdserve::Server::Start({.listen = "127.0.0.1:0"});
+//   if (!server.ok()) return server.status();
 //   auto client = tdserve::Client::Connect((*server)->address());
+//
+// A Server serves from the moment that Start returns until it is stopped, and cannot be started
+// again. Any thread may call the const methods. Only one thread at a time may call Stop.
 class Server {
  public:
-  // kInvalidValue for bad options or an absent device; UNAVAILABLE if it cannot listen. A file that
-  // cannot be used, in the data folder or elsewhere, is named.
+  // Opens the device, restores the checkpoint if there is one, and starts listening.
+  //
+  // Fails with kInvalidValue if the options are invalid or the device is absent, and with
+  // UNAVAILABLE if it cannot listen on an address. If a token file, a PEM file or the data folder
+  // cannot be used, the message names the file.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options = {});
 
-  // Stops it, if that has not been done.
+  // Calls Stop and ignores its status. Call Stop first to learn whether the checkpoint was saved.
   ~Server();
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
 
-  // Refuses new calls, gives those under way `shutdown_grace`, and saves a last checkpoint. Fails
-  // if that does, or if the device has. Not thread-safe.
+  // Refuses new calls, gives those under way `shutdown_grace` to finish, and then saves a last
+  // checkpoint if there is a data folder. Fails with kCheckpointFailed if that cannot be saved. If
+  // the device has failed, it saves no checkpoint and returns the device's error. Later calls do
+  // nothing and return OK.
   //
-  // Threads that a hung device holds cannot be ended. After `device_timeout` and the grace this
-  // returns without them, and the server's memory is never freed: end the process, with _Exit.
+  // A thread that is blocked on a hung device cannot be ended. In that case Stop returns after at
+  // most about `device_timeout`, `shutdown_grace` and two more seconds. It leaves such threads
+  // running and the server's memory allocated, so the caller should end the process with _Exit.
   absl::Status Stop();
 
-  // Where it listens, with the ports that were picked. Empty for what is off.
+  // The addresses that the server listens on, with the port that was picked in place of a port 0.
+  // The health and metrics addresses are empty unless their options were set.
   const std::string& address() const;
   const std::string& health_address() const;
   const std::string& metrics_address() const;
 
+  // The device that `ServerOptions::device` resolved to.
   c10::Device device() const;
 
  private:

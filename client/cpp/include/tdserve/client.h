@@ -13,144 +13,218 @@ namespace tdserve {
 
 class Connection;
 
+// How a Client retries and authenticates. A text field that is left empty is read from the
+// environment variable named in its comment.
 struct ClientOptions {
-  // A call that finds the server unavailable, or loses its connection, is tried again for this
-  // long; at most a minute. A write applies once however often it is tried.
+  // How long to keep retrying a call that finds the server unavailable or loses its connection. At
+  // most one minute. However often a write is retried, it is applied at most once.
   absl::Duration retry_for = absl::Seconds(8);
 
-  // The rest, if left empty, are read from variables: token_file is TDSERVE_TOKEN_FILE.
-
-  // A bearer token, or a file that holds one.
+  // A bearer token (TDSERVE_TOKEN), or the path of a file that holds one (TDSERVE_TOKEN_FILE). Give
+  // at most one of them. The variables are read only if both fields are empty.
   std::string token;
   std::string token_file;
 
-  // Whether to use TLS, which naming any of the PEM files below implies.
+  // Whether to use TLS. Giving any of the PEM files below also turns it on, and so does TDSERVE_TLS
+  // with a value other than "0" or "false".
   bool tls = false;
-  // Who may have signed the server's certificate; if empty, the system's authorities.
+  // A PEM file of the authorities that may have signed the server's certificate (TDSERVE_CA_FILE).
+  // Without one, the system's authorities are trusted.
   std::string ca_file;
-  // This client's certificate and its key, for a server that demands one.
+  // PEM files with this client's certificate (TDSERVE_CERT_FILE) and its unencrypted key
+  // (TDSERVE_KEY_FILE), for a server that requires client certificates. Give both or neither.
   std::string cert_file;
   std::string key_file;
 };
 
+// The result of Client::Append.
 struct Appended {
-  uint64_t version = 0;
-  int64_t row_count = 0;     // That the name now has.
-  int64_t first_row_id = 0;  // Of the added rows; the others count up from it.
+  uint64_t version = 0;      // The name's version after the append.
+  int64_t row_count = 0;     // The number of rows that the name has after the append.
+  int64_t first_row_id = 0;  // The id of the first appended row. The others count up from it.
 };
 
+// The state of one server, from Client::GetStatus.
 struct ServerStatus {
+  // The use of one device's budget for tensors.
   struct Memory {
-    std::string device;
+    std::string device;  // As torch names it, such as "cpu" or "cuda:0".
     int64_t used_bytes = 0;
-    int64_t max_bytes = 0;
-    // With holders only: the parts of `used_bytes` that names hold, and that only results do. The
-    // rest is with uploads, and with old versions that are being downloaded or saved.
+    int64_t max_bytes = 0;  // The budget.
+    // The part of `used_bytes` that names hold, and the part that results hold and no name does.
+    // The rest belongs to uploads, and to old versions that are still being downloaded or
+    // checkpointed. Both are 0 without StatusOptions::with_holders.
     int64_t name_bytes = 0;
     int64_t result_bytes = 0;
   };
+  // A stored name and the memory that it keeps in use.
   struct Holder {
     std::string name;
+    // The size of its tensors' storages and its non-tensor values, even if other names share them.
     int64_t held_bytes = 0;
   };
 
+  // The release of tdserve that the server runs.
   std::string server_version;
-  std::vector<Memory> memory;  // The server's device first.
-  int64_t metadata_bytes = 0;  // Keys, shapes and non-tensor data.
+  // The server's device and then, if that is an accelerator, the host.
+  std::vector<Memory> memory;
+  // An estimate of the host memory that keys, shapes and non-tensor data take, and its budget.
+  int64_t metadata_bytes = 0;
   int64_t max_metadata_bytes = 0;
-  int64_t name_count = 0;
-  int64_t result_count = 0;
-  int64_t waiter_count = 0;
-  int64_t upload_count = 0;
-  int64_t download_count = 0;
-  std::vector<Holder> largest_names;             // With holders only.
-  std::optional<absl::Duration> checkpoint_age;  // Unset without a data folder.
-  std::string checkpoint_error;                  // Empty unless the last one failed.
-  // What the allocator holds of the accelerator: in use, or freed and kept for reuse. 0 on the CPU.
+  int64_t name_count = 0;      // Stored names.
+  int64_t result_count = 0;    // Results that are alive.
+  int64_t waiter_count = 0;    // Calls of Wait and Take that are waiting.
+  int64_t upload_count = 0;    // Uploads under way.
+  int64_t download_count = 0;  // Streamed replies under way.
+  // The ten names that hold the most, largest first. Empty without StatusOptions::with_holders.
+  std::vector<Holder> largest_names;
+  // The age of the state that the data folder holds. Unset if the server has no data folder.
+  std::optional<absl::Duration> checkpoint_age;
+  // Why the last checkpoint failed. Empty if it did not.
+  std::string checkpoint_error;
+  // The accelerator memory that libtorch's allocator holds, whether it is in use or has been freed
+  // and kept for reuse. 0 if the server's device is the CPU.
   int64_t reserved_bytes = 0;
 };
 
+// For Client::GetStatus.
 struct StatusOptions {
-  // Finds out what holds the memory, which takes time for every stored tensor.
+  // Whether to report which names and results hold the memory. The server has to visit every stored
+  // tensor to find out.
   bool with_holders = false;
   CallOptions call;
 };
 
+// The result of Client::Checkpoint, summed over the client's servers.
 struct Checkpointed {
-  int64_t name_count = 0;
-  int64_t written_bytes = 0;
+  int64_t name_count = 0;     // The names that the checkpoint holds.
+  int64_t written_bytes = 0;  // The size of the files that had to be written.
 };
 
-// The serialised size of the messages of all calls so far, without renewals and releases.
+// The serialised size of the messages that a client and its handles have exchanged so far. Health
+// checks, and the renewals and releases of results, are not counted.
 struct Traffic {
   int64_t sent_bytes = 0;
   int64_t received_bytes = 0;
 };
 
-// A connection to a server, or to several, each of which then holds a share of the names.
+// The entry point of the SDK. A Client stores tensordicts under names on a tdserve server, and
+// returns RemoteTensorDict handles through which they are read and changed.
 //
 //   auto client = tdserve::Client::Connect("localhost:7340");
+//   if (!client.ok()) return client.status();
 //   auto rollouts = client->Put("rollouts", td);
-//   auto grouped = rollouts->GroupBy("uid");
-//   auto reward = grouped->groups[0].GetTensor({"next", "reward"});
+//   if (!rollouts.ok()) return rollouts.status();
+//   auto reward = rollouts->GetTensor({"next", "reward"});
 //
-// Copies share the connection, which lives as long as any of them or of its handles. Thread-safe.
+// A client may have several servers. Each name is then stored whole on one of them, which the
+// client picks by hashing the name with the addresses; see docs/many-servers.md.
+//
+// A Client is cheap to copy. Its copies and its handles share the connections, which stay open
+// until the last of them is destroyed. Many threads may use one Client at once.
+//
+// Methods block until the server has answered. Besides the failures in its own comment, a method
+// that calls a server may fail with:
+//  - UNAVAILABLE, if the server cannot be reached for ClientOptions::retry_for.
+//  - DEADLINE_EXCEEDED or CANCELLED, as its CallOptions say.
+//  - kUnauthenticated, or kPermissionDenied for a write with a read-only token.
+//  - kLimitExceeded or kOutOfMemory, if it would pass one of the server's Limits.
+//  - kVersionConflict, if it was given an `expected_version` that the name does not have.
+//  - kUnknownOutcome, if a write had to be retried and the server cannot tell whether the earlier
+//    attempt was applied, as after a restart.
 class Client {
  public:
-  // HOST:PORT or unix:PATH, or several with commas between, which every client must spell alike.
-  // If empty, it is TDSERVE_ADDRESS, or else 127.0.0.1:7340. Connects on the first call, which
-  // fails with UNAVAILABLE if that server is down, and reconnects by itself.
+  // Makes a client for `address`, which is HOST:PORT or unix:PATH, or several of these separated by
+  // commas. All clients of a set of servers must spell each address the same way, because the
+  // spelling decides where names are stored. An empty `address` means the variable TDSERVE_ADDRESS
+  // or, without that, 127.0.0.1:7340.
+  //
+  // This does not contact the server, and so succeeds even if the server is down. The first call
+  // opens the connection, and a lost connection is reopened automatically.
+  //
+  // Fails with kInvalidValue for an invalid or repeated address, an invalid token or invalid
+  // options, and with kMalformed for an invalid PEM file. If a file cannot be read, the message
+  // names it.
   static absl::StatusOr<Client> Connect(std::string_view address = {},
                                         const ClientOptions& options = {});
 
-  // Of all its servers.
+  // The addresses of this client's servers, separated by commas.
   std::string address() const;
 
-  // A client of each server alone, and of the one that `name` belongs on. Names with the same {tag}
-  // belong on the same server.
+  // Returns one client per server. Each sends every call to its own server, whatever the name.
   std::vector<Client> servers() const;
+
+  // Returns the client, as from servers(), of the server that `name` belongs on. Names that contain
+  // the same tag in braces, such as "{run7}rollouts" and "{run7}batch", belong on the same server.
   Client ServerOf(std::string_view name) const;
 
-  // Uploads `td`, from any device, and replaces what `name` held. Its tensors must not be written
-  // to until this returns. A local lock is not uploaded.
+  // Uploads `td` and stores it under `name`, atomically replacing whatever the name held. Returns a
+  // handle to the name. The tensors may be on any device, and must not be written to until the call
+  // returns. The stored tensordict is unlocked even if `td` is locked.
+  //
+  // Fails with kInvalidValue if the name is empty, is not UTF-8 or starts with "~", which is
+  // reserved for results, or if the time to live is not positive. Fails with kLocked if the name is
+  // locked.
   absl::StatusOr<RemoteTensorDict> Put(std::string_view name, const TensorDict& td,
                                        const PutOptions& options = {}) const;
 
-  // Adds the rows of `td`, or the members of a lazy stack, creating the name if need be.
-  // kIncompatible, naming the key, unless they have the stored keys, dtypes and trailing shapes.
+  // Adds the rows of `td` after those of `name`, and creates the name if it does not exist. The
+  // rows of a lazy stack are its members. The tensors must not be written to until the call
+  // returns.
+  //
+  // Fails with:
+  //  - kIncompatible if the new rows do not have the stored keys, dtypes and shapes after the first
+  //    dimension; the message names the key. Members of a lazy stack may differ in size.
+  //  - kIncompatible if either tensordict has no batch dimension, or is a lazy stack whose
+  //    stack_dim() is not 0.
+  //  - kInvalidValue if `max_rows` is below 1, or for a name that Put would refuse.
+  //  - kLocked if the name is locked.
   absl::StatusOr<Appended> Append(std::string_view name, const TensorDict& td,
                                   const AppendOptions& options = {}) const;
 
-  // Waits for `name` to reach a state, and returns that very version, pinned.
+  // Blocks until `name` exists and meets the conditions in `options`. Returns a snapshot of the
+  // version that met them, which later writes to the name do not affect. Fails with
+  // DEADLINE_EXCEEDED after `options.timeout`.
+  //
+  //   auto weights = client.Wait("policy", {.newer_than = seen, .timeout = absl::Seconds(30)});
   absl::StatusOr<RemoteTensorDict> Wait(std::string_view name,
                                         const WaitOptions& options = {}) const;
 
-  // A handle to `name`, which need not exist yet. Makes no call.
+  // Returns a handle to `name`, which need not exist yet. Does not call the server.
   RemoteTensorDict operator[](std::string_view name) const;
 
+  // Whether `name` exists now.
   absl::StatusOr<bool> Contains(std::string_view name, const CallOptions& call = {}) const;
 
-  // Of all servers, in the byte order of the names.
+  // Lists the stored names of all servers, in byte order. Results are not listed. Fails if any
+  // server does.
   absl::StatusOr<std::vector<TensorDictInfo>> List(const CallOptions& call = {}) const;
 
-  // kNameNotFound if absent. Results made from it are not affected.
+  // Removes `name`, even if it is locked. Results that were made from it keep their content. Fails
+  // with kNameNotFound if it does not exist.
   absl::Status Delete(std::string_view name, const WriteOptions& write = {}) const;
 
-  // kInvalidValue with several servers; ask each of servers().
+  // Reports the server's memory use and counts. Fails with kInvalidValue if this client has several
+  // servers; call it on each of servers() instead.
   absl::StatusOr<ServerStatus> GetStatus(const StatusOptions& options = {}) const;
 
-  // OK if every server's health service says that it is serving. Needs no token, and is not
-  // retried.
+  // Returns OK if every server's health service reports that it is serving, and UNAVAILABLE if one
+  // is not serving or cannot be reached. Needs no token, and is not retried.
   absl::Status CheckHealth(const CallOptions& call = {}) const;
 
-  // Returns once every earlier write is durable, on every server. kCheckpointFailed if one has no
-  // data folder or cannot write to it. `call.idle_timeout` does not apply.
+  // Has every server save its names to its data folder, and returns once all writes that finished
+  // before this call are durable. Fails with kCheckpointFailed if a server has no data folder or
+  // cannot write to it; the other servers still save theirs.
   absl::StatusOr<Checkpointed> Checkpoint(const CallOptions& call = {}) const;
 
+  // The totals over this client's connections. Does not call the server.
   Traffic traffic() const;
 
-  // Dropping a result's last handle releases it in the background. A program that is about to exit
-  // can wait for that here; otherwise the result stays until it expires.
+  // Waits, for at most `timeout`, until the releases of results that are under way have finished.
+  //
+  // Destroying the last handle to a result releases it on the server in the background. If the
+  // program exits before that is done, the result takes up memory until it expires. Call this just
+  // before exiting to avoid that.
   void WaitForReleases(absl::Duration timeout) const;
 
  private:

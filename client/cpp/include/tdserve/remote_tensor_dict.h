@@ -16,72 +16,107 @@ class RemoteKeysView;
 struct Handle;
 struct RemoteGrouped;
 
-// A stored tensordict, or a view of one, without its entries.
+// Describes a tensordict on a server, or a view of one, without its entries.
 struct TensorDictInfo {
   std::string name;
-  std::string server;  // Its address.
+  // The address of the server that holds it.
+  std::string server;
+  // Rises with every write and never repeats. A result has its source's version until it is written
+  // to.
   uint64_t version = 0;
-  Shape batch_size;
+  Shape batch_size;  // Holds kRagged where the members of a lazy stack differ.
   DimNames dim_names;
   bool is_lazy_stack = false;
-  int64_t stack_dim = 0;
-  std::string device;  // On the server.
+  int64_t stack_dim = 0;  // Meaningful only for a lazy stack.
+  std::string device;     // Where the server keeps the tensors, such as "cpu" or "cuda:0".
   bool is_locked = false;
-  std::optional<int64_t> first_row_id;  // Unset for a view that picks rows.
+  // The id of the first row; later rows count up from it. Unset for a view that picks rows.
+  std::optional<int64_t> first_row_id;
+  // The bound that AppendOptions::max_rows has set, if any.
   std::optional<int64_t> max_rows;
-  int64_t tensor_bytes = 0;  // Only from Describe and Client::List.
+  // The total size of the tensors. Describe and Client::List fill this in; Stat leaves it 0.
+  int64_t tensor_bytes = 0;
+  // The time left until the server removes it. Infinite for a name without a time to live.
   absl::Duration expires_in = absl::InfiniteDuration();
 };
 
+// The result of RemoteTensorDict::Describe.
 struct Description {
   TensorDictInfo info;
-  std::vector<EntryInfo> entries;
+  std::vector<EntryInfo> entries;  // As from TensorDict::Describe.
 };
 
+// The result of RemoteTensorDict::Sample.
 struct Sampled {
   TensorDict rows;
+  // The id of each drawn row, for UpdateRows. Empty without SampleOptions::with_ids.
   std::vector<int64_t> ids;
 };
 
+// The result of RemoteTensorDict::UpdateRows.
 struct UpdatedRows {
-  uint64_t version = 0;
-  int64_t skipped_count = 0;  // Ids whose rows had been dropped.
+  uint64_t version = 0;       // The version after the write.
+  int64_t skipped_count = 0;  // The number of ids whose rows had already been dropped or taken.
 };
 
-// A handle to a tensordict on a server. Methods mean what those of TensorDict mean, and fail with
-// the same reasons. Only the getters, Fetch and Sample download data; every other read returns
-// metadata or another handle.
+// A handle to a tensordict on a server. A method that TensorDict also has means the same here and
+// fails with the same reasons, so its comment gives only the differences. Operations run on the
+// server. Tensor data is downloaded only by the Get and Fetch methods, by Sample, and by GroupBy
+// for the distinct values.
 //
-// A handle is one of three things:
-//  - A name, from Client. It sees the newest version at each call.
-//  - A result, from SplitKeys, UnflattenKeys, FlattenKeys, GroupBy or Snapshot. It stays on the
-//    server while a handle to it lives, and writing to it never affects its source.
-//  - A view of either, from At, Index, Select or Exclude. Making one costs no call, so a bad key or
-//    row is reported when it is read. Writing to it fails with kReadOnly.
+//   RemoteTensorDict rollouts = client["rollouts"];
+//   auto reward = rollouts.Index(Slice{0, 64}).GetTensor("reward");  // Downloads only these rows.
+//   auto parts = rollouts.SplitKeys({KeySet::Keys({"obs"})});        // Downloads no tensors.
 //
-// Handles are cheap to copy and can be used from many threads. Destroying one never blocks. Any
-// call may also fail with kNameNotFound, UNAVAILABLE, DEADLINE_EXCEEDED or CANCELLED.
+// A handle refers to one of three things:
+//  - A name, from Client::Put, Client::operator[] or SaveAs. Each call sees the version that is
+//    newest at that moment, and sees that one version throughout. Use Snapshot to make several
+//    calls on the same version.
+//  - A result, from SplitKeys, UnflattenKeys, FlattenKeys, GroupBy, Snapshot, Take or Client::Wait.
+//    This is a temporary tensordict on the server, which the client keeps alive while a handle to
+//    it or a view of it exists. Writes to a result and to its source never affect each other.
+//    Results do not survive a restart of the server.
+//  - A view of a name or a result, from At, Index, Select or Exclude. Making a view does not call
+//    the server, so a bad key or row is reported only when the view is read. Writing through a view
+//    fails with kReadOnly.
+//
+// A handle is immutable, which is why even the methods that write are const. It is cheap to copy,
+// many threads may use it at once, and destroying it never blocks.
+//
+// Every call to the server may fail in the ways that the comment on Client lists, and with
+// kNameNotFound if the name does not exist or the result has expired.
 class RemoteTensorDict {
  public:
+  // The callback of WithUnflattenedKeys and WithFlattenedKeys.
   using Editor = std::function<absl::Status(const RemoteTensorDict&)>;
 
-  // The stored name, or a result's random one.
+  // The name on the server. A result has a random name that starts with "~", and a view has the
+  // name of what it views.
   const std::string& name() const;
 
-  // For the handle that Put or SaveAs has returned, the version that this very write made. Stat
-  // gives the newest, which may already be another writer's. Makes no call.
+  // For a handle returned by Client::Put or SaveAs, the version that this write created; otherwise
+  // nullopt. Stat may report a later version, if someone has written since. Does not call the
+  // server.
   std::optional<uint64_t> written_version() const;
 
+  // Returns the version, the batch size and the other properties of the tensordict as a whole.
   absl::StatusOr<TensorDictInfo> Stat(const CallOptions& call = {}) const;
+
+  // As Stat, and also returns the key, kind, shape and dtype of every entry.
   absl::StatusOr<Description> Describe(const CallOptions& call = {}) const;
+
+  // Returns a view of the keys. The server is not called until the view is used.
   RemoteKeysView Keys(KeysOptions options = {}) const;
 
+  // These return read-only views, which can be chained. They do not call the server.
   RemoteTensorDict At(const NestedKey& key) const;
   RemoteTensorDict Index(const RowIndex& index) const;
   RemoteTensorDict Select(const std::vector<NestedKey>& keys, SelectOptions options = {}) const;
   RemoteTensorDict Exclude(const std::vector<NestedKey>& keys) const;
 
-  // Stacking and padding happen on the server's device. What is returned belongs to the caller.
+  // These download one entry to `download.device`. Any stacking or padding is done on the server's
+  // device. The tensors that they return are the caller's own, and writing to them does not affect
+  // the server.
   absl::StatusOr<Value> Get(const NestedKey& key, const GetOptions& options = {},
                             const DownloadOptions& download = {}) const;
   absl::StatusOr<at::Tensor> GetTensor(const NestedKey& key,
@@ -93,36 +128,51 @@ class RemoteTensorDict {
   absl::StatusOr<NonTensor> GetNonTensor(const NestedKey& key,
                                          const DownloadOptions& download = {}) const;
 
-  // Downloads everything, from one version.
+  // Downloads every entry, all from the same version.
   absl::StatusOr<TensorDict> Fetch(const DownloadOptions& download = {}) const;
+
+  // As Fetch, but the server first pads the content as TensorDict::Pad does.
   absl::StatusOr<Padded> FetchPadded(PadOptions options = {},
                                      const DownloadOptions& download = {}) const;
 
-  // Draws rows uniformly, gathering them on the server's device.
+  // Downloads `count` rows that are drawn uniformly at random.
+  //
+  // Fails with kInvalidValue if `count` is negative, if there are no rows to draw from, or if
+  // `count` exceeds the number of rows and `options.replacement` is false. Fails with kIncompatible
+  // if there is no batch dimension.
   absl::StatusOr<Sampled> Sample(int64_t count, const SampleOptions& options = {}) const;
 
-  // Predicates run here, on the description of one version.
+  // Returns one result per set, and a last one with the remainder. The predicate of a KeySet::Where
+  // runs in the calling thread, on the description of a snapshot, and that snapshot is then split.
   absl::StatusOr<std::vector<RemoteTensorDict>> SplitKeys(const std::vector<KeySet>& sets,
                                                           const SplitKeysOptions& options = {},
                                                           const CallOptions& call = {}) const;
+
+  // These return a result, and leave this tensordict unchanged.
   absl::StatusOr<RemoteTensorDict> UnflattenKeys(std::string_view separator = ".",
                                                  const CallOptions& call = {}) const;
   absl::StatusOr<RemoteTensorDict> FlattenKeys(std::string_view separator = ".",
                                                const CallOptions& call = {}) const;
 
-  // Downloads only the distinct values and the groups' offsets.
+  // Groups the rows on the server, and keeps them there as a result. Only the distinct values and
+  // the groups' offsets are downloaded.
   absl::StatusOr<RemoteGrouped> GroupBy(const NestedKey& key,
                                         const DownloadOptions& download = {}) const;
 
-  // Pins the present content. It reports the version that it was taken from.
+  // Returns a result with the present content, which later writes to the source do not affect. It
+  // shares the source's storage, and reports the version that it was taken from.
   absl::StatusOr<RemoteTensorDict> Snapshot(const CallOptions& call = {}) const;
 
-  // Gives the present content a lasting name, sharing its storage. With several servers,
-  // kInvalidValue unless that name belongs on this one.
+  // Stores the present content under `name`, replacing whatever that held, and returns a handle to
+  // the name. The two share storage on the server. This is how to keep a result for good.
+  //
+  // Fails as Client::Put does. If the client has several servers, it also fails with kInvalidValue
+  // unless `name` belongs on the server that holds this tensordict; see Client::ServerOf.
   absl::StatusOr<RemoteTensorDict> SaveAs(std::string_view name,
                                           const SaveOptions& options = {}) const;
 
-  // Writes are atomic, and return the new version.
+  // Each of these is one atomic write, and returns the new version. Tensors that are passed in must
+  // not be written to until the call returns.
   absl::StatusOr<uint64_t> Set(const NestedKey& key, const Value& value,
                                const WriteOptions& write = {}) const;
   absl::StatusOr<uint64_t> Update(const TensorDict& other, const WriteOptions& write = {}) const;
@@ -132,31 +182,59 @@ class RemoteTensorDict {
   absl::StatusOr<uint64_t> FlattenKeysInPlace(std::string_view separator = ".",
                                               const WriteOptions& write = {}) const;
 
-  // Overwrite, in some rows, the entries that `values` has. These must be stored, with the same
-  // dtypes and shapes; only a jagged row may change its length. kIndexOutOfRange for a row, or an
-  // id, that has never existed.
+  // Overwrites the rows that `rows` picks with those of `values`, atomically, and returns the new
+  // version. Only the entries that `values` has are written. They must have the dtypes and shapes
+  // that reading those rows would give, except that a jagged row may change its length. If a row is
+  // picked more than once, its last value wins.
+  //
+  // Fails with kIndexOutOfRange if a row does not exist, with kKeyNotFound if an entry is not
+  // stored already, and with kIncompatible if a dtype or a shape differs.
   absl::StatusOr<uint64_t> SetRows(const RowIndex& rows, const TensorDict& values,
                                    const WriteOptions& write = {}) const;
+
+  // As SetRows, but picks the rows by id; `values` has one row for each id. A row's position shifts
+  // when earlier rows are dropped or taken, but its id stays the same, so use this when others are
+  // appending or taking. Ids come from Sampled, Appended and TensorDictInfo.
+  //
+  // An id whose row has been dropped or taken is skipped and counted. An id that is negative or has
+  // not been given out yet fails with kIndexOutOfRange.
   absl::StatusOr<UpdatedRows> UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values,
                                          const WriteOptions& write = {}) const;
 
-  // Waits until there are `count` rows, and removes and returns the first that many. No two calls
-  // get the same row.
+  // Waits until the name exists and has at least `count` rows, and then removes the first `count`.
+  // No two calls get the same row. Returns the rows as a result, or a handle to `options.save_as`
+  // if that is set. If saving is refused after the rows have been removed, as when someone has just
+  // locked that name, they are returned as a result so that they are not lost.
+  //
+  // Fails with:
+  //  - DEADLINE_EXCEEDED after `options.timeout`.
+  //  - kInvalidValue if `count` is below 1 or above the name's `max_rows`, or if `save_as` is this
+  //    name or belongs on another server.
+  //  - kIncompatible if there is no batch dimension, or for a lazy stack whose stack_dim is not 0.
+  //  - kLocked if this name or `save_as` is locked.
   absl::StatusOr<RemoteTensorDict> Take(int64_t count, const TakeOptions& options = {}) const;
 
-  // The last part is this handle. With a predicate, kVersionConflict if the name changes meanwhile.
+  // Moves the entries of each set out of this tensordict and into a result, atomically. The last
+  // element returned is this handle. A KeySet::Where takes an extra call to describe the entries;
+  // if someone writes between that and the split, the split fails with kVersionConflict.
   absl::StatusOr<std::vector<RemoteTensorDict>> SplitKeysInPlace(
       const std::vector<KeySet>& sets, const SplitKeysOptions& options = {},
       const WriteOptions& write = {}) const;
 
-  // The write-back is atomic. If someone else wrote meanwhile, it fails with kVersionConflict.
+  // `edit` gets a result that holds the unflattened, or the flattened, form. If `edit` returns OK
+  // and has written to that result, its changes are applied to this tensordict in one atomic write.
+  // If someone else has written to this tensordict in the meantime, nothing is applied and the call
+  // fails with kVersionConflict.
   absl::Status WithUnflattenedKeys(const Editor& edit, std::string_view separator = ".",
                                    const CallOptions& call = {}) const;
   absl::Status WithFlattenedKeys(const Editor& edit, std::string_view separator = ".",
                                  const CallOptions& call = {}) const;
 
-  // For all clients. A lock blocks changes of keys, Put, Append and Take, but not writes to rows,
-  // Client::Delete or expiry.
+  // Lock and unlock the tensordict for all clients, without changing its version. The lock has no
+  // owner, so any client that may write can unlock it.
+  //
+  // While a name is locked, calls that change its keys, replace it, append to it or take from it
+  // fail with kLocked. SetRows, UpdateRows and Client::Delete still work, and it can still expire.
   absl::Status Lock(const CallOptions& call = {}) const;
   absl::Status Unlock(const CallOptions& call = {}) const;
 
@@ -170,10 +248,15 @@ class RemoteTensorDict {
   std::shared_ptr<const Handle> handle_;
 };
 
-// As KeysView. Each use asks the server; Contains is one small call however many keys there are.
+// The keys of a RemoteTensorDict, as returned by RemoteTensorDict::Keys. Like KeysView it stores no
+// keys: each method asks the server, and so sees the newest version. The view holds its own copy of
+// the handle, which keeps a result alive. Many threads may use it at once.
 class RemoteKeysView {
  public:
+  // Downloads the keys, filtered and ordered as the KeysOptions say.
   absl::StatusOr<std::vector<NestedKey>> List(const CallOptions& call = {}) const;
+
+  // As KeysView::Contains. This is one small call, however many keys there are.
   absl::StatusOr<bool> Contains(const NestedKey& key, const CallOptions& call = {}) const;
 
  private:
@@ -185,13 +268,23 @@ class RemoteKeysView {
   KeysOptions options_;
 };
 
+// The result of RemoteTensorDict::GroupBy. The grouped rows stay on the server while this object,
+// or a handle that came from its `groups`, exists. Many threads may read it at once.
+//
+//   auto grouped = rollouts.GroupBy("uid");
+//   if (!grouped.ok()) return grouped.status();
+//   auto reward = grouped->groups[0].GetTensor("reward");  // One entry of one group.
+//   auto all = grouped->Fetch();                           // Every entry of every group.
 struct RemoteGrouped {
-  // As in Grouped.
+  // The sorted distinct values, as in Grouped. They have already been downloaded.
   Value values;
+  // A read-only view for each group. Nothing is downloaded until one is read.
   Groups<RemoteTensorDict> groups;
 
-  // Download all groups in one stream, and the row that each of groups.rows() came from.
+  // Downloads all the groups in one call.
   absl::StatusOr<Groups<TensorDict>> Fetch(const DownloadOptions& download = {}) const;
+
+  // Downloads an int64 tensor that has, for each row of groups.rows(), its position in the source.
   absl::StatusOr<at::Tensor> FetchIndices(const DownloadOptions& download = {}) const;
 
  private:
