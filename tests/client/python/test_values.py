@@ -1,6 +1,7 @@
 """What can travel comes back exactly, and what cannot is refused by key."""
 
 import enum
+import warnings
 
 import numpy as np
 import pytest
@@ -147,6 +148,24 @@ def test_a_value_that_cannot_travel_is_a_type_error_that_names_its_key(client, m
     assert list(remote.keys()) == ["x"]
 
 
+def test_numpy_arrays_of_any_layout_arrive_without_a_warning(put):
+    grid = np.arange(12).reshape(3, 4)
+    arrays = {
+        "transposed": grid.T,
+        "reversed": grid[::-1],
+        "broadcast": np.broadcast_to(grid[0], (2, 4)),
+        "read-only": np.frombuffer(grid.tobytes(), grid.dtype),
+        "big-endian": grid.astype(">i4"),
+        "field": np.array([(1, 2), (3, 4)], "i1,i4")["f1"],
+        "empty": grid[:0, ::-1],
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fetched = put(arrays).fetch()
+    for key, array in arrays.items():
+        assert fetched[key].tolist() == array.tolist()
+
+
 def test_fetched_tensors_are_writable_and_belong_to_the_caller(put):
     remote = put({"a": torch.zeros(2), "b": torch.zeros(2)})
     first = remote.fetch()
@@ -169,7 +188,7 @@ def test_fetch_puts_tensors_on_the_callers_device(put):
     assert remote.get(("n", "x"), device="meta").is_meta
 
 
-def test_fetch_fills_out_whole_or_not_at_all(put):
+def test_fetch_fills_out_or_refuses_it_unchanged(put):
     remote = put({"a": torch.ones(2), "n": {"b": torch.ones(2, 2)}, "j": jagged([1], [2, 3])})
     a, b = torch.nn.Parameter(torch.zeros(2)), torch.zeros(2, 2).t()
     out = TensorDict({"a": a, "n": {"b": b}, "j": jagged([0], [0, 0])})

@@ -1,31 +1,23 @@
 """Rebuilds a tensordict, or one entry, from the messages of a download."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
-from tdserve import _framing, _non_tensor
+from tdserve import _non_tensor
 from tdserve._buffers import Buffer, allocate
 from tdserve._encode import DTYPES
 from tdserve._errors import Error
 from tdserve._proto import value as pb
+from tdserve._reply import Reply
 
 TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
 
 _MAX_SHARED_BYTES = 2 << 20
-
-
-class _CarriesValue(Protocol):
-    @property
-    def value(self) -> pb.ValueChunk: ...
-    def ParseFromString(self, serialized: bytes, /) -> int: ...
-
-
-_Response = TypeVar("_Response", bound=_CarriesValue)
 
 
 class JaggedMaker:
@@ -51,36 +43,30 @@ class JaggedMaker:
 
 
 class Received:
-    """A value's entries and their data."""
+    """Parts of a payload, in memory of their own."""
 
-    def __init__(
-        self,
-        messages: Iterable[bytes],
-        response_type: type[_Response],
-        on_first: Callable[[_Response], object],
-    ) -> None:
-        self.entries: list[pb.Entry] = []
+    def __init__(self) -> None:
         self._shared: Buffer | None = None  # The whole of a small payload.
         self._buffers: dict[int, Buffer] = {}  # Otherwise one per extent, by its offset.
-        self._entry_count = 0
-        self._payload_bytes = 0
-        self._position = 0
-        self._unfilled: list[tuple[int, memoryview]] = []  # The last comes first.
-        for message in messages:
-            payload = _framing.bare_payload(message)
-            if payload is None:
-                response = response_type()
-                response.ParseFromString(message)
-                if not self._entry_count:
-                    on_first(response)
-                    self._entry_count = response.value.entry_count
-                    self._payload_bytes = response.value.payload_bytes
-                self._add_entries(response.value.entries)
-                payload = memoryview(response.value.payload)
-            self._fill(payload)
-        declared = (self._entry_count, self._payload_bytes)
-        if not self.entries or (len(self.entries), self._position) != declared or self._unfilled:
-            raise Error("the server's reply was cut off")
+
+    @classmethod
+    def all_of(cls, reply: Reply) -> "Received":
+        received = cls()
+        if reply.payload_bytes <= _MAX_SHARED_BYTES:
+            received._shared = allocate(reply.payload_bytes)
+            reply.read_into(0, received._shared.data)
+        else:
+            for entry in reply.entries:
+                if entry.kind == pb.KIND_JAGGED_TENSOR:
+                    received.read(reply, entry.row_offsets)
+                received.read(reply, entry.data)
+        reply.finish()
+        return received
+
+    def read(self, reply: Reply, extent: pb.Extent) -> None:
+        if extent.length:
+            buffer = self._buffers[extent.offset] = allocate(extent.length)
+            reply.read_into(extent.offset, buffer.data)
 
     def tensor(self, extent: pb.Extent, dtype: torch.dtype) -> torch.Tensor:
         """Returns the elements of an extent that is not empty, with a storage of just those."""
@@ -89,43 +75,25 @@ class Received:
         count = extent.length // dtype.itemsize
         return torch.frombuffer(self._shared, dtype=dtype, count=count, offset=extent.offset)
 
-    def _add_entries(self, entries: Sequence[pb.Entry]) -> None:
-        self.entries += entries
-        if not entries or len(self.entries) < self._entry_count:
-            return
-        if self._payload_bytes <= _MAX_SHARED_BYTES:
-            self._shared = allocate(self._payload_bytes)
-            self._unfilled = [(0, self._shared.data)] if self._payload_bytes else []
-            return
-        for entry in reversed(self.entries):
-            is_jagged = entry.kind == pb.KIND_JAGGED_TENSOR
-            for extent in (entry.data, entry.row_offsets) if is_jagged else (entry.data,):
-                if extent.length:
-                    buffer = self._buffers[extent.offset] = allocate(extent.length)
-                    self._unfilled.append((extent.offset, buffer.data))
-
-    def _fill(self, payload: memoryview) -> None:
-        start = self._position
-        self._position += len(payload)
-        while self._unfilled and self._unfilled[-1][0] < self._position:
-            offset, target = self._unfilled.pop()
-            count = min(len(target), self._position - offset)
-            target[:count] = payload[offset - start : offset - start + count]
-            if count < len(target):
-                self._unfilled.append((offset + count, target[count:]))
-
 
 class Builder:
-    """Makes the instances of each entry from those of its children."""
+    """Makes the instances of each entry from those of its children.
 
-    def __init__(self, received: Received, device: torch.device | None) -> None:
-        self._entries = received.entries
+    The entries at the positions in `left_out` are treated as if they had not been sent.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[pb.Entry],
+        received: Received,
+        device: torch.device | None,
+        left_out: Container[int] = (),
+    ) -> None:
+        self._entries = entries
         self._received = received
         self._device = device
         self._jagged = JaggedMaker()
-        self._children: dict[int, list[int]] = {}
-        for index in range(1, len(self._entries)):
-            self._children.setdefault(self._entries[index].parent, []).append(index)
+        self._children = children_by_parent(entries, left_out)
 
     def build(self) -> Any:
         return self._column(0, 1)[0]
@@ -154,12 +122,10 @@ class Builder:
             return [torch.nested.nested_tensor(items, layout=torch.strided)]
         if kind == pb.KIND_LIST:
             return [items]
-        raise Error(f"the server sent an entry of unknown kind {kind}; upgrade tdserve")
+        raise unknown_kind(entry)
 
     def _flat(self, entry: pb.Entry) -> torch.Tensor:
-        dtype = TORCH_DTYPES.get(entry.dtype)
-        if dtype is None:
-            raise TypeError(f"key {entry.key!r}: this torch lacks {pb.Dtype.Name(entry.dtype)}")
+        dtype = dtype_of(entry)
         data = entry.data
         if not data.length:
             return torch.empty(0, dtype=dtype, device=self._device or "cpu")
@@ -171,7 +137,7 @@ class Builder:
         if count == 1 and not entry.varying_sizes:
             shape = entry.shape[:]
             return [flat if len(shape) == 1 else flat.view(shape)]
-        shapes = _shapes(entry, count)
+        shapes = shapes_of(entry, count)
         # To autograd, `data` makes each member a tensor of its own, and not a view of the column.
         if not entry.varying_sizes:
             return [part.data for part in flat.view(count, *shapes[0]).unbind()]
@@ -193,7 +159,7 @@ class Builder:
         if entry.data.length:
             data = self._received.tensor(entry.data, torch.uint8).numpy().tobytes()
         values = iter(_non_tensor.decode(data))
-        shapes = _shapes(entry, count)
+        shapes = shapes_of(entry, count)
         if entry.kind == pb.KIND_NON_TENSOR_STACK:
             return [_non_tensor.stack_of(values, shape) for shape in shapes]
         return [NonTensorData(data=next(values), batch_size=shape) for shape in shapes]
@@ -214,15 +180,36 @@ class Builder:
                 device=self._device,
                 names=names,
             )
-            for instance, shape in enumerate(_shapes(entry, count))
+            for instance, shape in enumerate(shapes_of(entry, count))
         ]
+
+
+def children_by_parent(
+    entries: Sequence[pb.Entry], left_out: Container[int] = ()
+) -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for index in range(1, len(entries)):
+        if index not in left_out:
+            children.setdefault(entries[index].parent, []).append(index)
+    return children
+
+
+def dtype_of(entry: pb.Entry) -> torch.dtype:
+    dtype = TORCH_DTYPES.get(entry.dtype)
+    if dtype is None:
+        raise TypeError(f"key {entry.key!r}: this torch lacks {pb.Dtype.Name(entry.dtype)}")
+    return dtype
+
+
+def unknown_kind(entry: pb.Entry) -> Error:
+    return Error(f"the server sent an entry of unknown kind {entry.kind}; upgrade tdserve")
 
 
 def dim_names(messages: Iterable[pb.DimName]) -> list[Any]:
     return [message.name if message.HasField("name") else None for message in messages]
 
 
-def _shapes(entry: pb.Entry, count: int) -> list[list[int]]:
+def shapes_of(entry: pb.Entry, count: int) -> list[list[int]]:
     shape = entry.shape[:]
     if not entry.varying_sizes:
         return [shape] * count

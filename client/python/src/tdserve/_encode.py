@@ -139,15 +139,15 @@ class Encoded:
         packed = jagged.values().detach().movedim(list(entry.shape).index(-1) - 1, 0)
         offsets = jagged.offsets().to("cpu", torch.int64)
         if jagged.lengths() is None:
-            packed = packed[offsets[0] : offsets[-1]]
+            parts = [packed[offsets[0] : offsets[-1]]]
             offsets = offsets - offsets[0]
-        else:  # The rows leave holes.
+        else:  # The rows leave holes. Gathering them here would copy them all at once.
             lengths = jagged.lengths().to("cpu", torch.int64)
-            starts, offsets = offsets[:-1], torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-            shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
-            packed = packed[torch.arange(len(shifts)) + shifts]
+            rows = zip(offsets[:-1].tolist(), lengths.tolist(), strict=True)
+            parts = [packed[start : start + length] for start, length in rows] or [packed[:0]]
+            offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
         self._append(entry.row_offsets, [piece_of(offsets)])
-        self._add_data(entry, [packed])
+        self._add_data(entry, parts)
 
     def _add_data(self, entry: pb.Entry, tensors: Sequence[torch.Tensor]) -> None:
         if tensors[0].dtype not in DTYPES:

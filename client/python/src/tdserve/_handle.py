@@ -1,7 +1,7 @@
 """What a RemoteTensorDict refers to, and how indices become steps of a view."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,8 +11,10 @@ import torch
 from tdserve._connection import Connection, Lease
 from tdserve._decode import Builder, Received
 from tdserve._errors import ReadOnlyError
+from tdserve._fill import Filler
 from tdserve._placement import owner_of
 from tdserve._proto import service as pb
+from tdserve._reply import Reply
 
 Device: TypeAlias = torch.device | str | int | None
 _Download = TypeVar(
@@ -80,10 +82,35 @@ class Handle:
     ) -> Any:
         """Returns the reply's value. `on_first` sees the first message of each attempt."""
         target = None if device is None else torch.device(device)
-        received = self.connection.stream(
-            request, response_type, lambda messages: Received(messages, response_type, on_first)
-        )
-        return Builder(received, target).build()
+
+        def receive(messages: Iterator[bytes]) -> Builder:
+            reply = Reply(messages, response_type, on_first)
+            return Builder(reply.entries, Received.all_of(reply), target)
+
+        return self.connection.stream(request, response_type, receive).build()
+
+    def download_into(self, out: Any, padding: pb.Padding | None) -> Any:
+        """Fetches into the tensors of `out`. Returns the lengths if there is `padding`."""
+        filler = Filler(out)
+
+        def read(source: Handle) -> bool:
+            request = pb.FetchRequest(view=source.view, padding=padding)
+            return self.connection.stream(request, pb.FetchResponse, filler.read)
+
+        with filler.reporting_partial_writes():
+            # A reading that only learns the lengths of jagged rows needs a second one of the same
+            # version. Pinning costs a call and a result, so it is done only if a writer interferes.
+            if not read(self) and not read(self):
+                pinned = self._pinned()
+                while not read(pinned):
+                    pass
+            return filler.finish()
+
+    def _pinned(self) -> "Handle":
+        """Returns this view of a snapshot. A snapshot of the view would gather all its rows."""
+        whole = self.to_name(self.view.name).snapshot()
+        view = pb.View(name=whole.view.name, steps=self.view.steps)
+        return Handle(self.connection, view, whole.lease)
 
 
 def _restore(connection: Connection, view: bytes) -> Handle:

@@ -111,5 +111,16 @@ def _from_array(array: np.ndarray[Any, Any], path: Path) -> Any:
         raise TypeError(
             f"key {key_of(path)!r}: a {type(array).__name__} of {array.dtype} cannot be sent"
         )
-    # torch takes neither another byte order, negative strides nor read-only memory.
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+    # torch takes neither another byte order, nor strides that are negative or split an element.
+    has_plain_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if not (array.dtype.isnative and array.flags.aligned and has_plain_strides):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+
+
+class _Writable:
+    """Shows a read-only array as writable, or torch would warn of it. An upload only reads it."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self._owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tdserve import _outputs, _repr
+from tdserve import _repr
 from tdserve._decode import dim_names
 from tdserve._errors import Error
 from tdserve._handle import Device, Handle
@@ -146,7 +146,8 @@ class Reader:
         Args:
             device: Where to put the tensors.
             out: A tensordict, tensorclass or dict whose tensors are filled, and which is returned.
-                It needs every fetched tensor's key, shape and dtype; on failure it is unchanged.
+                It needs every fetched tensor's key, shape and dtype, or it is refused unchanged. A
+                download that fails later leaves it partly written, and the error says so.
             as_padded_tensor: Pad every jagged tensor and lazy stack, giving a dense TensorDict.
             padding_side: As for `get`.
             padding_value: As for `get`.
@@ -157,12 +158,12 @@ class Reader:
         if return_lengths and not as_padded_tensor:
             raise ValueError("return_lengths needs as_padded_tensor")
         padding = _padding(padding_side, padding_value) if as_padded_tensor else None
-        request = pb.FetchRequest(view=self._handle.view, padding=padding)
-        value = self._handle.download(request, pb.FetchResponse, device)
-        fetched, lengths = value if as_padded_tensor else (value, None)
         if out is not None:
-            _outputs.fill(out, fetched)
-            fetched = out
+            fetched, lengths = out, self._handle.download_into(out, padding)
+        else:
+            request = pb.FetchRequest(view=self._handle.view, padding=padding)
+            value = self._handle.download(request, pb.FetchResponse, device)
+            fetched, lengths = value if as_padded_tensor else (value, None)
         return (fetched, lengths) if return_lengths else fetched
 
     def sample(

@@ -1,31 +1,39 @@
-"""The bytes of tensors, on the host. Those on a device are brought over only as they are sent."""
+"""The bytes of tensors, on the host. Those that need a copy get it only as they are sent."""
 
 import ctypes
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-# Part of a payload: bytes on the host, or a tensor on a device.
+# Part of a payload: bytes on the host, or a tensor that is on a device or not row-major.
 Piece: TypeAlias = memoryview | torch.Tensor
 
-# What one transfer from a device brings, and so about the most that an upload holds of the host.
-_WINDOW_BYTES = 4 << 20
+# The most that is copied at a time, to or from a device or between layouts. It bounds the memory
+# that an upload, or a download into the caller's tensors, needs beside those tensors.
+WINDOW_BYTES = 4 << 20
 
 
 def piece_of(tensor: torch.Tensor) -> Piece:
-    """Stands for the row-major bytes. Copies nothing but a host tensor that lies otherwise."""
+    """Stands for the row-major bytes. Copies nothing."""
     if tensor.layout != torch.strided or tensor.is_meta:
         raise TypeError("a sparse or meta tensor cannot be sent")
     if tensor.numel() == 0:
         return memoryview(b"")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper(tensor):
         raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; pass a plain tensor")
-    if not tensor.is_cpu:
-        return tensor.detach()
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        tensor = _plain(tensor.detach())
-    return _view_of(tensor)
+    return bytes_of(tensor) if is_host_bytes(tensor) else tensor.detach()
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass, such as DTensor, that decides for itself where its elements lie."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_host_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor's memory is on the host, and holds its elements as they travel."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
@@ -40,7 +48,7 @@ def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
 def on_host(pieces: Iterable[Piece]) -> Iterator[memoryview]:
     """Yields the bytes in order. Small tensors share a transfer, since each one costs a wait."""
     window: list[Piece] = []
-    room = _WINDOW_BYTES
+    room = WINDOW_BYTES
     for piece in pieces:
         if isinstance(piece, memoryview):
             if window:
@@ -51,7 +59,7 @@ def on_host(pieces: Iterable[Piece]) -> Iterator[memoryview]:
         for part in _parts_of(piece):
             if part.nbytes > room:
                 yield from _transfer(window)
-                window, room = [], _WINDOW_BYTES
+                window, room = [], WINDOW_BYTES
             window.append(part)
             room -= part.nbytes
     yield from _transfer(window)
@@ -59,9 +67,9 @@ def on_host(pieces: Iterable[Piece]) -> Iterator[memoryview]:
 
 def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yields views that fit a window, in row-major order."""
-    if tensor.nbytes <= _WINDOW_BYTES:
+    if tensor.nbytes <= WINDOW_BYTES:
         yield tensor
-    elif rows := _WINDOW_BYTES // (tensor.nbytes // len(tensor)):
+    elif rows := WINDOW_BYTES // (tensor.nbytes // len(tensor)):
         yield from tensor.split(rows)
     else:
         for row in tensor:
@@ -71,27 +79,36 @@ def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def _transfer(window: list[Piece]) -> Iterator[memoryview]:
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for piece in window:
-        if isinstance(piece, torch.Tensor):
+        if isinstance(piece, torch.Tensor) and not piece.is_cpu:
             # Only a last stride of 1 can be viewed as bytes, and reshape leaves a lone element's.
             flat = _plain(piece).as_strided([piece.numel()], [1])
             by_device.setdefault(piece.device, []).append(flat.view(torch.uint8))
     unsent = {
-        device: _view_of((parts[0] if len(parts) == 1 else torch.cat(parts)).cpu())
+        device: bytes_of((parts[0] if len(parts) == 1 else torch.cat(parts)).cpu())
         for device, parts in by_device.items()
     }
     for piece in window:
         if isinstance(piece, memoryview):
             yield piece
+        elif piece.is_cpu:
+            yield _row_major_copy(piece)
         else:
             yield unsent[piece.device][: piece.nbytes]
             unsent[piece.device] = unsent[piece.device][piece.nbytes :]
+
+
+def _row_major_copy(tensor: torch.Tensor) -> memoryview:
+    # glibc seldom reuses torch's aligned blocks here, which would raise the peak by many windows.
+    copy = np.empty(tensor.nbytes, np.uint8)
+    torch.from_numpy(copy).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return copy.data
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
-def _view_of(tensor: torch.Tensor) -> memoryview:
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     # Tensor.numpy() lacks some dtypes, and would make the caller's storage unresizable for good.
     array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor

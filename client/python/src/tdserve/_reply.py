@@ -1,0 +1,89 @@
+"""Reads the value in a download's messages, from front to back."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
+
+from tdserve import _framing
+from tdserve._errors import Error
+from tdserve._proto import value as pb
+
+_CUT_OFF = "the server's reply was cut off"
+
+
+class _CarriesValue(Protocol):
+    @property
+    def value(self) -> pb.ValueChunk: ...
+    def ParseFromString(self, serialized: bytes, /) -> int: ...
+
+
+_Response = TypeVar("_Response", bound=_CarriesValue)
+
+
+class Reply:
+    """Has all the entries once it is made, and keeps one chunk of the payload at a time."""
+
+    def __init__(
+        self,
+        messages: Iterator[bytes],
+        response_type: type[_Response],
+        on_first: Callable[[_Response], object],
+    ) -> None:
+        self._messages = messages
+        self._response_type: type[_CarriesValue] = response_type
+        first = response_type()
+        first.ParseFromString(self._next_message())
+        on_first(first)
+        value = first.value
+        entry_count = value.entry_count
+        self.payload_bytes = value.payload_bytes
+        self.entries = list(value.entries)
+        while len(self.entries) < entry_count:
+            value = self._parse(self._next_message())
+            self.entries += value.entries
+        if not self.entries or len(self.entries) != entry_count:
+            raise Error(_CUT_OFF)
+        self._chunk = memoryview(value.payload)
+        self._chunk_offset = 0  # In the payload.
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fills `target` from the payload. Earlier bytes can no longer be read, unless held."""
+        while target:
+            start = offset - self._chunk_offset
+            if start >= len(self._chunk):
+                self._chunk_offset += len(self._chunk)
+                self._chunk = self._payload_of(self._next_message())
+                continue
+            part = self._chunk[start : start + len(target)]
+            target[: len(part)] = part
+            offset, target = offset + len(part), target[len(part) :]
+
+    def hold(self, size: int) -> None:
+        """Receives the payload's first `size` bytes, which can then be read in any order."""
+        chunks = [self._chunk]
+        missing = size - len(self._chunk)
+        while missing > 0:
+            chunks.append(self._payload_of(self._next_message()))
+            missing -= len(chunks[-1])
+        if len(chunks) > 1:
+            self._chunk = memoryview(b"".join(chunks))
+
+    def finish(self) -> None:
+        """Waits for the end of the call, and raises unless the whole payload came."""
+        rest = sum(len(self._payload_of(message)) for message in self._messages)
+        if self._chunk_offset + len(self._chunk) + rest != self.payload_bytes:
+            raise Error(_CUT_OFF)
+
+    def _next_message(self) -> bytes:
+        message = next(self._messages, None)
+        if message is None:
+            raise Error(_CUT_OFF)
+        return message
+
+    def _payload_of(self, message: bytes) -> memoryview:
+        payload = _framing.bare_payload(message)
+        return memoryview(self._parse(message).payload) if payload is None else payload
+
+    def _parse(self, message: bytes) -> pb.ValueChunk:
+        response = self._response_type()
+        response.ParseFromString(message)
+        return response.value
