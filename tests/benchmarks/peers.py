@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from tdserve._buffers import allocate
+from tdserve._codec._buffers import allocate
 from tests.support.processes import free_port
 
 

@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 import tdserve
-from tdserve._encode import DTYPES
+from tdserve._codec._encode import DTYPES
 from tests.support.values import assert_same, plain
 
 ROWS = 300

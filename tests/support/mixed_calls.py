@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 import tdserve
-from tdserve._encode import Encoded
+from tdserve._codec._encode import Encoded
 from tdserve._proto import service as pb
 from tests.support.values import jagged
 

@@ -5,8 +5,8 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 import tdserve
-from tdserve import _staging
-from tdserve._encode import DTYPES, Encoded
+from tdserve._codec import _staging
+from tdserve._codec._encode import DTYPES, Encoded
 from tests.support.on_device import run_on, take_sim_counters
 from tests.support.values import assert_same, jagged
 

@@ -14,10 +14,10 @@ from tdserve._errors import (
     UnknownOutcomeError,
     VersionConflictError,
 )
-from tdserve._groups import Groups
-from tdserve._keys import KeysView
+from tdserve._handles._groups import Groups
+from tdserve._handles._keys import KeysView
+from tdserve._handles._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._local_server import LocalServer, local_server
-from tdserve._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
 __version__ = "0.2.0"

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tdserve._connection import Connection, Settings, to_ms
-from tdserve._credentials import Credentials, File
-from tdserve._encode import Encoded
+from tdserve._codec._encode import Encoded
+from tdserve._codec._inputs import as_rows, as_tensordict
 from tdserve._errors import Error, NameNotFoundError
-from tdserve._handle import Handle
-from tdserve._inputs import as_rows, as_tensordict
-from tdserve._placement import owner_of
+from tdserve._handles._handle import Handle
+from tdserve._handles._remote import RemoteTensorDict
 from tdserve._proto import service as pb
-from tdserve._remote import RemoteTensorDict
 from tdserve._status import Checkpointed, ServerStatus, status_of
+from tdserve._transport._connection import Connection, Settings, to_ms
+from tdserve._transport._credentials import Credentials, File
+from tdserve._transport._placement import owner_of
 
 _MAX_RETRY_SECONDS = 60  # Half of the time for which a server remembers a reply.
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
-from tdserve import _non_tensor
-from tdserve._buffers import Buffer, allocate
-from tdserve._encode import DTYPES
+from tdserve._codec import _non_tensor
+from tdserve._codec._buffers import Buffer, allocate
+from tdserve._codec._encode import DTYPES
+from tdserve._codec._reply import Reply
 from tdserve._errors import Error
 from tdserve._proto import value as pb
-from tdserve._reply import Reply
 
 TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import torch
 
-from tdserve._decode import Received, children_by_parent, dtype_of, shapes_of, unknown_kind
+from tdserve._codec._decode import Received, children_by_parent, dtype_of, shapes_of, unknown_kind
 from tdserve._proto import value as pb
 
 Shape: TypeAlias = Sequence[int]

@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tdserve._decode import Builder, Received
+from tdserve._codec._decode import Builder, Received
+from tdserve._codec._inputs import key_of
+from tdserve._codec._outline import outline_of
+from tdserve._codec._reply import Reply
+from tdserve._codec._scatter import Scatter
+from tdserve._codec._staging import WINDOW_BYTES
+from tdserve._codec._targets import Place, Target, set_non_tensors, targets_in
 from tdserve._errors import VersionConflictError
-from tdserve._inputs import key_of
-from tdserve._outline import outline_of
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
-from tdserve._reply import Reply
-from tdserve._scatter import Scatter
-from tdserve._staging import WINDOW_BYTES
-from tdserve._targets import Place, Target, set_non_tensors, targets_in
 
 _TENSOR_KINDS = (value_pb.KIND_TENSOR, value_pb.KIND_JAGGED_TENSOR)
 _NON_TENSOR_KINDS = (value_pb.KIND_NON_TENSOR_DATA, value_pb.KIND_NON_TENSOR_STACK)

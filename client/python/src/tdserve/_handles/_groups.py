@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, overload
 import torch
 from tensordict import TensorDictBase
 
-from tdserve._decode import JaggedMaker
-from tdserve._handle import Device
-from tdserve._outputs import row_range
+from tdserve._codec._decode import JaggedMaker
+from tdserve._codec._outputs import row_range
+from tdserve._handles._handle import Device
 
 if TYPE_CHECKING:
-    from tdserve._remote import RemoteTensorDict
+    from tdserve._handles._remote import RemoteTensorDict
 
 
 class Groups(Sequence["RemoteTensorDict"]):

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from tdserve import _repr
-from tdserve._decode import dim_names
+from tdserve._codec._decode import dim_names
+from tdserve._codec._inputs import NestedKey, key_message, path_of
 from tdserve._errors import Error
-from tdserve._handle import Device, Handle
-from tdserve._inputs import NestedKey, key_message, path_of
-from tdserve._key_sets import device_named
-from tdserve._keys import CLASSES, KeysView
+from tdserve._handles import _repr
+from tdserve._handles._handle import Device, Handle
+from tdserve._handles._key_sets import device_named
+from tdserve._handles._keys import CLASSES, KeysView
 from tdserve._proto import service as pb
 
 _NO_DEFAULT: Any = object()

@@ -13,10 +13,10 @@ from tensordict import (
     UnbatchedTensor,
 )
 
-from tdserve import _framing, _non_tensor
-from tdserve._inputs import Path, key_of, unwrap
+from tdserve._codec import _framing, _non_tensor
+from tdserve._codec._inputs import Path, key_of, unwrap
+from tdserve._codec._staging import Piece, on_host, piece_of, wait_for_devices
 from tdserve._proto import value as pb
-from tdserve._staging import Piece, on_host, piece_of, wait_for_devices
 
 DTYPES: dict[torch.dtype, Any] = {
     dtype: number

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
 
-from tdserve._inputs import Path, key_of, unwrap
-from tdserve._outline import Branch, Dense, Jagged, Node, NonTensor, Stack
-from tdserve._outputs import content_of
+from tdserve._codec._inputs import Path, key_of, unwrap
+from tdserve._codec._outline import Branch, Dense, Jagged, Node, NonTensor, Stack
+from tdserve._codec._outputs import content_of
 
 
 class Place(NamedTuple):

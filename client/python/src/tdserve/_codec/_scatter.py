@@ -7,9 +7,15 @@ from typing import TypeAlias
 
 import torch
 
-from tdserve._reply import Reply
-from tdserve._staging import WINDOW_BYTES, bytes_of, is_host_bytes, is_wrapper, wait_for_devices
-from tdserve._targets import Target
+from tdserve._codec._reply import Reply
+from tdserve._codec._staging import (
+    WINDOW_BYTES,
+    bytes_of,
+    is_host_bytes,
+    is_wrapper,
+    wait_for_devices,
+)
+from tdserve._codec._targets import Target
 
 # Consecutive elements of a row-major block, as a range in each dimension.
 _Box: TypeAlias = tuple[range, ...]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tdserve._decode import TORCH_DTYPES, dim_names
-from tdserve._keys import CLASSES
+from tdserve._codec._decode import TORCH_DTYPES, dim_names
+from tdserve._handles._keys import CLASSES
 from tdserve._proto import service as pb
 
 _INDENT = "    "

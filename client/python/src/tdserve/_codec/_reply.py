@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
-from tdserve import _framing
+from tdserve._codec import _framing
 from tdserve._errors import Error
 from tdserve._proto import value as pb
 

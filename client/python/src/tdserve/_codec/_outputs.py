@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
 
-from tdserve._decode import JaggedMaker
+from tdserve._codec._decode import JaggedMaker
 
 
 def content_of(entry: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tdserve._decode import TORCH_DTYPES
-from tdserve._inputs import NestedKey, Path, key_message, path_of
+from tdserve._codec._decode import TORCH_DTYPES
+from tdserve._codec._inputs import NestedKey, Path, key_message, path_of
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
 

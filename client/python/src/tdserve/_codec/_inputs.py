@@ -16,7 +16,7 @@ from tensordict import (
     is_tensorclass,
 )
 
-from tdserve import _non_tensor
+from tdserve._codec import _non_tensor
 from tdserve._proto import value as pb
 
 NestedKey: TypeAlias = str | tuple["NestedKey", ...]

@@ -13,9 +13,9 @@ from typing import Any
 import grpc
 import numpy as np
 
-from tdserve._credentials import Credentials
 from tdserve._errors import ForkError
 from tdserve._proto import service as pb
+from tdserve._transport._credentials import Credentials
 
 SERVICE = "/tdserve.v1.TensorDictService/"
 

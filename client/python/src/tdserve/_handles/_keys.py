@@ -1,0 +1,59 @@
+"""The lazy view of a remote tensordict's keys."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from tdserve._codec._inputs import NestedKey, is_key, key_message, key_of
+from tdserve._handles._handle import Handle
+from tdserve._proto import service as pb
+from tdserve._proto import value as value_pb
+
+CLASSES: dict[value_pb.Kind, type] = {
+    value_pb.KIND_TENSOR: torch.Tensor,
+    value_pb.KIND_JAGGED_TENSOR: NestedTensor,
+    value_pb.KIND_NON_TENSOR_DATA: NonTensorData,
+    value_pb.KIND_NON_TENSOR_STACK: NonTensorStack,
+    value_pb.KIND_TENSORDICT: TensorDict,
+    value_pb.KIND_LAZY_STACK: LazyStackedTensorDict,
+}
+
+
+class KeysView:
+    """Keys as they are when the view is used. Membership is one small call."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        include_nested: bool,
+        leaves_only: bool,
+        is_leaf: Callable[[type], bool] | None,
+        sort: bool,
+    ) -> None:
+        self._handle = handle
+        self._sort = sort
+        self._filter = pb.KeyFilter(include_nested=include_nested, leaves_only=leaves_only)
+        if leaves_only and is_leaf is not None:
+            kinds = [kind for kind, cls in CLASSES.items() if is_leaf(cls)]
+            self._filter.leaf_kinds.CopyFrom(pb.KeyFilter.Kinds(kinds=kinds))
+
+    def __iter__(self) -> Iterator[NestedKey]:
+        request = pb.KeysRequest(view=self._handle.view, filter=self._filter, sort=self._sort)
+        replies = self._handle.connection.collect(request, pb.KeysResponse)
+        return (key_of(key.parts) for reply in replies for key in reply.keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, key: NestedKey) -> bool:
+        if not is_key(key):
+            raise TypeError(f"a key is a string or a non-empty tuple of strings, got {key!r}")
+        request = pb.ContainsKeyRequest(
+            view=self._handle.view, filter=self._filter, key=key_message(key)
+        )
+        return self._handle.connection.unary(request, pb.ContainsKeyResponse).contains
+
+    def __repr__(self) -> str:
+        return f"KeysView({list(iter(self))})"

@@ -1,0 +1,1 @@
+"""Reaching servers: channels, credentials, retries, and which server holds a name."""

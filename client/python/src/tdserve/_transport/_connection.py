@@ -1,0 +1,308 @@
+"""The shapes of call, with retries. Each takes its method's name from the type of its response."""
+
+import contextlib
+import math
+import random
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from tdserve._codec._encode import Encoded
+from tdserve._errors import (
+    DeadlineExceededError,
+    Error,
+    UnavailableError,
+    UnknownOutcomeError,
+    from_rpc_error,
+)
+from tdserve._proto import rules_by_method
+from tdserve._proto import service as pb
+from tdserve._transport._channel import SERVICE, Channel, Watched, check_not_forked
+from tdserve._transport._credentials import Credentials
+
+_Response = TypeVar("_Response", bound=Message)
+_T = TypeVar("_T")
+_Headers: TypeAlias = tuple[tuple[str, str], ...]
+
+_RULES: dict[str, pb.CallRules] = rules_by_method()
+_FIRST_BACKOFF_SECONDS = 0.01
+_MAX_BACKOFF_SECONDS = 1.0
+_SETTLED_SECONDS = 6.0  # Longer than a failing connect.
+_FOREVER_SECONDS = 1e8  # gRPC takes much longer timeouts for expired ones.
+_jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str
+    servers: tuple[str, ...]  # All those of the client, with this one.
+    credentials: Credentials
+    timeout: float
+    idle_timeout: float
+    retry_for: float
+
+
+def to_ms(seconds: float | None) -> int | None:
+    return None if seconds is None or seconds > _FOREVER_SECONDS else math.ceil(seconds * 1000)
+
+
+class Connection:
+    """Opens its channel on first use. Thread-safe, and pickled as its settings alone."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._lock = threading.Lock()
+        self._channel: Channel | None = None
+        self._closed = False
+        self._instance_id = ""
+        self._idle_callers: list[tuple[str, int]] = []  # Each name with its next number.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self.settings,)
+
+    def __del__(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._channel is not None:
+            self._channel.close()
+            self._channel.join()
+
+    def channel(self) -> Channel:
+        check_not_forked()
+        if self._closed:
+            raise Error("the client is closed")
+        with self._lock:
+            if self._channel is None:
+                self._channel = Channel(self.settings.address, self.settings.credentials)
+            return self._channel
+
+    def unary(self, request: Message, response_type: type[_Response]) -> _Response:
+        data = request.SerializeToString()
+        return self._retry(
+            lambda headers, timeout: self._unary(data, response_type, headers, timeout),
+            writes=_RULES[_method(response_type)].applies_once,
+        )
+
+    def wait(
+        self,
+        request: pb.WaitRequest | pb.TakeRequest,
+        timeout: float | None,
+        response_type: type[_Response],
+    ) -> _Response:
+        """The server keeps the time, so that a call cannot time out here after succeeding there."""
+        start = time.monotonic()
+
+        def attempt(headers: _Headers, _: float) -> _Response:
+            if (ms := to_ms(timeout)) is not None:
+                elapsed_ms = int((time.monotonic() - start) * 1000)
+                request.timeout_ms = (
+                    max(ms - elapsed_ms, 0) if request.HasField("timeout_ms") else ms
+                )
+            return self._call(request.SerializeToString(), response_type, headers, math.inf)
+
+        return self._retry(attempt, writes=True, waits=True)
+
+    def checkpoint(self) -> pb.CheckpointResponse:
+        """It may take long without being idle."""
+        return self._retry(
+            lambda headers, timeout: self._call(b"", pb.CheckpointResponse, headers, timeout),
+            writes=True,
+        )
+
+    def upload(self, request: Message, value: Encoded, response_type: type[_Response]) -> _Response:
+        """Sends `value`, with the fields of `request` in the first message."""
+
+        def attempt(headers: _Headers, timeout: float) -> _Response:
+            messages = value.messages(request.SerializeToString())
+            if value.fits_one_message:  # The same on the wire, without a sending thread.
+                return self._unary(next(messages), response_type, headers, timeout)
+            channel = self.channel()
+            method = channel.grpc.stream_unary(_path(response_type))
+            with self._watching() as watched, _raising_here(messages) as requests:
+                call = method.future(
+                    _noting(requests, watched), _for_grpc(timeout), channel.headers + headers
+                )
+                watched.cancel = call.cancel
+                return response_type.FromString(call.result())
+
+        return self._retry(attempt, writes=True)
+
+    def stream(
+        self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
+    ) -> _T:
+        """Has `read` consume the reply's serialised messages, anew for each attempt."""
+
+        def attempt(_: _Headers, timeout: float) -> _T:
+            channel = self.channel()
+            method = channel.grpc.unary_stream(_path(response_type))
+            with self._watching() as watched:
+                call = method(request.SerializeToString(), _for_grpc(timeout), channel.headers)
+                watched.cancel = call.cancel
+                return read(_noting(call, watched))
+
+        return self._retry(attempt, writes=False)
+
+    def collect(self, request: Message, response_type: type[_Response]) -> list[_Response]:
+        return self.stream(
+            request, response_type, lambda raw: [*map(response_type.FromString, raw)]
+        )
+
+    def _retry(
+        self, attempt: Callable[[_Headers, float], _T], *, writes: bool, waits: bool = False
+    ) -> _T:
+        """Each attempt gets its headers and the seconds that are left."""
+        if not writes:
+            return self._retry_as("", attempt, waits)
+        # A caller makes one call at a time, which lets the server refuse a retry however late.
+        try:
+            name, number = self._idle_callers.pop()
+        except IndexError:
+            name, number = uuid.uuid4().hex, 0
+        try:
+            return self._retry_as(f"{name}:{number}", attempt, waits)
+        finally:
+            self._idle_callers.append((name, number + 1))
+
+    def _retry_as(self, caller: str, attempt: Callable[[_Headers, float], _T], waits: bool) -> _T:
+        """`caller` is empty for a call that needs no headers."""
+        deadline = math.inf if waits else time.monotonic() + self.settings.timeout
+        give_up = math.inf
+        backoff = _FIRST_BACKOFF_SECONDS
+        headers: _Headers = ()
+        while True:
+            start = time.monotonic()
+            is_first = not headers
+            try:
+                if caller and is_first:
+                    instance = self._instance(deadline - start)
+                    headers = (
+                        ("tdserve-request-id", uuid.uuid4().hex),
+                        ("tdserve-instance", instance),
+                        ("tdserve-caller", caller),
+                    )
+                return attempt(headers, deadline - start)
+            except UnknownOutcomeError:
+                self._instance_id = ""
+                if not is_first:
+                    raise
+                headers = ()  # The server restarted before this call began: nothing was applied.
+                time.sleep(backoff)
+            except UnavailableError:
+                self._instance_id = ""
+                now = time.monotonic()
+                # A wait that had settled in meets a new outage, not the old one.
+                if give_up == math.inf or (waits and now - start > _SETTLED_SECONDS):
+                    give_up = now + self.settings.retry_for
+                if now >= give_up or now + backoff >= deadline:
+                    raise
+                time.sleep(backoff * _jitter.uniform(0.5, 1))
+                # This process may have been suspended, and the server may have forgotten since.
+                if time.monotonic() > give_up + 2 * _MAX_BACKOFF_SECONDS:
+                    raise
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+
+    def _instance(self, timeout: float) -> str:
+        instance = (
+            self._instance_id or self._unary(b"", pb.GetStatusResponse, (), timeout).instance_id
+        )
+        self._instance_id = instance
+        return instance
+
+    def _unary(
+        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+    ) -> _Response:
+        return self._call(request, response_type, headers, min(timeout, self.settings.idle_timeout))
+
+    def _call(
+        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+    ) -> _Response:
+        channel = self.channel()
+        method = channel.grpc.unary_unary(_path(response_type))
+        try:
+            return response_type.FromString(
+                method(request, _for_grpc(timeout), channel.headers + headers)
+            )
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self.settings.address) from None
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[Watched]:
+        channel = self.channel()
+        watched = Watched(self.settings.idle_timeout)
+        channel.watched.add(watched)
+        try:
+            yield watched
+        except (grpc.RpcError, grpc.FutureCancelledError) as error:
+            if isinstance(error, grpc.RpcError) and not watched.timed_out:
+                raise from_rpc_error(error, self.settings.address) from None
+            raise DeadlineExceededError(f"no progress for {watched.idle_timeout} seconds") from None
+        finally:
+            channel.watched.discard(watched)
+            watched.cancel()
+
+
+class Lease:
+    """Keeps a result alive until it is released or dropped."""
+
+    def __init__(self, connection: Connection, result: pb.Result) -> None:
+        self._name = result.name
+        self._connection = connection  # Which would close its channel if it were dropped first.
+        self._channel: Channel | None = None
+        self._channel = connection.channel()
+        self._channel.keep(result)
+
+    def release(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.release(self._name)
+
+    __del__ = release
+
+
+def _method(response_type: type[Message]) -> str:
+    return response_type.__name__.removesuffix("Response")
+
+
+def _path(response_type: type[Message]) -> str:
+    return SERVICE + _method(response_type)
+
+
+def _for_grpc(timeout: float) -> float | None:
+    return None if timeout > _FOREVER_SECONDS else timeout
+
+
+@contextlib.contextmanager
+def _raising_here(messages: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """Brings what making a message raises, such as a GPU's error, from gRPC's thread to this one.
+
+    The upload then ends early, and the server refuses it as it does any that is incomplete.
+    """
+    errors: list[Exception] = []
+
+    def until_error() -> Iterator[bytes]:
+        try:
+            yield from messages
+        except Exception as error:
+            errors.append(error)
+
+    try:
+        yield until_error()
+    except grpc.RpcError:
+        if errors:
+            raise errors.pop() from None
+        raise
+
+
+def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
+    for message in messages:
+        watched.progress()
+        yield message
