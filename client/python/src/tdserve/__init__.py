@@ -1,4 +1,16 @@
-"""Client for tdserve, a server that keeps TensorDicts in GPU memory."""
+"""Client for tdserve, a server that keeps TensorDicts in GPU memory.
+
+Start with `connect`, or with `local_server` if you have no server yet. `get`, `remote[key]`,
+`fetch` and `sample` download data; every other read returns metadata or another handle.
+
+The examples in this package assume `import tdserve, torch`, and a `client` of an empty server.
+
+Example:
+    >>> with tdserve.local_server() as server, tdserve.connect(server.address) as client:
+    ...     remote = client.put("batch", {"reward": torch.tensor([1, 2])}, batch_size=[2])
+    ...     remote["reward"]
+    tensor([1, 2])
+"""
 
 from tdserve._client import Appended, Client, connect
 from tdserve._errors import (

@@ -23,13 +23,39 @@ _MAX_RETRY_SECONDS = 60  # Half of the time for which a server remembers a reply
 
 @dataclass(frozen=True)
 class Appended:
+    """What `Client.append` has done.
+
+    Attributes:
+        version: The version that the append made.
+        row_count: How many rows the name has now.
+        ids: The ids of the added rows, as `update_rows` takes them.
+
+    Example:
+        >>> done = client.append("replay", {"reward": torch.zeros(3)})
+        >>> done.row_count, done.ids
+        (3, range(0, 3))
+    """
+
     version: int
-    row_count: int  # That the name now has.
-    ids: range  # Of the added rows.
+    row_count: int
+    ids: range
 
 
 class Client:
-    """The tensordicts on one server or several. Made by `connect`; thread-safe and picklable."""
+    """The named tensordicts on one server or several. Make one with `connect`.
+
+    A client can be used from many threads. It pickles as its settings, without its token. Leaving a
+    `with` block closes it.
+
+    Besides the errors that each method lists, any call may raise UnavailableError,
+    DeadlineExceededError, AccessDeniedError, ResourceExhaustedError or ForkError. A write that had
+    to be retried may raise UnknownOutcomeError.
+
+    Example:
+        >>> remote = client.put("weights", {"bias": torch.zeros(2)})
+        >>> client["weights"]["bias"]
+        tensor([0., 0.])
+    """
 
     def __init__(self, connections: Iterable[Connection], *, owns: bool = True) -> None:
         self._owns = owns
@@ -37,16 +63,33 @@ class Client:
 
     @property
     def address(self) -> str:
-        """Of all its servers, with commas between."""
+        """The addresses of all this client's servers, with commas between.
+
+        Example:
+            >>> tdserve.connect(["store-0:7340", "store-1:7340"]).address
+            'store-0:7340,store-1:7340'
+        """
         return ",".join(self._connections)
 
     @property
     def servers(self) -> tuple["Client", ...]:
-        """A client of each server alone. They use this one's connections, and never close them."""
+        """One client for each server. They share this client's connections, and never close them.
+
+        Example:
+            >>> [server.status().name_count for server in client.servers]
+            [0]
+        """
         return tuple(Client([connection], owns=False) for connection in self._connections.values())
 
     def server_of(self, name: str) -> "Client":
-        """Returns a client of the server that `name`, and any with its {tag}, belongs on."""
+        """Returns a client of the one server that holds `name`, or would hold it. Makes no call.
+
+        Names that contain the same {tag} belong on the same server.
+
+        Example:
+            >>> client.server_of("{run1}/replay").address == client.server_of("{run1}/log").address
+            True
+        """
         return Client([self._connection_of(name)], owns=False)
 
     def put(
@@ -59,17 +102,28 @@ class Client:
         ttl: float | None = None,
         on_host: bool = False,
     ) -> RemoteTensorDict:
-        """Uploads `data` and replaces what `name` held.
+        """Uploads `data` and replaces what `name` held. Do not write to its tensors meanwhile.
 
         Returns a handle to the name, whose `written_version` is the version that this call made.
 
         Args:
             name: Any text that does not start with "~".
             data: A tensordict, a tensorclass, or a dict of tensors, arrays and plain values.
-            batch_size: For a dict.
+            batch_size: The batch size of a dict. A tensordict has its own.
             expected_version: The version that the name must have; 0 means it must not exist.
             ttl: Seconds after which the name is removed.
             on_host: Keep the tensors in the server's host memory instead of on its device.
+
+        Raises:
+            TypeError: A value cannot be sent, such as a sparse tensor or an arbitrary object.
+            ValueError: The name is not allowed.
+            RuntimeError: An entry does not fit `batch_size`, or the name is locked.
+            VersionConflictError: The name does not have `expected_version`.
+
+        Example:
+            >>> remote = client.put("batch", {"obs": torch.zeros(4, 3)}, batch_size=[4])
+            >>> remote.batch_size
+            torch.Size([4])
         """
         request = pb.PutRequest(
             name=name,
@@ -90,10 +144,26 @@ class Client:
         max_rows: int | None = None,
         expected_version: int | None = None,
     ) -> Appended:
-        """Adds rows, or the members of a lazy stack, creating `name` if need be.
+        """Adds rows, or the members of a lazy stack, and creates `name` if it does not exist.
 
-        They must have the stored keys, in any order, dtypes and trailing shapes; nothing is cast.
-        With `max_rows`, the oldest rows past that many are dropped, now and in later appends.
+        Args:
+            name: The name to add to.
+            data: As for `put`. It needs the stored keys, in any order, with the stored dtypes and
+                trailing shapes; nothing is cast. A dict has as many rows as its first tensor or
+                list.
+            max_rows: Drop the oldest rows past this many, now and in later appends.
+            expected_version: As for `put`.
+
+        Raises:
+            RuntimeError: The rows do not match the stored ones, or the name is locked.
+            TypeError: A value cannot be sent.
+            VersionConflictError: The name does not have `expected_version`.
+
+        Example:
+            >>> client.append("replay", {"step": torch.arange(5)}, max_rows=3).row_count
+            3
+            >>> client["replay"]["step"]
+            tensor([2, 3, 4])
         """
         rows = as_rows(data)
         request = pb.AppendRequest(name=name, max_rows=max_rows, expected_version=expected_version)
@@ -109,19 +179,45 @@ class Client:
         min_rows: int | None = None,
         timeout: float | None = None,
     ) -> RemoteTensorDict:
-        """Waits until `name` exists and meets the conditions, and returns that version, pinned.
+        """Waits until `name` exists and meets the conditions, and returns that version as a result.
 
-        Leaving a `with` block on it releases it. Raises TimeoutError after `timeout` seconds.
+        Later writes do not change the result. Leaving a `with` block on it releases it.
+
+        Args:
+            name: The name to wait for.
+            newer_than: Wait for a version above this one.
+            min_rows: Wait for at least this many rows.
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            DeadlineExceededError: `timeout` has passed. It is a TimeoutError.
+
+        Example:
+            >>> remote = client.put("policy", {"bias": torch.ones(2)})
+            >>> with client.wait("policy", newer_than=0, timeout=30) as weights:
+            ...     weights["bias"]
+            tensor([1., 1.])
         """
         request = pb.WaitRequest(name=name, newer_than=newer_than, min_rows=min_rows)
         reply = self._connection_of(name).wait(request, timeout, pb.WaitResponse)
         return RemoteTensorDict(self._handle(name).to_result(reply.result))
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
-        """Returns a handle to `name`, which need not exist yet. Makes no call."""
+        """Returns a handle to `name`, which need not exist yet. Makes no call.
+
+        Example:
+            >>> client["later"].name
+            'later'
+        """
         return RemoteTensorDict(self._handle(name))
 
     def __contains__(self, name: str) -> bool:
+        """Asks the server whether `name` exists.
+
+        Example:
+            >>> "weights" in client
+            False
+        """
         try:
             self._handle(name).stat()
         except NameNotFoundError:
@@ -129,6 +225,13 @@ class Client:
         return True
 
     def __iter__(self) -> Iterator[str]:
+        """Iterates over the stored names of all servers, sorted.
+
+        Example:
+            >>> remote = client.put("weights", {})
+            >>> [name for name in client]
+            ['weights']
+        """
         names: set[str] = set()
         for connection in self._connections.values():
             page = pb.ListResponse()
@@ -142,16 +245,46 @@ class Client:
         return iter(sorted(names))
 
     def list(self) -> builtins.list[str]:
-        """Returns the stored names of all servers, sorted."""
+        """Returns the stored names of all servers, sorted. Results are not listed.
+
+        Example:
+            >>> remotes = [client.put(name, {}) for name in ["b", "a"]]
+            >>> client.list()
+            ['a', 'b']
+        """
         return list(self)
 
     def delete(self, name: str, *, expected_version: int | None = None) -> None:
-        """Removes a name. Results made from it are not affected."""
+        """Removes a name, even a locked one. Results made from it are not affected.
+
+        Raises:
+            NameNotFoundError: There is no such name.
+            VersionConflictError: The name does not have `expected_version`.
+
+        Example:
+            >>> remote = client.put("scratch", {})
+            >>> client.delete("scratch")
+            >>> "scratch" in client
+            False
+        """
         request = pb.DeleteRequest(name=name, expected_version=expected_version)
         self._connection_of(name).unary(request, pb.DeleteResponse)
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
-        """`with_holders` finds out what holds the memory, which takes time for every tensor."""
+        """Returns the server's memory use, and its counts of names, results and calls.
+
+        Args:
+            with_holders: Also find out what holds the memory. The server then visits every tensor,
+                which takes longer.
+
+        Raises:
+            ValueError: This client has several servers. Ask each of `client.servers`.
+
+        Example:
+            >>> remote = client.put("weights", {"bias": torch.zeros(2)})
+            >>> list(client.status(with_holders=True).largest_names)
+            ['weights']
+        """
         connection, *others = self._connections.values()
         if others:
             raise ValueError("this client has several servers; ask each of client.servers")
@@ -160,7 +293,20 @@ class Client:
         )
 
     def checkpoint(self) -> Checkpointed:
-        """Returns once every earlier write is durable, on every server."""
+        """Saves every name to disk, and returns once every earlier write is durable.
+
+        With several servers it asks them all, even if one fails, and then raises the first failure.
+
+        Raises:
+            CheckpointError: A server has no data folder, or cannot write to it.
+
+        Example:
+            >>> with tdserve.local_server(data_dir="saved") as server:
+            ...     client = tdserve.connect(server.address)
+            ...     remote = client.put("weights", {"bias": torch.zeros(2)})
+            ...     client.checkpoint().name_count
+            1
+        """
         replies, failures = [], []
         for connection in self._connections.values():
             try:
@@ -175,7 +321,16 @@ class Client:
         )
 
     def close(self) -> None:
-        """Releases this client's results and ends its connections."""
+        """Releases this client's results and ends its connections. Later calls raise Error.
+
+        It does nothing to a client that came from `servers` or `server_of`.
+
+        Example:
+            >>> client.close()
+            >>> client.list()
+            Traceback (most recent call last):
+            tdserve._errors.Error: the client is closed
+        """
         for connection in self._connections.values() if self._owns else ():
             connection.close()
 
@@ -214,19 +369,29 @@ def connect(
 
     Args:
         address: Where the server listens. With several, as a list or with commas between, each
-            holds a share of the names; every client must spell them alike. By default, the variable
-            TDSERVE_ADDRESS, or else 127.0.0.1:7340.
+            holds a share of the names; every client must spell them alike. The default is the
+            variable TDSERVE_ADDRESS, or else 127.0.0.1:7340.
         timeout: The most seconds that any call but `wait` and `take` may take.
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
             its connection is tried again. A write applies once however often it is tried.
-        token: A bearer token, which is never pickled. It and the rest default to variables:
-            TDSERVE_TOKEN, TDSERVE_TOKEN_FILE and so on.
+        token: A bearer token, which is never pickled. This argument and those below it default to
+            variables: TDSERVE_TOKEN, TDSERVE_TOKEN_FILE and so on.
         token_file: A file that holds the token. A pickled client reads it again.
-        tls: Use TLS, which naming any of the PEM files below implies.
-        ca_file: Who may have signed the server's certificate; by default, the usual authorities.
+        tls: Use TLS. Naming any of the PEM files below does so too.
+        ca_file: The authorities that may have signed the server's certificate. By default, the
+            usual ones.
         cert_file: This client's certificate, for a server that demands one.
-        key_file: Its private key.
+        key_file: That certificate's private key.
+
+    Raises:
+        ValueError: An address, a timeout, the token or a PEM file is malformed.
+        OSError: One of the files cannot be read.
+
+    Example:
+        >>> with tdserve.local_server() as server, tdserve.connect(server.address) as client:
+        ...     client.list()
+        []
     """
     if address is None:
         address = os.environ.get("TDSERVE_ADDRESS") or "127.0.0.1:7340"

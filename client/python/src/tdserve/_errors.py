@@ -6,47 +6,156 @@ import grpc
 
 
 class Error(Exception):
-    """The base of the failures that a local tensordict cannot have."""
+    """The base of the failures that a local tensordict cannot have.
+
+    A failure that the tensordict library has too, such as a missing key, raises the same built-in
+    type as there.
+
+    Example:
+        >>> try:
+        ...     client["absent"].fetch()
+        ... except tdserve.Error as error:
+        ...     print(type(error).__name__)
+        NameNotFoundError
+    """
 
 
 class NameNotFoundError(Error, KeyError):
-    """The server holds no such name, or the result has expired."""
+    """The server holds no such name, or the result has expired or been released.
+
+    Example:
+        >>> try:
+        ...     client.delete("absent")
+        ... except tdserve.NameNotFoundError:
+        ...     print("already gone")
+        already gone
+    """
 
 
 class VersionConflictError(Error):
-    """The stored version is not the expected one."""
+    """The name does not have the version that the call expected, so the server changed nothing.
+
+    Example:
+        >>> remote = client.put("config", {"seed": 1})
+        >>> try:
+        ...     client.put("config", {"seed": 2}, expected_version=0)
+        ... except tdserve.VersionConflictError:
+        ...     print("someone else was first")
+        someone else was first
+    """
 
 
 class ReadOnlyError(Error):
-    """A write went through a view."""
+    """A write went through a view. Write to the name, or to a snapshot of the view.
+
+    Example:
+        >>> view = client.put("batch", {"a": 1, "b": 2}).select("a")
+        >>> try:
+        ...     view["a"] = 3
+        ... except tdserve.ReadOnlyError:
+        ...     print("a view is read-only")
+        a view is read-only
+    """
 
 
 class ResourceExhaustedError(Error):
-    """The call would exceed the server's memory budget or one of its limits."""
+    """The call would exceed the server's memory budget or one of its limits. Nothing changed.
+
+    Example:
+        >>> with tdserve.local_server(max_bytes="1MiB") as server:
+        ...     try:
+        ...         tdserve.connect(server.address).put("large", {"x": torch.zeros(1_000_000)})
+        ...     except tdserve.ResourceExhaustedError:
+        ...         print("no room")
+        no room
+    """
 
 
 class UnavailableError(Error, ConnectionError):
-    """The server cannot be reached."""
+    """The server could not be reached within the client's `retry_for` seconds.
+
+    A write that ends this way was applied once or not at all.
+
+    Example:
+        >>> with tdserve.local_server() as server:
+        ...     client = tdserve.connect(server.address, retry_for=0)
+        >>> try:
+        ...     client.list()
+        ... except tdserve.UnavailableError:
+        ...     print("the server has stopped")
+        the server has stopped
+    """
 
 
 class DeadlineExceededError(Error, TimeoutError):
-    """The call ran out of time."""
+    """The call ran out of time, or made no progress for the client's `idle_timeout` seconds.
+
+    A `take` whose own `timeout` passes has taken nothing. Any other write that ends this way was
+    applied once or not at all.
+
+    Example:
+        >>> try:
+        ...     client.wait("policy", timeout=0.01)
+        ... except tdserve.DeadlineExceededError:
+        ...     print("not published yet")
+        not published yet
+    """
 
 
 class UnknownOutcomeError(Error):
-    """A retried write may have been applied: the server restarted, or has dropped its reply."""
+    """A retried write may or may not have been applied. Read the name to find out which.
+
+    The server restarted between the attempts, or no longer has its reply to the first.
+
+    Example:
+        >>> try:
+        ...     row_count = client.append("log", {"step": torch.tensor([7])}).row_count
+        ... except tdserve.UnknownOutcomeError:
+        ...     row_count = len(client["log"])
+        >>> row_count
+        1
+    """
 
 
 class AccessDeniedError(Error, PermissionError):
-    """The token or the certificate is missing or unknown, or the token is read-only."""
+    """The token or the certificate is missing or unknown, or a write used a read-only token.
+
+    Example:
+        >>> import pathlib, secrets
+        >>> size = pathlib.Path("tokens").write_text(f"read-write {secrets.token_hex()}")
+        >>> with tdserve.local_server(auth_tokens="tokens") as server:
+        ...     try:
+        ...         tdserve.connect(server.address).list()
+        ...     except tdserve.AccessDeniedError:
+        ...         print("it needs a token")
+        it needs a token
+    """
 
 
 class CheckpointError(Error):
-    """The server has no data folder, or cannot write to it."""
+    """The server has no data folder, or cannot write to it.
+
+    Example:
+        >>> try:
+        ...     client.checkpoint()
+        ... except tdserve.CheckpointError:
+        ...     print("start the server with --data-dir")
+        start the server with --data-dir
+    """
 
 
 class ForkError(Error, RuntimeError):
-    """gRPC cannot be used in a process that was forked after gRPC had started."""
+    """This process was forked from one that had already made a call. gRPC does not survive that.
+
+    Start workers with "spawn" or "forkserver", or fork before the first call.
+
+    Example:
+        >>> import multiprocessing
+        >>> remote = client.put("batch", {"x": torch.zeros(3)}, batch_size=[3])
+        >>> with multiprocessing.get_context("spawn").Pool(1) as pool:  # Not "fork".
+        ...     pool.apply(len, [remote])
+        3
+    """
 
 
 _BY_REASON: dict[str, type[Exception]] = {

@@ -27,9 +27,9 @@ class LocalServer:
         pid: Its process id.
 
     Example:
-        >>> server = tdserve.local_server()
-        >>> client = tdserve.connect(server.address)
-        >>> server.stop()
+        >>> with tdserve.local_server() as server:
+        ...     server.address.startswith("127.0.0.1:")
+        True
     """
 
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
@@ -51,10 +51,12 @@ class LocalServer:
         atexit.register(self.stop)
 
     def log(self) -> str:
-        """Returns what the server has logged so far.
+        """Returns what the server has logged so far. It still works after the server has stopped.
 
         Example:
-            >>> print(server.log())
+            >>> with tdserve.local_server("cpu") as server:
+            ...     "error" in server.log()
+            False
         """
         if self._final_log is not None:
             return self._final_log
@@ -62,12 +64,15 @@ class LocalServer:
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def stop(self) -> None:
-        """Stops the server and waits for it, which with a `data_dir` saves a last checkpoint.
+        """Stops the server and waits for it. A server with a `data_dir` saves a last checkpoint.
 
-        Raises Error if the server, or that checkpoint, has failed. Does nothing the second time, or
-        in a forked process.
+        It does nothing the second time, or in a forked process.
+
+        Raises:
+            Error: The server, or its last checkpoint, has failed.
 
         Example:
+            >>> server = tdserve.local_server()
             >>> server.stop()
         """
         if self._final_log is not None or os.getpid() != self._owner:
@@ -119,9 +124,9 @@ def local_server(
 ) -> LocalServer:
     """Starts a server on a free loopback port, and returns once it is ready.
 
-    It runs until it is stopped or this process ends, even by `kill -9`. It is the one in the
-    package tdserve-server, or else the `tdserve` on the PATH. It ignores the TDSERVE_* variables,
-    which describe some other server. Raises Error, with the cause, if it cannot start.
+    The server runs until it is stopped or this process ends, even by `kill -9`. The program is the
+    one in the package tdserve-server, or else the `tdserve` on the PATH. It ignores the TDSERVE_*
+    variables, which describe some other server.
 
     Args:
         device: "cpu", "cuda:N", a torch.device, or "auto" for the first GPU if there is one. "auto"
@@ -131,10 +136,14 @@ def local_server(
         **flags: Any other flag of `tdserve --help`, such as `data_dir="runs/1"`. A duration is in
             seconds, or a timedelta, or such as "5m".
 
+    Raises:
+        Error: No server is installed, or it cannot start. The message gives the cause.
+
     Example:
         >>> with tdserve.local_server(max_bytes="1GiB") as server:
         ...     client = tdserve.connect(server.address)
-        ...     client.put("weights", {"bias": torch.zeros(3)})
+        ...     client.put("weights", {"bias": torch.zeros(3)})["bias"]
+        tensor([0., 0., 0.])
     """
     defaults = {"listen": "127.0.0.1:0", "parent_pid": os.getpid()}
     flags = {**defaults, "device": device, "max_bytes": max_bytes, **flags}

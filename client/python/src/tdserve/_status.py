@@ -7,34 +7,83 @@ from tdserve._proto import service as pb
 
 @dataclass(frozen=True)
 class MemoryUse:
+    """The memory budget of one device, from `ServerStatus.memory`.
+
+    Attributes:
+        device: The device, as torch names it.
+        used_bytes: What names, results, uploads under way and old versions still being read hold.
+        max_bytes: The budget. Writes may fill seven eighths of it.
+        name_bytes: The part of `used_bytes` that names hold. It is 0 without `with_holders`.
+        result_bytes: The part that only results hold. It is 0 without `with_holders`.
+
+    Example:
+        >>> use = client.status().memory[0]
+        >>> use.used_bytes < use.max_bytes
+        True
+    """
+
     device: str
     used_bytes: int
     max_bytes: int
-    # With holders only: the parts of `used_bytes` that names hold, and that only results do.
     name_bytes: int
     result_bytes: int
 
 
 @dataclass(frozen=True)
 class ServerStatus:
+    """What `Client.status` returns.
+
+    Attributes:
+        server_version: The server's release.
+        memory: The budget of the server's device and then, if that is a GPU, of its host.
+        metadata_bytes: An estimate of the memory that keys, shapes and non-tensor data take.
+        max_metadata_bytes: The budget for those.
+        name_count: How many names are stored.
+        result_count: How many results are alive.
+        waiter_count: How many calls of `wait` and `take` are waiting.
+        upload_count: How many uploads are under way.
+        download_count: How many downloads are under way.
+        largest_names: The bytes that each of the largest names holds. It is empty without
+            `with_holders`.
+        checkpoint_age: Seconds since the last checkpoint, or None without a data folder.
+        checkpoint_error: Why the last checkpoint failed, or "" if it did not.
+        reserved_bytes: The GPU memory that the allocator holds, in use or kept for reuse.
+
+    Example:
+        >>> status = client.status()
+        >>> status.name_count, status.checkpoint_age
+        (0, None)
+    """
+
     server_version: str
-    memory: tuple[MemoryUse, ...]  # The server's device first.
-    metadata_bytes: int  # Keys, shapes and non-tensor data.
+    memory: tuple[MemoryUse, ...]
+    metadata_bytes: int
     max_metadata_bytes: int
     name_count: int
     result_count: int
     waiter_count: int
     upload_count: int
     download_count: int
-    largest_names: dict[str, int]  # With holders only: the bytes that each holds.
-    checkpoint_age: float | None  # In seconds; None without a data folder.
-    checkpoint_error: str  # Empty unless the last one failed.
-    # What the allocator holds of the accelerator: in use, or freed and kept for reuse.
+    largest_names: dict[str, int]
+    checkpoint_age: float | None
+    checkpoint_error: str
     reserved_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Checkpointed:
+    """What `Client.checkpoint` has saved, summed over the client's servers.
+
+    Attributes:
+        name_count: How many names the checkpoint holds.
+        written_bytes: The size of the files that had to be written.
+
+    Example:
+        >>> with tdserve.local_server(data_dir="saved") as server:
+        ...     tdserve.connect(server.address).checkpoint().name_count
+        0
+    """
+
     name_count: int
     written_bytes: int
 

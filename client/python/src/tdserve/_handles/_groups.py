@@ -17,11 +17,19 @@ if TYPE_CHECKING:
 
 
 class Groups(Sequence["RemoteTensorDict"]):
-    """Consecutive row ranges of one gather that stays on the server.
+    """The groups that `group_by` made: a sequence with one read-only view for each.
+
+    The server keeps all the rows, group after group, as one result.
 
     Attributes:
-        rows: A handle to all rows, group after group.
-        offsets: Group i is `rows[offsets[i]:offsets[i + 1]]`.
+        rows: A handle to that result.
+        offsets: Where it is cut. Group i is `rows[offsets[i]:offsets[i + 1]]`.
+
+    Example:
+        >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+        >>> uids, groups = remote.group_by("uid")
+        >>> groups.rows["uid"], groups.offsets
+        (tensor([5, 7, 7]), tensor([0, 1, 3]))
     """
 
     def __init__(
@@ -33,11 +41,26 @@ class Groups(Sequence["RemoteTensorDict"]):
 
     @cached_property
     def indices(self) -> torch.Tensor:
-        """The source row of each of `rows`; downloaded when first read."""
+        """For each row of `rows`, its position in the source. It is downloaded when first read.
+
+        Example:
+            >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+            >>> uids, groups = remote.group_by("uid")
+            >>> groups.indices
+            tensor([1, 0, 2])
+        """
         indices: torch.Tensor = self._indices["indices"]
         return indices
 
     def __len__(self) -> int:
+        """Returns the number of groups. Makes no call.
+
+        Example:
+            >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+            >>> uids, groups = remote.group_by("uid")
+            >>> len(groups)
+            2
+        """
         return len(self.offsets) - 1
 
     @overload
@@ -45,19 +68,46 @@ class Groups(Sequence["RemoteTensorDict"]):
     @overload
     def __getitem__(self, index: slice) -> tuple["RemoteTensorDict", ...]: ...
     def __getitem__(self, index: int | slice) -> "RemoteTensorDict | tuple[RemoteTensorDict, ...]":
+        """Returns a view of one group, or a tuple of views for a slice. Makes no call.
+
+        Raises:
+            IndexError: There is no such group.
+
+        Example:
+            >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+            >>> uids, groups = remote.group_by("uid")
+            >>> groups[1]["uid"]
+            tensor([7, 7])
+        """
         if isinstance(index, slice):
             return tuple(self[group] for group in range(len(self))[index])
         group = range(len(self))[index]
         return self.rows[int(self.offsets[group]) : int(self.offsets[group + 1])]
 
     def fetch(self, *, device: Device = None) -> tuple[TensorDictBase, ...]:
-        """Downloads all groups in one stream."""
+        """Downloads all groups in one stream, and returns one tensordict for each, on `device`.
+
+        Raises:
+            NameNotFoundError: The groups have been released.
+
+        Example:
+            >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+            >>> uids, groups = remote.group_by("uid")
+            >>> [group["uid"] for group in groups.fetch()]
+            [tensor([5]), tensor([7, 7])]
+        """
         rows = self.rows.fetch(device=device)
         cuts = pairwise(self.offsets.tolist())
         return tuple(row_range(rows, start, stop, JaggedMaker()) for start, stop in cuts)
 
     def release(self) -> None:
-        """Frees the gather now, without waiting for its handles to be dropped."""
+        """Frees the groups on the server, without waiting for their handles to be dropped.
+
+        Example:
+            >>> remote = client.put("batch", {"uid": torch.tensor([7, 5, 7])}, batch_size=[3])
+            >>> uids, groups = remote.group_by("uid")
+            >>> groups.release()
+        """
         self.rows.release()
         self._indices.release()
 

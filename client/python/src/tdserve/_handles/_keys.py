@@ -22,7 +22,18 @@ CLASSES: dict[value_pb.Kind, type] = {
 
 
 class KeysView:
-    """Keys as they are when the view is used. Membership is one small call."""
+    """The keys of a remote tensordict, from `RemoteTensorDict.keys`.
+
+    It asks the server each time it is used, so it shows later changes, and raises NameNotFoundError
+    if the name has gone.
+
+    Example:
+        >>> remote = client.put("batch", {"a": 1})
+        >>> keys = remote.keys()
+        >>> remote["b"] = 2
+        >>> keys
+        KeysView(['a', 'b'])
+    """
 
     def __init__(
         self,
@@ -40,14 +51,35 @@ class KeysView:
             self._filter.leaf_kinds.CopyFrom(pb.KeyFilter.Kinds(kinds=kinds))
 
     def __iter__(self) -> Iterator[NestedKey]:
+        """Downloads the keys. A top-level key is a string, and a nested one is a tuple.
+
+        Example:
+            >>> list(client.put("batch", {"next": {"reward": 1}}).keys(include_nested=True))
+            [('next', 'reward'), 'next']
+        """
         request = pb.KeysRequest(view=self._handle.view, filter=self._filter, sort=self._sort)
         replies = self._handle.connection.collect(request, pb.KeysResponse)
         return (key_of(key.parts) for reply in replies for key in reply.keys)
 
     def __len__(self) -> int:
+        """Downloads the keys and counts them.
+
+        Example:
+            >>> len(client.put("batch", {"a": 1, "b": 2}).keys())
+            2
+        """
         return sum(1 for _ in self)
 
     def __contains__(self, key: NestedKey) -> bool:
+        """Tests for one key, in one small call however many keys there are.
+
+        Raises:
+            TypeError: `key` is not a string or a non-empty tuple of strings.
+
+        Example:
+            >>> "a" in client.put("batch", {"a": 1}).keys()
+            True
+        """
         if not is_key(key):
             raise TypeError(f"a key is a string or a non-empty tuple of strings, got {key!r}")
         request = pb.ContainsKeyRequest(
