@@ -160,7 +160,7 @@ def test_numpy_arrays_of_any_layout_arrive_without_a_warning(put):
         "empty": grid[:0, ::-1],
     }
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)  # As torch gives for read-only memory.
         fetched = put(arrays).fetch()
     for key, array in arrays.items():
         assert fetched[key].tolist() == array.tolist()
