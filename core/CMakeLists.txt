@@ -9,10 +9,12 @@ add_library(tdserve_core
   device/bulk_copy.cc
   device/device.cc
   device/downloader.cc
+  device/gather.cc
   device/staging.cc
   device/uploader.cc
   memory/host_memory.cc
   memory/memory.cc
+  memory/slab.cc
   model/join.cc
   model/leaves.cc
   model/lookup.cc
@@ -28,7 +30,14 @@ add_library(tdserve_core
   ops/select.cc
   ops/split_keys.cc
   ops/view.cc
-  table/block.cc
+  table/chunk.cc
+  table/column.cc
+  table/column_changes.cc
+  table/column_set.cc
+  table/column_tidy.cc
+  table/conform.cc
+  table/row_ids.cc
+  table/sections.cc
   table/table.cc
   table/table_append.cc
   table/table_write.cc)
@@ -37,7 +46,7 @@ tdserve_configure(tdserve_core)
 target_compile_features(tdserve_core PUBLIC cxx_std_20)
 target_include_directories(tdserve_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_core
-  PUBLIC tdserve::torch absl::absl_check absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
+  PUBLIC tdserve::torch absl::absl_check absl::btree absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
          absl::str_format absl::synchronization absl::time
   PRIVATE utf8_range::utf8_validity ${CMAKE_DL_LIBS})
 target_precompile_headers(tdserve_core PRIVATE ${TDSERVE_CORE_HEADERS})

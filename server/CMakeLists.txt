@@ -26,6 +26,16 @@ target_link_libraries(tdserve_server
   PUBLIC tdserve::core
   PRIVATE tdserve_proto gRPC::grpc++_reflection absl::btree nlohmann_json::nlohmann_json
           OpenSSL::Crypto prometheus-cpp::pull)
+
+# The list of handlers is that of the protocol's methods.
+set(service ${PROJECT_SOURCE_DIR}/proto/tdserve/v1/service.proto)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${service})
+file(STRINGS ${service} handlers REGEX "^  rpc ")
+list(TRANSFORM handlers REPLACE "^  rpc ([A-Za-z0-9]+).*" "&\\1")
+list(JOIN handlers ",\n" handlers)
+file(CONFIGURE OUTPUT generated/handler_list.inc CONTENT "${handlers}\n" @ONLY)
+target_include_directories(tdserve_server PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/generated>)
+
 target_precompile_headers(tdserve_server PRIVATE ${TDSERVE_RPC_HEADERS})
 
 # Only the program links the health descriptor: a program that embeds the server may have its own.

@@ -126,10 +126,10 @@ class Server::Impl {
         checkpointer_(store_, log_),
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
-        handlers_(store_, budget_, device, monitor_),
-        service_(MakeService({handlers_, store_, outcomes_, checkpointer_, workers_, upkeep_,
-                              write_queues_, streams_, quotas_, log_, saw_internal_error_, gate_,
-                              metrics_, budget_, options_.limits})),
+        context_{store_, budget_, device, monitor_, checkpointer_},
+        service_(MakeService({context_, store_, outcomes_, workers_, upkeep_, write_queues_,
+                              streams_, quotas_, log_, saw_internal_error_, gate_, metrics_,
+                              budget_, options_.limits})),
         workers_(options.workers > 0
                      ? options.workers
                      : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
@@ -254,7 +254,7 @@ class Server::Impl {
   Checkpointer checkpointer_;
   Monitor monitor_;
   Metrics metrics_;
-  Handlers handlers_;
+  const handlers::Context context_;
   std::atomic<bool> saw_internal_error_ = false;
   std::unique_ptr<grpc::Service> service_;
   WriteQueues write_queues_{workers_};

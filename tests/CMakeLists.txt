@@ -24,6 +24,7 @@ add_executable(tdserve_tests
   client/stress_test.cc
   conformance/cases.cc
   conformance/conformance_test.cc
+  core/device/gather_test.cc
   core/model/entries_test.cc
   core/ops/group_by_test.cc
   core/ops/operations_test.cc

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/repeat_interleave.h>
 #include <c10/util/strides.h>
 
@@ -19,21 +20,6 @@ constexpr int64_t kMaxRunsPerPiece = 4096;
 constexpr int64_t kMaxRunBytes = int64_t{1} << 20;
 // A scatter costs about as many kernels as copying this many ranges one by one.
 constexpr size_t kMaxDirectRanges = 4;
-// Pending copies are flushed before their scratch memory passes a bound between these. The lower
-// one keeps a full store readable; the upper one lets each kernel run for far longer than its
-// launch.
-constexpr int64_t kMinScratchBytes = int64_t{1} << 20;
-constexpr int64_t kMaxScratchBytes = int64_t{32} << 20;
-
-// All of `storage` as rows of `unit` bytes, in elements of `width` bytes.
-at::Tensor AsUnits(const c10::Storage& storage, int64_t unit, int64_t width) {
-  return ViewOf(storage, DtypeOfWidth(width), 0,
-                {static_cast<int64_t>(storage.nbytes()) / unit, unit / width});
-}
-
-int64_t AlignmentOf(const c10::Storage& storage) {
-  return static_cast<int64_t>(std::gcd(reinterpret_cast<uintptr_t>(storage.data()), uintptr_t{8}));
-}
 
 }  // namespace
 
@@ -73,8 +59,7 @@ int64_t Region::OffsetOf(int64_t position, int64_t dims) const {
 
 BulkCopy::BulkCopy(at::Tensor destination)
     : destination_(std::move(destination)),
-      max_scratch_bytes_(std::clamp(ScratchCharge::Room(destination_.device()), kMinScratchBytes,
-                                    kMaxScratchBytes)) {}
+      max_scratch_bytes_(ScratchBytesForCopies(destination_.device())) {}
 
 // Scatter holds the picked bytes and three int64 for each unit. A range has three in the table, and
 // repeat_interleave takes two more.
@@ -111,86 +96,80 @@ void BulkCopy::Add(const at::Tensor& source, const Region& from, const Region& t
 
 void BulkCopy::AddBytes(const c10::Storage& source, int64_t from, int64_t to, int64_t bytes) {
   if (bytes == 0) return;
-  if (destination_.is_cpu() || bytes > kMaxRunBytes) return CopyRange(source, {from, to, bytes});
+  if (destination_.is_cpu()) {
+    std::memcpy(static_cast<char*>(destination_.storage().mutable_data()) + to,
+                static_cast<const char*>(source.data()) + from, bytes);
+    return;
+  }
+  const Range range{AddressOf(source) + from, to, bytes};
+  if (bytes > kMaxRunBytes) return CopyRange(source, range);
 
-  // One odd range makes the unit smaller for all that are pending from its source.
-  Source* pending = &sources_[source.unsafeGetStorageImpl()];
-  const int64_t own_unit = std::gcd(bytes, std::gcd(from, to));
-  const auto pending_scratch = [&] {
-    return ScratchBytes(std::ssize(pending->ranges), pending->bytes, pending->unit);
-  };
-  const int64_t most_with_it = ScratchBytes(std::ssize(pending->ranges) + 1, pending->bytes + bytes,
-                                            std::gcd(pending->unit, own_unit));
-  if (scratch_bytes_ - pending_scratch() + most_with_it > max_scratch_bytes_) {
+  // One odd range makes the unit smaller for all that are pending.
+  const int64_t own_unit = std::gcd(bytes, to);
+  if (ScratchBytes(std::ssize(ranges_) + 1, bytes_ + bytes, std::gcd(unit_, own_unit)) >
+      max_scratch_bytes_) {
     Flush();
-    pending = &sources_[source.unsafeGetStorageImpl()];
   }
-  scratch_bytes_ -= pending_scratch();
-  Range* last = pending->ranges.empty() ? nullptr : &pending->ranges.back();
-  if (last == nullptr) pending->storage = source;
-  if (last != nullptr && last->from + last->bytes == from && last->to + last->bytes == to) {
-    last->bytes += bytes;
+  const bool is_same_source = !sources_.empty() && sources_.back().is_alias_of(source);
+  if (is_same_source && ranges_.back().from + ranges_.back().bytes == range.from &&
+      ranges_.back().to + ranges_.back().bytes == to) {
+    ranges_.back().bytes += bytes;
   } else {
-    pending->ranges.push_back({from, to, bytes});
+    ranges_.push_back(range);
+    sources_.push_back(source);
   }
-  pending->bytes += bytes;
-  pending->unit = std::gcd(pending->unit, own_unit);
-  scratch_bytes_ += pending_scratch();
+  addresses_.Cover(range.from, bytes);
+  bytes_ += bytes;
+  unit_ = std::gcd(unit_, own_unit);
 }
 
 void BulkCopy::Flush() {
-  // One table for all sources, so one transfer. For each range, in units: its length, and what to
-  // add to a position in the joined ranges to find it in the source and in the destination.
-  std::vector<int64_t> table;
-  std::vector<const Source*> scattered;
-  for (const auto& [id, source] : sources_) {
-    if (source.ranges.size() <= kMaxDirectRanges) {
-      for (const Range& range : source.ranges) CopyRange(source.storage, range);
-      continue;
-    }
-    scattered.push_back(&source);
-    int64_t position = 0;
-    for (const Range& range : source.ranges) {
-      table.insert(table.end(), {range.bytes / source.unit, (range.from / source.unit) - position,
-                                 (range.to / source.unit) - position});
-      position += range.bytes / source.unit;
-    }
+  if (ranges_.size() > kMaxDirectRanges) {
+    Scatter();
+  } else {
+    for (size_t i = 0; i < ranges_.size(); ++i) CopyRange(sources_[i], ranges_[i]);
   }
-  if (!scattered.empty()) {
-    const ScratchCharge scratch = ScratchCharge::Force(scratch_bytes_, destination_.device());
-    const at::Tensor on_device = HostTensor(table).to(destination_.device()).view({-1, 3});
-    int64_t first = 0;
-    for (const Source* source : scattered) {
-      Scatter(*source, on_device.narrow(0, first, std::ssize(source->ranges)));
-      first += std::ssize(source->ranges);
-    }
-  }
+  ranges_.clear();
   sources_.clear();
-  scratch_bytes_ = 0;
+  addresses_ = {};
+  bytes_ = 0;
+  unit_ = 0;
 }
 
 void BulkCopy::CopyRange(const c10::Storage& source, const Range& range) const {
-  if (destination_.is_cpu()) {
-    std::memcpy(static_cast<char*>(destination_.storage().mutable_data()) + range.to,
-                static_cast<const char*>(source.data()) + range.from, range.bytes);
-    return;
-  }
   ViewOf(destination_.storage(), at::kByte, range.to, {range.bytes})
-      .copy_(ViewOf(source, at::kByte, range.from, {range.bytes}));
+      .copy_(ViewOf(source, at::kByte, range.from - AddressOf(source), {range.bytes}));
 }
 
-void BulkCopy::Scatter(const Source& source, const at::Tensor& table) const {
-  const int64_t units = source.bytes / source.unit;
-  const int64_t width = std::gcd(
-      source.unit, std::gcd(AlignmentOf(source.storage), AlignmentOf(destination_.storage())));
+void BulkCopy::Scatter() const {
+  const c10::Storage& target = destination_.storage();
+  const int64_t width = std::gcd(unit_, std::gcd(addresses_.alignment, AddressOf(target)));
+  const int64_t unit_elements = unit_ / width;
+  // For each range: its length in units, and what to add to a unit's position among all to find it
+  // among the sources' elements and among the destination's units.
+  std::vector<int64_t> rows;
+  int64_t units = 0;
+  for (const Range& range : ranges_) {
+    rows.insert(rows.end(), {range.bytes / unit_,
+                             ((range.from - addresses_.begin) / width) - (units * unit_elements),
+                             (range.to / unit_) - units});
+    units += range.bytes / unit_;
+  }
+  const ScratchCharge scratch =
+      ScratchCharge::Force(ScratchBytes(std::ssize(ranges_), bytes_, unit_), target.device());
+  const at::Tensor table = HostTensor(rows).to(target.device()).view({-1, 3});
   const at::Tensor range_of_unit =
       at::repeat_interleave(table.select(1, 0).contiguous(), /*output_size=*/std::optional(units));
   const at::Tensor position = at::arange(units, table.options());
-  const auto index = [&](int64_t column) {
-    return table.select(1, column).index_select(0, range_of_unit).add_(position);
+  const auto index = [&](int64_t column, int64_t step) {
+    return table.select(1, column).index_select(0, range_of_unit).add_(position, step);
   };
-  const at::Tensor picked = AsUnits(source.storage, source.unit, width).index_select(0, index(1));
-  AsUnits(destination_.storage(), source.unit, width).index_copy_(0, index(2), picked);
+  const at::Tensor picked =
+      at::empty({units, unit_elements}, table.options().dtype(DtypeOfWidth(width)));
+  GatherAt(addresses_, index(1, unit_elements), picked);
+  ViewOf(target, picked.scalar_type(), 0,
+         {static_cast<int64_t>(target.nbytes()) / unit_, unit_elements})
+      .index_copy_(0, index(2, 1), picked);
 }
 
 }  // namespace tdserve

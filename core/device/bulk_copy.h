@@ -4,7 +4,8 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
-#include <absl/container/flat_hash_map.h>
+
+#include "core/device/gather.h"
 
 namespace tdserve {
 
@@ -26,8 +27,8 @@ struct Region {
 };
 
 // Copies many pieces into one tensor. On an accelerator, the number of kernels and transfers
-// follows the bytes and the number of source storages, not the number of pieces. Stacking,
-// padding, jagged gathers and packing are all written with it.
+// follows the bytes, not the number of pieces or of their storages. Stacking, padding, jagged
+// gathers and packing are all written with it.
 //
 // Its scratch memory is counted, and is at most 32 MiB; less if the budget has no room for that.
 // The destinations must not overlap. Methods throw what libtorch throws.
@@ -48,27 +49,26 @@ class BulkCopy {
 
  private:
   struct Range {
-    int64_t from;
-    int64_t to;
+    int64_t from;  // An address.
+    int64_t to;    // From the start of the destination's storage.
     int64_t bytes;
   };
-  struct Source {
-    c10::Storage storage;
-    std::vector<Range> ranges;
-    int64_t bytes = 0;
-    int64_t unit = 0;  // Divides every offset and length.
-  };
 
-  // What scattering that many ranges of a source takes.
+  // What scattering that many ranges takes.
   static int64_t ScratchBytes(int64_t ranges, int64_t bytes, int64_t unit);
 
   void CopyRange(const c10::Storage& source, const Range& range) const;
-  void Scatter(const Source& source, const at::Tensor& table) const;
+  void Scatter() const;
 
   at::Tensor destination_;
-  absl::flat_hash_map<const c10::StorageImpl*, Source> sources_;
   int64_t max_scratch_bytes_;
-  int64_t scratch_bytes_ = 0;  // For all of `sources_`.
+
+  // What is pending.
+  std::vector<Range> ranges_;
+  std::vector<c10::Storage> sources_;  // Of each range.
+  AddressRange addresses_;
+  int64_t bytes_ = 0;
+  int64_t unit_ = 0;  // Divides every length, and every offset in the destination.
 };
 
 }  // namespace tdserve

@@ -18,6 +18,8 @@ namespace {
 // room for aligning it. For tensors of a few elements that is most of what they take.
 constexpr int64_t kStorageHeaderBytes = sizeof(c10::StorageImpl) + 176;
 
+int64_t WriteShareOf(int64_t max_bytes) { return max_bytes - (max_bytes / 8); }
+
 thread_local const MemoryBudget::Scope* current_scope = nullptr;
 
 }  // namespace
@@ -43,7 +45,7 @@ class MemoryBudget::Charge {
 
   static absl::StatusOr<std::unique_ptr<Charge>> Take(const std::shared_ptr<Pool>& pool, Use use,
                                                       int64_t bytes, c10::Device device) {
-    const int64_t limit = pool->max_bytes - (use == Use::kWrite ? pool->max_bytes / 8 : 0);
+    const int64_t limit = use == Use::kWrite ? WriteShareOf(pool->max_bytes) : pool->max_bytes;
     int64_t used = pool->used_bytes;
     do {
       if (use != Use::kRestore && bytes > limit - used)
@@ -141,8 +143,15 @@ int64_t ScratchCharge::Room(c10::Device device) {
 
 absl::Status AsWrite(absl::FunctionRef<absl::Status()> step) {
   std::optional<MemoryBudget::Scope> scope;
-  if (current_scope != nullptr) scope.emplace(current_scope->budget_, MemoryBudget::Use::kWrite);
+  if (current_scope != nullptr && current_scope->use_ == MemoryBudget::Use::kRead)
+    scope.emplace(current_scope->budget_, MemoryBudget::Use::kWrite);
   return CatchErrors(step);
+}
+
+int64_t RoomForWrites(c10::Device device) {
+  if (current_scope == nullptr) return INT64_MAX;
+  const MemoryBudget& budget = current_scope->budget_;
+  return std::max<int64_t>(WriteShareOf(budget.max_bytes(device)) - budget.used_bytes(device), 0);
 }
 
 absl::Status CheckMetadataRoom(double bytes) {

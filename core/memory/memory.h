@@ -34,6 +34,7 @@ class MemoryBudget {
     friend absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef, c10::ScalarType, c10::Device);
     friend absl::Status CheckMetadataRoom(double);
     friend absl::Status AsWrite(absl::FunctionRef<absl::Status()>);
+    friend int64_t RoomForWrites(c10::Device);
     friend class MetadataCharge;
     friend class ScratchCharge;
 
@@ -126,6 +127,9 @@ absl::StatusOr<at::Tensor> Allocate(c10::IntArrayRef shape, c10::ScalarType dtyp
 
 // Runs `step` within the writes' share of the current Scope's budget, for a copy that will last.
 absl::Status AsWrite(absl::FunctionRef<absl::Status()> step);
+
+// How many more bytes on `device` the writes' share of the current Scope's budget has room for.
+int64_t RoomForWrites(c10::Device device);
 
 // kOutOfMemory unless the current Scope's budget has room for this much more metadata. It lets a
 // call be refused before it builds something large.

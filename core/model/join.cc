@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <ATen/ops/cat.h>
+
 #include "core/base/shape.h"
 #include "core/device/bulk_copy.h"
 
@@ -9,6 +11,30 @@ namespace tdserve {
 namespace {
 
 using Column = absl::Span<const Value* const>;
+
+// at::cat needs no indices from the host and no scratch memory, but launches a kernel for about
+// every so many pieces. So it is for few pieces, or for long ones.
+constexpr int64_t kPiecesPerLaunch = 64;
+constexpr int64_t kMinBytesPerLaunch = int64_t{4} << 20;
+
+bool IsWorthConcatenating(Column column, absl::Span<const RowRun> runs, const at::Tensor& joined) {
+  const int64_t launches = 1 + (static_cast<int64_t>(joined.nbytes()) / kMinBytesPerLaunch);
+  return !joined.is_cpu() && joined.numel() > 0 &&
+         std::ssize(runs) <= launches * kPiecesPerLaunch &&
+         std::ranges::all_of(runs, [&](const RowRun& run) {
+           const at::Tensor& source = DataOf(*column[run.source]);
+           return source.device() == joined.device() && IsPlain(source);
+         });
+}
+
+// As a narrow of `tensor` that does not go through the dispatcher.
+at::Tensor RowsOf(const at::Tensor& tensor, const RowRun& run) {
+  if (!IsPlain(tensor)) return tensor.narrow(0, run.start, run.count);
+  const int64_t row_elements = c10::multiply_integers(tensor.sizes().slice(1));
+  return ViewOf(tensor.storage(), tensor.scalar_type(),
+                tensor.storage_offset() + (run.start * row_elements),
+                WithRows(tensor.sizes().vec(), run.count));
+}
 
 class Joiner {
  public:
@@ -56,17 +82,28 @@ class Joiner {
   // `runs` counts along the first dimension of each source's DataOf.
   absl::StatusOr<at::Tensor> JoinData(Column column, absl::Span<const RowRun> runs, int64_t total,
                                       bool wanted) const {
-    const at::Tensor& first = DataOf(*column[0]);
+    // libtorch refuses views of a placeholder whose storage is empty.
+    const auto* filled =
+        std::ranges::find_if(column, [](const Value* value) { return DataOf(*value).numel() > 0; });
+    const at::Tensor& first = DataOf(filled == column.end() ? *column[0] : **filled);
     if (!wanted) return Placeholder(first, total);
     if (options_.pieces != nullptr && total > 0) {
       at::Tensor placeholder = Placeholder(first, total);
       std::vector<at::Tensor>& pieces = (*options_.pieces)[placeholder.unsafeGetTensorImpl()];
-      for (const RowRun& run : runs)
-        pieces.push_back(DataOf(*column[run.source]).narrow(0, run.start, run.count));
+      for (const RowRun& run : runs) pieces.push_back(RowsOf(DataOf(*column[run.source]), run));
       return placeholder;
     }
-    TD_ASSIGN_OR_RETURN(at::Tensor joined, Allocate(WithRows(first.sizes().vec(), total),
-                                                    first.scalar_type(), first.device()));
+    TD_ASSIGN_OR_RETURN(at::Tensor joined,
+                        AllocateIn(options_.slab, WithRows(first.sizes().vec(), total),
+                                   first.scalar_type(), first.device()));
+    if (IsWorthConcatenating(column, runs, joined)) {
+      std::vector<at::Tensor> pieces;
+      for (const RowRun& run : runs)
+        pieces.push_back(AsBits(RowsOf(DataOf(*column[run.source]), run)));
+      at::Tensor bits = AsBits(joined);
+      at::cat_out(bits, pieces);
+      return joined;
+    }
     const Region target = Region::Of(joined);
     BulkCopy copy(joined);
     int64_t position = 0;

@@ -6,6 +6,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "core/memory/slab.h"
 #include "core/model/node.h"
 
 // Gathering rows from several tensordicts that have the same keys, dtypes and trailing shapes. Lazy
@@ -32,10 +33,11 @@ using Pieces = absl::flat_hash_map<const c10::TensorImpl*, std::vector<at::Tenso
 struct JoinOptions {
   LeafFilter wanted;         // The others get a Placeholder.
   Pieces* pieces = nullptr;  // If set, no tensor is copied; each is a placeholder listed here.
+  Slab* slab = nullptr;      // If set, a joined tensor goes into its free room if it can.
 };
 
 // The rows of `runs`, in order, in new storage. It reads no other rows of the sources. On an
-// accelerator its kernels follow the leaves and the sources, not the runs.
+// accelerator its kernels follow the leaves and their bytes, not the runs or the sources.
 absl::StatusOr<TensorDict> JoinRows(absl::Span<const TensorDict> sources,
                                     absl::Span<const RowRun> runs, const JoinOptions& options = {});
 absl::StatusOr<Value> JoinEntries(absl::Span<const Value* const> sources,

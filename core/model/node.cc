@@ -116,19 +116,13 @@ int64_t TensorBytes(const TensorDict& td) {
   return bytes;
 }
 
-int64_t NonTensorBytes(const TensorDict& td, int64_t rows) {
+int64_t NonTensorBytes(const TensorDict& td) {
   int64_t bytes = 0;
-  const bool is_by_row = td.stack_dim() == 0;
-  for (const TensorDict& member : td.members() | std::views::take(is_by_row ? rows : INT64_MAX))
-    bytes += NonTensorBytes(member);
+  for (const TensorDict& member : td.members()) bytes += NonTensorBytes(member);
   for (const auto& [name, value] : EntriesOf(td).items()) {
-    if (const auto* nested = value.get_if<TensorDict>()) bytes += NonTensorBytes(*nested, rows);
-    const auto* data = value.get_if<NonTensor>();
-    if (data == nullptr) continue;
-    int64_t count = std::ssize(data->values());
-    if (data->is_stack() && rows < data->batch_size()[0])
-      count = count / data->batch_size()[0] * rows;
-    bytes += static_cast<int64_t>(CopiedBytes(*data, 0, count));
+    if (const auto* nested = value.get_if<TensorDict>()) bytes += NonTensorBytes(*nested);
+    if (const auto* data = value.get_if<NonTensor>())
+      bytes += static_cast<int64_t>(CopiedBytes(*data, 0, std::ssize(data->values())));
   }
   return bytes;
 }

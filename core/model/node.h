@@ -161,9 +161,8 @@ const at::Tensor& DataOf(const Value& entry);
 // The size of all the tensors in `td`, whether or not they share storage.
 int64_t TensorBytes(const TensorDict& td);
 
-// The memory of the non-tensor values in the first `rows` rows of `td`, or in all if it has no
-// rows.
-int64_t NonTensorBytes(const TensorDict& td, int64_t rows = INT64_MAX);
+// The memory of the non-tensor values in `td`.
+int64_t NonTensorBytes(const TensorDict& td);
 
 // `td`'s node without its entries or members.
 Node HeaderOf(const TensorDict& td);

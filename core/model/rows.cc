@@ -124,7 +124,6 @@ class RowTaker {
     return Access::Make(std::move(node));
   }
 
- private:
   absl::StatusOr<Value> Take(const Value& entry) {
     if (const auto* td = entry.get_if<TensorDict>()) return Take(*td);
     const bool wanted = !wanted_ || wanted_(path_);
@@ -141,6 +140,7 @@ class RowTaker {
     return JoinEntries({&entry}, runs_, {.wanted = [wanted](Path) { return wanted; }});
   }
 
+ private:
   Rows& rows_;
   const LeafFilter& wanted_;
   std::vector<RowRun> runs_;
@@ -262,6 +262,11 @@ absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows) {
 
 absl::StatusOr<TensorDict> TakeRows(const TensorDict& td, Rows& rows, const LeafFilter& wanted) {
   return CatchErrors([&] { return RowTaker(rows, wanted).Take(td); });
+}
+
+absl::StatusOr<Value> SliceEntry(const Value& entry, int64_t start, int64_t count) {
+  Rows rows(Rows::Range{start, count, 1});
+  return CatchErrors([&] { return RowTaker(rows, {}).Take(entry); });
 }
 
 absl::StatusOr<Value> SelectAlong(const Value& entry, int64_t dim, int64_t index) {

@@ -45,6 +45,9 @@ absl::StatusOr<TensorDict> TakeRows(const TensorDict& td, Rows& rows,
                                     const LeafFilter& wanted = {});
 absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows);
 
+// Consecutive rows of an entry, which must exist, sharing its storage.
+absl::StatusOr<Value> SliceEntry(const Value& entry, int64_t start, int64_t count);
+
 // TensorDict::Index, with a filter as for TakeRows.
 absl::StatusOr<TensorDict> IndexRows(const TensorDict& td, const RowIndex& index,
                                      const LeafFilter& wanted);

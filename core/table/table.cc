@@ -3,7 +3,6 @@
 #include "core/table/table.h"
 
 #include <algorithm>
-#include <atomic>
 #include <random>
 
 #include "core/base/check.h"
@@ -11,7 +10,7 @@
 #include "core/base/shape.h"
 #include "core/ops/get.h"
 #include "core/ops/group_by.h"
-#include "core/table/block.h"
+#include "core/table/conform.h"
 
 namespace tdserve {
 namespace {
@@ -44,137 +43,148 @@ void Draw(const Table::Sampling& sampling, int64_t rows, int64_t* picks) {
   }
 }
 
-// Of a lazy stack by row, only the members from `begin` up to `end` count.
-void VisitStoragesOf(const TensorDict& td, size_t begin, size_t end,
-                     absl::FunctionRef<void(const c10::Storage&)> visit) {
-  const auto members = td.is_lazy_stack() && td.stack_dim() == 0
-                           ? td.members().subspan(begin, end - begin)
-                           : td.members();
-  for (const TensorDict& member : members) VisitStoragesOf(member, 0, SIZE_MAX, visit);
-  for (const auto& [name, value] : EntriesOf(td).items()) {
-    if (IsTensor(value.kind())) visit(DataOf(value).storage());
-    if (const auto* jagged = value.get_if<JaggedTensor>()) visit(jagged->offsets().storage());
-    if (const auto* nested = value.get_if<TensorDict>())
-      VisitStoragesOf(*nested, begin, end, visit);
+void VisitStoragesOf(const Value& value, absl::FunctionRef<void(const c10::Storage&)> visit) {
+  if (const auto* td = value.get_if<TensorDict>()) {
+    for (const TensorDict& member : td->members()) VisitStoragesOf(member, visit);
+    for (const auto& item : EntriesOf(*td).items()) VisitStoragesOf(item.value, visit);
   }
+  if (!IsTensor(value.kind())) return;
+  const c10::Storage* storage = &DataOf(value).storage();
+  while (const Slab* slab = Slab::Behind(*storage)) storage = &slab->storage();
+  visit(*storage);
+  if (const auto* jagged = value.get_if<JaggedTensor>()) visit(jagged->offsets().storage());
 }
 
 }  // namespace
 
-uint64_t Table::Block::NewStamp() {
-  static std::atomic<uint64_t> last = 0;
-  return ++last;
-}
+Table::Table(TensorDict td) : whole_(std::move(td)) { whole_.Unlock(); }
 
-absl::StatusOr<TensorDict> Table::Block::Visible() const {
-  if (begin == 0 && end == RowCount(td)) return td;
-  // Unlike a slice of no members, this keeps a lazy stack lazy.
-  if (rows() == 0) return JoinRows({td}, {});
-  Rows range(Rows::Range{begin, rows(), 1});
-  return TakeRows(td, range);
-}
+absl::StatusOr<Table> Table::Restore(absl::Span<const Saved> sections, RowIds ids,
+                                     std::optional<int64_t> max_rows) {
+  const Saved& first = sections.front();
+  Table table(first.td);
+  table.stamp_ = first.stamp;
+  table.ids_ = std::move(ids);
+  table.max_rows_ = max_rows;
+  if (sections.size() == 1 && first.dropped_rows == 0) return table;
 
-Table::Table(TensorDict td) {
-  td.Unlock();
-  const int64_t rows = RowCount(td);
-  blocks_.push_back({std::move(td), 0, rows});
-}
-
-int64_t Table::rows() const {
-  int64_t rows = 0;
-  for (const Block& block : blocks_) rows += block.rows();
-  return rows;
-}
-
-bool Table::IsPlain() const {
-  return blocks_.size() == 1 && blocks_[0].begin == 0 && blocks_[0].end == RowCount(blocks_[0].td);
+  TD_RETURN_IF_ERROR(table.CheckHasRows("restore the sections of"));
+  TD_RETURN_IF_ERROR(CheckStackedByRow(first.td));
+  TD_ASSIGN_OR_RETURN(ByColumn content, table.ToColumns());
+  for (const Saved& section : sections.subspan(1)) {
+    if (section.dropped_rows > 0) return Malformed("only its first part may have dropped rows");
+    TD_ASSIGN_OR_RETURN(const Value like, WithoutRows(section.td));
+    const TensorDict& schema = content.set.schema.get<TensorDict>();
+    if (like.get<TensorDict>().is_lazy_stack() != schema.is_lazy_stack() ||
+        ColumnsOf(like).size() != content.set.columns.size() ||
+        !Conform(like.get<TensorDict>(), schema).ok()) {
+      return Malformed("its parts differ in their keys");
+    }
+    TD_RETURN_IF_ERROR(content.set.Adopt(section.td));
+    content.sections.Add(section.td, section.stamp);
+  }
+  const int64_t dropped = std::min(first.dropped_rows, RowCount(first.td));
+  for (Column& column : content.set.columns) column.DropFront(dropped);
+  content.set.rows -= dropped;
+  content.sections.DropFront(dropped);
+  table.Replace(std::move(content));
+  return table;
 }
 
 absl::Status Table::CheckHasRows(std::string_view verb) const {
-  const Shape& batch_size = blocks_.front().td.batch_size();
+  const Shape& batch_size = form().batch_size();
   if (!batch_size.empty() && batch_size[0] != kRagged) return absl::OkStatus();
   return Error(Reason::kIncompatible, "cannot ", verb, " a tensordict ",
                batch_size.empty() ? "without a batch dimension"
                                   : "whose members differ in their number of rows");
 }
 
-std::vector<TensorDict> Table::Sources() const {
-  std::vector<TensorDict> sources;
-  sources.reserve(blocks_.size());
-  for (const Block& block : blocks_) sources.push_back(block.td);
-  return sources;
+// For a table that has rows and is stacked by row.
+absl::StatusOr<Table::ByColumn> Table::ToColumns() const {
+  if (!is_whole()) return *by_column_;
+  ByColumn content;
+  TD_ASSIGN_OR_RETURN(content.set, ColumnSet::Like(whole_));
+  TD_RETURN_IF_ERROR(CatchErrors([&] { return content.set.Adopt(whole_); }));
+  content.sections.Add(whole_, stamp_);
+  return content;
 }
 
-std::vector<RowRun> Table::RunsOf(c10::IntArrayRef rows) const {
-  std::vector<int64_t> starts = {0};
-  for (const Block& block : blocks_) starts.push_back(starts.back() + block.rows());
-  std::vector<RowRun> runs;
-  runs.reserve(rows.size());
-  for (const int64_t row : rows) {
-    const size_t block = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
-    runs.push_back({block, blocks_[block].begin + row - starts[block], 1});
+void Table::Replace(ByColumn content) {
+  if (InvariantsAreChecked()) {
+    int64_t section_rows = 0;
+    for (int64_t i = 0; i < content.sections.size(); ++i)
+      section_rows += content.sections[i].rows();
+    TD_DCHECK(section_rows == content.set.rows) << "each row is in one section";
+    for (const Column& column : content.set.columns) {
+      TD_DCHECK(column.size() == content.set.rows) << "each column has every row";
+      column.CheckInvariants();
+    }
   }
-  return runs;
+  if (content.set.rows > 0) {
+    whole_ = {};
+    by_column_ = std::make_shared<const ByColumn>(std::move(content));
+    return;
+  }
+  whole_ = content.set.schema.get<TensorDict>();
+  by_column_ = nullptr;
+  stamp_ = Sections::NewStamp();
+}
+
+Table Table::With(ByColumn content) const {
+  Table table = *this;
+  table.Replace(std::move(content));
+  return table;
 }
 
 Table Table::Sliced(int64_t start, int64_t count) const {
-  Table slice = *this;
-  slice.blocks_.clear();
-  if (first_id_) slice.first_id_ = *first_id_ + start;
-  for (const Block& block : blocks_) {
-    const int64_t begin = std::clamp(block.begin + start, block.begin, block.end);
-    const int64_t end = std::clamp(block.begin + start + count, block.begin, block.end);
-    if (begin < end) slice.blocks_.push_back({block.td, begin, end, block.stamp});
-    start -= block.rows();
-  }
-  if (slice.blocks_.empty())
-    slice.blocks_.push_back({blocks_.back().td, blocks_.back().end, blocks_.back().end});
+  Table slice = With({columns().Slice(start, count), by_column_->sections.Slice(start, count)});
+  if (slice.ids_) slice.ids_->DropFront(start);
   return slice;
 }
 
-absl::Status Table::Compact(size_t first_block, size_t count) {
-  std::vector<RowRun> runs;
-  for (size_t i = first_block; i < first_block + count; ++i)
-    runs.push_back({i, blocks_[i].begin, blocks_[i].rows()});
-  TD_ASSIGN_OR_RETURN(TensorDict joined, JoinRows(Sources(), runs));
-  if (first_block + count == blocks_.size()) last_is_open_ = false;
-  const auto first = blocks_.begin() + static_cast<int64_t>(first_block);
-  *first = Table(std::move(joined)).blocks_[0];
-  blocks_.erase(first + 1, first + static_cast<int64_t>(count));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Table> Table::Share() const {
+Table Table::Share() const {
   Table shared = *this;
-  shared.last_is_open_ = false;
   shared.max_rows_.reset();
-  shared.first_id_ = first_id_.value_or(0);
-  Block& last = shared.blocks_.back();
-  if (last.end < RowCount(last.td)) {
-    TD_ASSIGN_OR_RETURN(last.td, last.Visible());
-    last = {last.td, 0, last.rows()};
-  }
+  shared.ids_ = ids_.value_or(RowIds());
+  if (is_whole()) return shared;
+  ByColumn content = *by_column_;
+  for (Column& column : content.set.columns) column.CloseLastBlock();
+  content.sections.CloseLast();
+  shared.Replace(std::move(content));
   return shared;
 }
 
-absl::StatusOr<TensorDict> Table::JoinWith(const JoinOptions& options) const {
-  if (blocks_.size() == 1) return blocks_[0].Visible();
-  std::vector<RowRun> runs;
-  runs.reserve(blocks_.size());
-  for (const Block& block : blocks_) runs.push_back({runs.size(), block.begin, block.rows()});
-  return JoinRows(Sources(), runs, options);
+absl::StatusOr<TensorDict> Table::JoinWanted(const LeafFilter& wanted, Pieces* pieces,
+                                             InPieces which) const {
+  return columns().Assemble(rows(), [&](const Column& column, Path path) {
+    const bool in_pieces = which == InPieces::kAll || column.model().kind() == Kind::kTensor;
+    return column.Join(!wanted || wanted(path), in_pieces ? pieces : nullptr);
+  });
 }
 
-absl::StatusOr<TensorDict> Table::Join(const Demand& demand, Pieces* pieces) const {
-  if (IsPlain()) return blocks_[0].td;
-  TD_ASSIGN_OR_RETURN(LeafFilter wanted, FilterFor({}, demand));
-  return JoinWith({std::move(wanted), pieces});
+absl::StatusOr<TensorDict> Table::Join(const Demand& demand, Pieces* pieces, InPieces which) const {
+  if (is_whole()) return whole_;
+  TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor({}, demand));
+  return JoinWanted(wanted, pieces, which);
 }
 
 absl::StatusOr<TensorDict> Table::Gather(Rows& rows, const LeafFilter& wanted) const {
-  if (IsPlain()) return TakeRows(blocks_[0].td, rows, wanted);
-  if (Rows none(Rows::Range{0, 0, 1}); rows.size() == 0) return TakeRows(blocks_[0].td, none);
-  return CatchErrors([&] { return JoinRows(Sources(), RunsOf(rows.OnHost()), {wanted}); });
+  if (is_whole()) return TakeRows(whole_, rows, wanted);
+  if (Rows none(Rows::Range{0, 0, 1}); rows.size() == 0) {
+    // Only a member can say which keys a lazy stack has.
+    TD_ASSIGN_OR_RETURN(const TensorDict first_row, ReadRows(0, 1));
+    return TakeRows(first_row, none);
+  }
+  TD_RETURN_IF_ERROR(CountElements(WithRows(form().batch_size(), rows.size())).status());
+  return CatchErrors([&]() -> absl::StatusOr<TensorDict> {
+    const c10::IntArrayRef list = rows.OnHost();
+    RowGather gather;
+    auto gathered = columns().Assemble(rows.size(), [&](const Column& column, Path path) {
+      return column.Gather(list, !wanted || wanted(path), gather);
+    });
+    if (gathered.ok()) gather.Flush();
+    return gathered;
+  });
 }
 
 absl::StatusOr<Table> Table::PickRows(const RowIndex& index, const LeafFilter& wanted) const {
@@ -184,86 +194,102 @@ absl::StatusOr<Table> Table::PickRows(const RowIndex& index, const LeafFilter& w
     TD_ASSIGN_OR_RETURN(TensorDict gathered, Gather(picked, wanted));
     return Table(std::move(gathered));
   }
-  Table slice = Sliced(range->start, range->count);
-  if (!std::holds_alternative<int64_t>(index.variant())) return slice;
-  TD_ASSIGN_OR_RETURN(TensorDict row, slice.blocks_[0].td.Index(slice.blocks_[0].begin));
+  if (!std::holds_alternative<int64_t>(index.variant())) return Sliced(range->start, range->count);
+  TD_ASSIGN_OR_RETURN(const TensorDict one_row, ReadRows(range->start, 1));
+  TD_ASSIGN_OR_RETURN(TensorDict row, one_row.Index(0));
   return Table(std::move(row));
+}
+
+// For steps that start with one on keys. Which keys a stack has depends on all its members, so
+// they are joined, unless they are known to be alike and the rows can be picked first.
+absl::StatusOr<Table> Table::ViewOfLazy(absl::Span<const ViewStep> steps,
+                                        const Demand& demand) const {
+  const auto* pick = std::ranges::find_if(steps, PicksRows);
+  if (pick != steps.end() && std::ranges::all_of(columns().columns, &Column::members_are_alike)) {
+    std::vector<ViewStep> others(steps.begin(), steps.end());
+    others.erase(others.begin() + (pick - steps.begin()));
+    const auto& index = std::get<RowIndex>(*pick);
+    TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(others, demand));
+    // A bad row, or none, takes the plain way, which reports a bad key first.
+    const absl::StatusOr<Table> picked = PickRows(index, wanted);
+    if (picked.ok() && (picked->rows() > 0 || std::holds_alternative<int64_t>(index.variant())))
+      return picked->View(others, demand);
+  }
+  TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, demand));
+  TD_ASSIGN_OR_RETURN(TensorDict joined, JoinWanted(wanted));
+  return Table(std::move(joined)).View(steps, demand);
 }
 
 absl::StatusOr<Table> Table::View(absl::Span<const ViewStep> steps, const Demand& demand) const {
   const bool keeps_ids = std::ranges::none_of(steps, PicksRows);
   Table view = *this;
-  for (; !steps.empty() && !view.IsPlain(); steps.remove_prefix(1)) {
-    if (const auto* index = std::get_if<RowIndex>(&steps.front())) {
-      TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps.subspan(1), demand));
+  while (!steps.empty()) {
+    if (view.is_whole()) {
+      TD_ASSIGN_OR_RETURN(TensorDict td, ApplyView(view.whole_, std::exchange(steps, {}), demand));
+      view = Table(std::move(td));
+    } else if (const auto* index = std::get_if<RowIndex>(&steps.front())) {
+      steps.remove_prefix(1);
+      TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, demand));
       TD_ASSIGN_OR_RETURN(view, view.PickRows(*index, wanted));
-    } else if (view.HasLazyStacks()) {
-      // Which keys a stack has depends on all its members, and only on the visible ones.
-      TD_ASSIGN_OR_RETURN(LeafFilter wanted, FilterFor(steps, demand));
-      TD_ASSIGN_OR_RETURN(TensorDict joined, view.JoinWith({std::move(wanted)}));
-      view = Table(std::move(joined));
-      break;
+    } else if (view.columns().has_lazy_stack) {
+      TD_ASSIGN_OR_RETURN(view, view.ViewOfLazy(std::exchange(steps, {}), demand));
     } else {
-      for (Block& block : view.blocks_) {
-        TD_ASSIGN_OR_RETURN(block.td, ApplyView(block.td, steps.first(1), demand));
-        block.stamp = Block::NewStamp();
-      }
+      const auto step = [&](TensorDict schema,
+                            const TensorDict&) -> absl::StatusOr<std::vector<TensorDict>> {
+        TD_ASSIGN_OR_RETURN(schema, ApplyView(std::move(schema), steps.first(1), demand));
+        return std::vector{std::move(schema)};
+      };
+      TD_ASSIGN_OR_RETURN(std::vector<Table> narrowed, view.Map(step));
+      narrowed[0].max_rows_ = view.max_rows_;
+      view = std::move(narrowed[0]);
+      steps.remove_prefix(1);
     }
   }
-  if (!steps.empty()) {
-    TD_ASSIGN_OR_RETURN(TensorDict td, ApplyView(view.blocks_[0].td, steps, demand));
-    view = Table(std::move(td));
-  }
-  view.first_id_ = keeps_ids ? first_id_ : std::nullopt;
+  view.ids_ = keeps_ids ? ids_ : std::nullopt;
   return view;
 }
 
 absl::StatusOr<TensorDict> Table::Header() const {
-  const TensorDict& first = blocks_.front().td;
-  if (IsPlain() || (first.is_lazy_stack() && first.batch_dims() > 1))
+  if (is_whole() || (form().is_lazy_stack() && form().batch_dims() > 1))
     return Join(Demand::MetadataOnly());
-  Node header = HeaderOf(first);
+  Node header = HeaderOf(form());
   header.batch_size[0] = rows();
   return Access::Make(std::move(header));
 }
 
 absl::StatusOr<TensorDict> Table::Outline() const {
-  return IsPlain() || HasLazyStacks() ? Join(Demand::MetadataOnly()) : JoinRows(Sources(), {});
+  return is_whole() || columns().has_lazy_stack ? Join(Demand::MetadataOnly()) : form();
 }
 
 absl::StatusOr<std::vector<EntryInfo>> Table::Describe() const {
   TD_ASSIGN_OR_RETURN(const TensorDict outline, Outline());
   std::vector<EntryInfo> entries = outline.Describe();
-  if (!IsPlain()) {
+  if (!is_whole()) {
     for (EntryInfo& entry : entries) entry.shape[0] = rows();
   }
   return entries;
 }
 
 int64_t Table::TensorBytes() const {
-  if (IsPlain()) return tdserve::TensorBytes(blocks_[0].td);
+  if (is_whole()) return tdserve::TensorBytes(whole_);
   int64_t bytes = 0;
-  for (const Block& block : blocks_) bytes += TensorBytesOfRows(block.td, block.begin, block.end);
+  for (const Column& column : columns().columns) {
+    column.ForEachRun([&](const Value& chunk, int64_t begin, int64_t end) {
+      bytes += TensorBytesOfRows(chunk, begin, end);
+    });
+  }
   return bytes;
 }
 
 int64_t Table::NonTensorBytes() const {
-  if (IsPlain()) return tdserve::NonTensorBytes(blocks_[0].td);
+  if (is_whole()) return tdserve::NonTensorBytes(whole_);
   int64_t bytes = 0;
-  for (const Block& block : blocks_) bytes += tdserve::NonTensorBytes(block.td, block.end);
-  return bytes;
-}
-
-void Table::CheckInvariants() const {
-  if (!InvariantsAreChecked()) return;
-  TD_DCHECK(!blocks_.empty()) << "even a table without rows has a block, for its keys";
-  for (const Block& block : blocks_) {
-    TD_DCHECK(0 <= block.begin && block.begin <= block.end) << "dropped rows precede visible ones";
-    TD_DCHECK(block.rows() > 0 || blocks_.size() == 1) << "an empty block is alone";
-    TD_DCHECK(block.end == RowCount(block.td) || (&block == &blocks_.back() && last_is_open_))
-        << "only an open last block has room";
+  for (const Column& column : columns().columns) {
+    column.ForEachHeld([&](const Value& chunk, int64_t begin, int64_t end) {
+      bytes += NonTensorBytesOfRows(chunk, begin, end);
+    });
   }
-  TD_DCHECK(rows() <= max_rows_.value_or(INT64_MAX)) << "a bound holds after every change";
+  return bytes;
 }
 
 absl::StatusOr<Grouped> Table::GroupBy(const NestedKey& key) const {
@@ -272,15 +298,22 @@ absl::StatusOr<Grouped> Table::GroupBy(const NestedKey& key) const {
 }
 
 void Table::VisitStorages(absl::FunctionRef<void(const c10::Storage&)> visit) const {
-  for (const Block& block : blocks_)
-    VisitStoragesOf(block.td, block.begin, IsPlain() ? SIZE_MAX : block.end, visit);
+  if (is_whole()) return VisitStoragesOf(whole_, visit);
+  for (const Column& column : columns().columns) {
+    column.ForEachHeld([&](const Value& chunk, int64_t begin, int64_t end) {
+      const auto* stack = chunk.get_if<TensorDict>();
+      if (stack == nullptr) return VisitStoragesOf(chunk, visit);
+      for (const TensorDict& member : stack->members().subspan(begin, end - begin))
+        VisitStoragesOf(member, visit);
+    });
+  }
 }
 
 absl::StatusOr<Table::Sampled> Table::Sample(const Sampling& sampling,
                                              absl::Span<const ViewStep> steps) const {
   // Narrowing a lazy stack takes time for each member, so only the drawn ones are narrowed.
   if (!steps.empty() &&
-      (!HasLazyStacks() || rows() == 0 || std::ranges::any_of(steps, PicksRows))) {
+      (!HasLazyStack(form()) || rows() == 0 || std::ranges::any_of(steps, PicksRows))) {
     TD_ASSIGN_OR_RETURN(const Table view, View(steps, Demand::Everything()));
     return view.Sample(sampling);
   }
@@ -299,44 +332,65 @@ absl::StatusOr<Table::Sampled> Table::Sample(const Sampling& sampling,
   TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, all));
   TD_ASSIGN_OR_RETURN(sampled.rows, Gather(picked, wanted));
   TD_ASSIGN_OR_RETURN(sampled.rows, ApplyView(std::move(sampled.rows), steps, all));
-  if (first_id_) {
-    for (const int64_t row : HostValues(picks)) sampled.ids.push_back(*first_id_ + row);
+  if (ids_) {
+    for (const int64_t row : HostValues(picks)) sampled.ids.push_back(ids_->first + row);
   }
   return sampled;
 }
 
-absl::StatusOr<std::vector<Table>> Table::Map(BlockOperation operation,
-                                              const Table* operand) const {
-  Table source = *this;
-  if (HasLazyStacks() || (operand != nullptr && operand->HasLazyStacks())) {
-    TD_ASSIGN_OR_RETURN(TensorDict joined, Join(Demand::Everything()));
-    source = Table(std::move(joined));
-  }
+absl::StatusOr<std::vector<Table>> Table::Map(KeyOperation operation, const Table* operand) const {
   std::vector<Table> outcomes;
-  int64_t start = 0;
-  for (const Block& block : source.blocks_) {
-    TensorDict part;
+  if (is_whole() || columns().has_lazy_stack ||
+      (operand != nullptr && HasLazyStack(operand->form()))) {
+    const Demand all = Demand::Everything();
+    TD_ASSIGN_OR_RETURN(TensorDict td, Join(all));
+    TD_ASSIGN_OR_RETURN(const TensorDict other,
+                        operand != nullptr ? operand->Join(all) : TensorDict());
+    TD_ASSIGN_OR_RETURN(std::vector<TensorDict> results, operation(std::move(td), other));
+    for (TensorDict& result : results) outcomes.emplace_back(std::move(result));
+  } else {
+    std::optional<ByColumn> other;
     if (operand != nullptr) {
-      Table same_rows =
-          source.blocks_.size() == 1 ? *operand : operand->Sliced(start, block.rows());
-      // Blocks that shared one storage would keep all of it until the last of them is dropped.
-      if (source.blocks_.size() > 1 && operand->blocks_.size() == 1)
-        TD_RETURN_IF_ERROR(same_rows.Compact(0, 1));
-      TD_ASSIGN_OR_RETURN(part, same_rows.Join(Demand::Everything()));
+      Table moved = operand->Share();
+      if (moved.is_whole() && device()) {
+        TD_ASSIGN_OR_RETURN(moved.whole_, moved.whole_.To(*device()));
+      }
+      TD_ASSIGN_OR_RETURN(other, moved.ToColumns());
     }
-    TD_ASSIGN_OR_RETURN(TensorDict visible, block.Visible());
-    TD_ASSIGN_OR_RETURN(std::vector<TensorDict> results, operation(std::move(visible), part));
-    outcomes.resize(results.size());
-    for (size_t i = 0; i < results.size(); ++i) {
-      // An operation on the members of a lazy stack does not know how deep they lie.
-      TD_RETURN_IF_ERROR(CheckDepth(DepthOf(results[i])));
-      if (start == 0) outcomes[i].blocks_.clear();
-      outcomes[i].blocks_.push_back({std::move(results[i]), 0, block.rows()});
-      outcomes[i].first_id_ = first_id_;
+    TD_ASSIGN_OR_RETURN(std::vector<ColumnSet> results,
+                        columns().MapKeys(operation, other ? &other->set : nullptr));
+    for (ColumnSet& result : results) {
+      Sections sections = by_column_->sections;
+      sections.MarkAllChanged();
+      outcomes.emplace_back().Replace({std::move(result), std::move(sections)});
     }
-    start += block.rows();
+  }
+  for (Table& outcome : outcomes) {
+    // An operation on the members of a lazy stack does not know how deep they lie.
+    TD_RETURN_IF_ERROR(CheckDepth(DepthOf(outcome.form())));
+    outcome.ids_ = ids_;
   }
   return outcomes;
+}
+
+std::vector<Sections::Section> Table::ListSections() const {
+  Sections sections;
+  if (!is_whole()) {
+    sections = by_column_->sections;
+  } else if (rows() > 0 && CheckStackedByRow(whole_).ok()) {
+    sections.Add(whole_, stamp_);
+  } else {
+    return {{.stamp = stamp_, .end = rows()}};
+  }
+  std::vector<Sections::Section> list;
+  for (int64_t i = 0; i < sections.size(); ++i) list.push_back(sections[i]);
+  return list;
+}
+
+absl::StatusOr<TensorDict> Table::ReadRows(int64_t start, int64_t count) const {
+  if (is_whole()) return count == rows() ? whole_ : whole_.Index(Slice{start, start + count});
+  return columns().Assemble(
+      count, [&](const Column& column, Path) { return column.Slice(start, count).Join(); });
 }
 
 }  // namespace tdserve

@@ -1,23 +1,19 @@
-// Overwriting rows of a Table. Everything that can fail is done before the first visible change.
+// Overwriting rows of a Table.
 
 #include <algorithm>
+
+#include <absl/container/btree_map.h>
 
 #include "core/base/limits.h"
 #include "core/base/shape.h"
 #include "core/base/text.h"
 #include "core/model/lookup.h"
 #include "core/ops/get.h"
-#include "core/table/block.h"
+#include "core/table/conform.h"
 #include "core/table/table.h"
 
 namespace tdserve {
 namespace {
-
-// The rows of the new values, and of one block, that a write joins; `to` rises.
-struct BlockMoves {
-  Rows from;
-  Rows to;
-};
 
 std::string FormOf(const Value& entry) {
   if (!IsTensor(entry.kind()))
@@ -44,81 +40,55 @@ size_t DenseDepth(const TensorDict& td, Path path) {
   return nested != nullptr ? 1 + DenseDepth(*nested, path.subspan(1)) : path.size();
 }
 
-// Unshares the tensordicts on the way.
-Value& MutableEntry(TensorDict& td, Path path) {
-  Value& value = *Access::Write(td).entries.Find(path[0]);
-  return path.size() == 1 ? value : MutableEntry(*value.get_if<TensorDict>(), path.subspan(1));
-}
-
+// Checks new values against the columns of a set, key by key, and overwrites those.
 class RowWriter {
  public:
-  RowWriter(const TensorDict& values, int64_t value_rows)
-      : values_(values), value_rows_(value_rows) {}
-
-  // May replace the block's tensors by equal ones that nobody else holds.
-  absl::Status Prepare(TensorDict& block, BlockMoves& moves, const NestedKey& key) {
-    const Path path = key.parts();
-    const size_t depth = DenseDepth(block, path);
-    if (depth < path.size()) return PrepareMembers(block, moves, key, depth);
-    const std::optional<Found> found = Find(block, path);
-    if (!found)
-      return Error(Reason::kKeyNotFound, "it is not stored; add it to all rows with set first");
-    const Value& stored = *found->entry;
-    const bool nest = stored.kind() == Kind::kJaggedTensor && ComesByRow(key);
-    TD_ASSIGN_OR_RETURN(Value value,
-                        values_.Get(key, {.as = nest ? GetAs::kJaggedTensor : GetAs::kStored}));
-    TD_ASSIGN_OR_RETURN(value, Matching(value, stored, WithRows(ShapeOf(stored), value_rows_)));
-    if (moves.to.size() == 0) return absl::OkStatus();
-    if (stored.kind() == Kind::kTensor)
-      return PrepareTensor(MutableEntry(block, path), moves, value.get<at::Tensor>());
-
-    std::vector<RowRun> runs;
-    int64_t next = 0;
-    for (int64_t i = 0; i < moves.to.size(); ++i) {
-      runs.push_back({0, next, moves.to.OnHost()[i] - next});
-      runs.push_back({1, moves.from.OnHost()[i], 1});
-      next = moves.to.OnHost()[i] + 1;
-    }
-    runs.push_back({0, next, RowCount(block) - next});
-    TD_ASSIGN_OR_RETURN(Value rebuilt, JoinEntries({&stored, &value}, runs));
-    replacements_.emplace_back(&MutableEntry(block, path), std::move(rebuilt));
-    return absl::OkStatus();
+  RowWriter(ColumnSet& set, absl::Span<const RowMove> moves, const TensorDict& values,
+            int64_t value_rows)
+      : set_(set), moves_(moves), values_(values), value_rows_(value_rows) {
+    for (const Value* model : ColumnsOf(set.schema))
+      column_numbers_.emplace(model, column_numbers_.size());
   }
 
-  void Commit() {
-    for (const auto& [target, rows, source] : scatters_) target.index_copy_(0, rows, source);
-    for (auto& [entry, value] : replacements_) *entry = std::move(value);
-    for (auto& [stack, members] : members_) *stack = std::move(members);
+  absl::Status Write(const NestedKey& key) {
+    const TensorDict& schema = set_.schema.get<TensorDict>();
+    const Path path = key.parts();
+    const size_t depth = DenseDepth(schema, path);
+    const Value* stored = &set_.schema;
+    if (depth > 0) {
+      const std::optional<Found> found = Find(schema, path.first(depth));
+      if (!found)
+        return Error(Reason::kKeyNotFound, "it is not stored; add it to all rows with set first");
+      stored = found->entry;
+    }
+    if (depth < path.size()) return EditMembers(column_numbers_.at(stored), key, depth);
+    const bool nest = stored->kind() == Kind::kJaggedTensor && ComesByRow(key);
+    TD_ASSIGN_OR_RETURN(Value value,
+                        values_.Get(key, {.as = nest ? GetAs::kJaggedTensor : GetAs::kStored}));
+    TD_ASSIGN_OR_RETURN(value, Matching(value, *stored, WithRows(ShapeOf(*stored), value_rows_)));
+    return set_.columns[column_numbers_.at(stored)].Overwrite(moves_, value);
+  }
+
+  // A member of a lazy stack is replaced as a whole, once all its keys have been written.
+  absl::Status Finish() {
+    for (auto& [number, members] : edited_members_) {
+      std::vector<RowMove> moves;
+      for (const RowMove& move : moves_) moves.push_back({std::ssize(moves), move.to});
+      Column& column = set_.columns[number];
+      TD_RETURN_IF_ERROR(column.Overwrite(
+          moves, Restack(column.model().get<TensorDict>(), std::move(members), 0)));
+    }
+    return set_.UpdateSchema();
   }
 
  private:
-  struct Scatter {
-    at::Tensor target;
-    at::Tensor rows;
-    at::Tensor source;
-  };
-
   // False if the new values' members, which lists and nesting follow, are not their rows.
   bool ComesByRow(const NestedKey& key) const {
     const std::optional<Found> found = Find(values_, key.parts());
     return !found || found->stack == nullptr || found->stack->stack_dim() == 0;
   }
 
-  absl::Status PrepareTensor(Value& entry, BlockMoves& moves, const at::Tensor& value) {
-    at::Tensor& target = *entry.get_if<at::Tensor>();
-    if (target.use_count() > 1 || target.storage().use_count() > 1 || !IsPlain(target)) {
-      TD_ASSIGN_OR_RETURN(target, CopyTo(target, target.device()));
-    }
-    TD_ASSIGN_OR_RETURN(at::Tensor source, TakeRows(value, moves.from));
-    if (source.device() != target.device()) {
-      TD_ASSIGN_OR_RETURN(source, CopyTo(source, target.device()));
-    }
-    scatters_.push_back({AsBits(target), moves.to.On(target.device()), AsBits(source)});
-    return absl::OkStatus();
-  }
-
-  absl::Status PrepareMembers(TensorDict& block, BlockMoves& moves, const NestedKey& key,
-                              size_t depth) {
+  absl::Status EditMembers(size_t column_number, const NestedKey& key, size_t depth) {
     TD_ASSIGN_OR_RETURN(const Value column,
                         values_.Get(key, {.as = ComesByRow(key) ? GetAs::kList : GetAs::kStored}));
     const auto* list = column.get_if<Value::List>();
@@ -127,15 +97,21 @@ class RowWriter {
         !StartsWith(list != nullptr ? Shape{std::ssize(*list)} : ShapeOf(column), {value_rows_})) {
       return Error(Reason::kIncompatible, "expected ", value_rows_, " rows");
     }
-    const Path path = key.parts();
-    TensorDict* stack =
-        depth == 0 ? &block : MutableEntry(block, path.first(depth)).get_if<TensorDict>();
-    const NestedKey inner = KeyOf(path.subspan(depth));
-    for (int64_t i = 0; i < moves.to.size(); ++i) {
-      TensorDict* stored_member = &Access::Write(*stack).members[moves.to.OnHost()[i]];
-      TensorDict& member = members_.try_emplace(stored_member, *stored_member).first->second;
-      const int64_t from = moves.from.OnHost()[i];
-      TD_ASSIGN_OR_RETURN(const Value stored, member.Get(inner, TypedGetOptions()));
+    if (moves_.empty()) return absl::OkStatus();
+    std::vector<TensorDict>& members = edited_members_[column_number];
+    if (members.empty()) {
+      std::vector<int64_t> rows;
+      for (const RowMove& move : moves_) rows.push_back(move.to);
+      RowGather unused;
+      TD_ASSIGN_OR_RETURN(const Value stack,
+                          set_.columns[column_number].Gather(rows, true, unused));
+      members.assign(stack.get<TensorDict>().members().begin(),
+                     stack.get<TensorDict>().members().end());
+    }
+    const NestedKey inner = KeyOf(Path(key.parts()).subspan(depth));
+    for (size_t i = 0; i < moves_.size(); ++i) {
+      const int64_t from = moves_[i].from;
+      TD_ASSIGN_OR_RETURN(const Value stored, members[i].Get(inner, TypedGetOptions()));
       if (stored.is_none()) return Error(Reason::kKeyNotFound, "a member does not have it");
       TD_ASSIGN_OR_RETURN(Value value, shared            ? column
                                        : list != nullptr ? (*list)[from]
@@ -143,23 +119,24 @@ class RowWriter {
       if (value.kind() == Kind::kList)
         return Error(Reason::kIncompatible, "expected one tensor for each row");
       TD_ASSIGN_OR_RETURN(value, Matching(value, stored, ShapeOf(stored)));
-      TD_RETURN_IF_ERROR(member.Set(inner, std::move(value)));
+      TD_RETURN_IF_ERROR(members[i].Set(inner, std::move(value)));
     }
     return absl::OkStatus();
   }
 
+  ColumnSet& set_;
+  absl::Span<const RowMove> moves_;
   const TensorDict& values_;
   int64_t value_rows_;
-  std::vector<Scatter> scatters_;
-  std::vector<std::pair<Value*, Value>> replacements_;
-  absl::flat_hash_map<TensorDict*, TensorDict> members_;
+  absl::flat_hash_map<const Value*, size_t> column_numbers_;         // By the schema's entry.
+  absl::btree_map<size_t, std::vector<TensorDict>> edited_members_;  // One for each move.
 };
 
 }  // namespace
 
 absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
                               const TensorDict& values) {
-  TD_RETURN_IF_ERROR(CheckStackedByRow(blocks_.front().td));
+  TD_RETURN_IF_ERROR(CheckStackedByRow(form()));
   if (!MembersShareKeys(values)) return Error(Reason::kIncompatible, "the new rows' keys differ");
   TD_ASSIGN_OR_RETURN(const TensorDict moved, device() ? values.To(*device()) : values);
   const std::vector<NestedKey> keys =
@@ -170,42 +147,17 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   std::ranges::stable_sort(moves, {}, &RowMove::to);
   moves.erase(std::ranges::unique(moves, {}, &RowMove::to).begin(), moves.end());
 
-  // Jagged and non-tensor leaves are rebuilt whole, so their block cannot stay open.
-  const auto is_rebuilt = [&](const NestedKey& key) {
-    const TensorDict& last = blocks_.back().td;
-    const auto found =
-        DenseDepth(last, key.parts()) == key.size() ? Find(last, key.parts()) : std::nullopt;
-    return found && found->entry->kind() != Kind::kTensor;
-  };
-  const bool touches_last = !moves.empty() && moves.back().to >= rows() - blocks_.back().rows();
-  if (touches_last && std::ranges::any_of(keys, is_rebuilt)) TD_RETURN_IF_ERROR(CloseLastBlock());
-
-  RowWriter writer(moved, value_rows);
-  auto next = moves.begin();
-  int64_t start = 0;
-  for (Block& block : blocks_) {
-    std::vector<int64_t> from;
-    std::vector<int64_t> to;
-    for (; next != moves.end() && next->to < start + block.rows(); ++next) {
-      from.push_back(next->from);
-      to.push_back(block.begin + next->to - start);
-    }
-    // With no row to write, the first block still checks the values.
-    if (!to.empty() || (start == 0 && moves.empty())) {
-      if (!to.empty()) block.stamp = Block::NewStamp();
-      BlockMoves in_block{Rows(HostTensor(from)), Rows(HostTensor(to))};
-      for (const NestedKey& key : keys) {
-        const absl::Status status =
-            CatchErrors([&] { return writer.Prepare(block.td, in_block, key); });
-        if (!status.ok()) return WithContext(status, absl::StrCat("key ", key));
-      }
-    }
-    start += block.rows();
+  TD_ASSIGN_OR_RETURN(ByColumn content, ToColumns());
+  RowWriter writer(content.set, moves, moved, value_rows);
+  for (const NestedKey& key : keys) {
+    const absl::Status status = CatchErrors([&] { return writer.Write(key); });
+    if (!status.ok()) return WithContext(status, absl::StrCat("key ", key));
   }
-  return CatchErrors([&] {
-    writer.Commit();
-    return absl::OkStatus();
-  });
+  if (moves.empty()) return absl::OkStatus();
+  TD_RETURN_IF_ERROR(CatchErrors([&] { return writer.Finish(); }));
+  content.sections.MarkChanged(moves);
+  Replace(std::move(content));
+  return absl::OkStatus();
 }
 
 absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values) {
@@ -223,15 +175,14 @@ absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values) {
 absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(ids), "rows to write"));
-  const int64_t first = first_id_.value_or(0);
-  const int64_t end = first + rows();
+  const RowIds own = ids_.value_or(RowIds());
   std::vector<RowMove> moves;
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    if (ids[i] < 0 || ids[i] >= end) {
+    if (ids[i] < 0 || ids[i] >= next_id()) {
       return Error(Reason::kIndexOutOfRange, "no row has had id ", ids[i], "; the next will have ",
-                   end);
+                   next_id());
     }
-    if (ids[i] >= first) moves.push_back({i, ids[i] - first});
+    if (const std::optional<int64_t> row = own.RowOf(ids[i], rows())) moves.push_back({i, *row});
   }
   const int64_t skipped = std::ssize(ids) - std::ssize(moves);
   TD_RETURN_IF_ERROR(WriteRows(std::move(moves), std::ssize(ids), values));

@@ -78,30 +78,34 @@ class Saver {
       checksums_.push_back(Checksum().Digest());
     }
     // The format allows no padding, so only going from wide to narrow keeps each dtype aligned.
-    std::vector<Stored*> by_width;
-    by_width.reserve(stored_.size());
-    for (Stored& stored : stored_) by_width.push_back(&stored);
-    std::ranges::stable_sort(by_width, std::greater(),
-                             [](const Stored* stored) { return c10::elementSize(stored->dtype); });
+    file_order_.resize(stored_.size());
+    std::iota(file_order_.begin(), file_order_.end(), 0);
+    std::ranges::stable_sort(file_order_, std::greater(),
+                             [&](size_t i) { return c10::elementSize(stored_[i].dtype); });
     int64_t offset = 0;
-    for (Stored* stored : by_width) stored->offset = std::exchange(offset, offset + stored->bytes);
+    for (const size_t i : file_order_)
+      stored_[i].offset = std::exchange(offset, offset + stored_[i].bytes);
   }
 
   absl::Status Write(const File& file) {
     // Checksums have a fixed width, so the header's size is known before they are.
     TD_ASSIGN_OR_RETURN(const std::string draft, Header());
-    for (size_t i = 0; i < stored_.size(); ++i) {
-      Downloader bytes;
-      TD_RETURN_IF_ERROR(bytes.Append(parts_.buffers[i].tensors, 0));
+    // One stream for all tensors, so that waits for a device follow the bytes and not the leaves.
+    Downloader bytes;
+    for (const size_t i : file_order_)
+      TD_RETURN_IF_ERROR(bytes.Append(parts_.buffers[i].tensors, stored_[i].offset));
+    absl::Cord unwritten;
+    int64_t offset = std::ssize(draft);
+    for (const size_t i : file_order_) {
       Checksum checksum;
-      int64_t offset = std::ssize(draft) + stored_[i].offset;
-      while (!bytes.done()) {
-        const absl::Cord chunk = bytes.Next();
-        for (const std::string_view piece : chunk.Chunks()) {
-          checksum.Add(piece);
-          TD_RETURN_IF_ERROR(file.WriteAt(offset, piece));
-          offset += std::ssize(piece);
-        }
+      for (auto left = static_cast<size_t>(stored_[i].bytes); left > 0;) {
+        if (unwritten.empty()) unwritten = bytes.Next();
+        const std::string_view piece = unwritten.chunk_begin()->substr(0, left);
+        checksum.Add(piece);
+        TD_RETURN_IF_ERROR(file.WriteAt(offset, piece));
+        offset += std::ssize(piece);
+        left -= piece.size();
+        unwritten.RemovePrefix(piece.size());
       }
       checksums_[i] = checksum.Digest();
     }
@@ -168,6 +172,7 @@ class Saver {
   Disassembled parts_;
   std::vector<std::string> names_;
   std::vector<Stored> stored_;
+  std::vector<size_t> file_order_;
   std::vector<std::string> checksums_;
   std::string seal_;
   absl::flat_hash_set<std::string> taken_ = {kMetadata};

@@ -15,7 +15,12 @@ Json ToJson(const CheckpointIndex::Name& name) {
   Json json = {{"version", name.version},
                {"locked", name.locked},
                {"on_host", name.on_host},
-               {"first_row_id", name.first_row_id}};
+               {"first_row_id", name.ids.first}};
+  if (name.ids.min_next > 0) json["min_next_row_id"] = name.ids.min_next;
+  for (const RowIds::Earlier& range : name.ids.earlier) {
+    json["earlier_row_ids"].push_back(
+        {{"first", range.first}, {"count", range.count}, {"first_now", range.first_now}});
+  }
   if (name.max_rows) json["max_rows"] = *name.max_rows;
   if (name.expires != absl::InfiniteFuture())
     json["expires_unix_us"] = absl::ToUnixMicros(name.expires);
@@ -30,7 +35,10 @@ absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
   CheckpointIndex::Name name{.version = json.at("version"),
                              .locked = json.at("locked"),
                              .on_host = json.at("on_host"),
-                             .first_row_id = json.at("first_row_id")};
+                             .ids = {.first = json.at("first_row_id"),
+                                     .min_next = json.value("min_next_row_id", int64_t{0})}};
+  for (const Json& range : json.value("earlier_row_ids", Json::array()))
+    name.ids.earlier.push_back({range.at("first"), range.at("count"), range.at("first_now")});
   if (json.contains("max_rows")) name.max_rows = json.at("max_rows").get<int64_t>();
   if (json.contains("expires_unix_us"))
     name.expires = absl::FromUnixMicros(json.at("expires_unix_us"));
@@ -47,6 +55,7 @@ absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
 std::string CheckpointIndex::Serialize() const {
   Json content = {{"last_version", last_version},
                   {"saved_unix_us", absl::ToUnixMicros(saved_at)},
+                  {"may_lack_writes", may_lack_writes},
                   {"names", Json::object()}};
   for (const auto& [name, entry] : names) content["names"][name] = ToJson(entry);
   const std::string checksum = Checksum().Add(content.dump()).Digest();
@@ -68,7 +77,8 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) 
     if (json.at("checksum") != Checksum().Add(content.dump()).Digest())
       return Malformed("it is damaged: its checksum differs");
     CheckpointIndex index{.last_version = content.at("last_version"),
-                          .saved_at = absl::FromUnixMicros(content.at("saved_unix_us"))};
+                          .saved_at = absl::FromUnixMicros(content.at("saved_unix_us")),
+                          .may_lack_writes = content.value("may_lack_writes", false)};
     for (const auto& [name, entry] : content.at("names").items()) {
       TD_ASSIGN_OR_RETURN(index.names[name], NameFrom(entry));
     }

@@ -9,6 +9,8 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "core/table/row_ids.h"
+
 namespace tdserve {
 
 // The content of a data folder's checkpoint.json, which docs/files.md describes.
@@ -25,7 +27,7 @@ struct CheckpointIndex {
     bool locked = false;
     absl::Time expires = absl::InfiniteFuture();
     bool on_host = false;
-    int64_t first_row_id = 0;
+    RowIds ids;
     std::optional<int64_t> max_rows;
     std::vector<Part> parts;  // At least one.
 
@@ -38,6 +40,8 @@ struct CheckpointIndex {
 
   uint64_t last_version = 0;
   absl::Time saved_at;
+  // Whether a server may have written after it. If one starts and finds this set, the last crashed.
+  bool may_lack_writes = false;
   std::map<std::string, Name> names;
 };
 

@@ -21,6 +21,9 @@ absl::Status Checkpointer::Start(const std::filesystem::path& path, c10::Device 
   log_.Write("restored ", snapshot.names.size(), " names from ", path.string(), " in ",
              Since(start));
   store_.Restore(std::move(snapshot));
+  // A full disk must not keep the stored data from being read.
+  if (const absl::Status marked = folder.MarkInUse(); !marked.ok())
+    log_.Write("a crash before the next checkpoint may make row ids repeat: ", marked.message());
   const absl::MutexLock lock(mu_);
   state_ = State{folder.as_of()};
   thread_ = std::jthread(
@@ -44,10 +47,12 @@ std::optional<Checkpointer::State> Checkpointer::state() {
 absl::Status Checkpointer::Stop(bool save) {
   if (!thread_.joinable()) return absl::OkStatus();
   absl::Status status;
-  if (save) Request([&status](const Outcome& outcome) { status = outcome.status(); });
   {
     const absl::MutexLock lock(mu_);
     stopping_ = true;
+    if (save)
+      requests_.emplace_back([&status](const Outcome& outcome) { status = outcome.status(); });
+    if (save) writes_ = DataFolder::Writes::kHaveEnded;
   }
   thread_.join();
   return status;
@@ -56,21 +61,23 @@ absl::Status Checkpointer::Stop(bool save) {
 void Checkpointer::Run(DataFolder folder, absl::Duration interval) {
   while (true) {
     std::vector<Callback> requests;
+    DataFolder::Writes writes{};
     {
       const absl::MutexLock lock(mu_);
       mu_.AwaitWithTimeout(absl::Condition(this, &Checkpointer::HasWork), interval);
       if (stopping_ && requests_.empty()) return;
       requests.swap(requests_);
+      writes = writes_;
     }
-    const Outcome outcome = Save(folder);
+    const Outcome outcome = Save(folder, writes);
     for (Callback& done : requests) std::move(done)(outcome);
   }
 }
 
-Checkpointer::Outcome Checkpointer::Save(DataFolder& folder) {
+Checkpointer::Outcome Checkpointer::Save(DataFolder& folder, DataFolder::Writes writes) {
   const absl::Time start = absl::Now();
   const absl::Time as_of = store_.Now();
-  Outcome outcome = CatchErrors([&] { return folder.Save(store_.TakeSnapshot(), as_of); });
+  Outcome outcome = CatchErrors([&] { return folder.Save(store_.TakeSnapshot(), as_of, writes); });
   if (!outcome.ok()) {
     outcome =
         Error(Reason::kCheckpointFailed, "the checkpoint failed: ", outcome.status().message());

@@ -39,12 +39,12 @@ class Checkpointer {
   // Unset without a folder.
   std::optional<State> state() ABSL_LOCKS_EXCLUDED(mu_);
 
-  // After the last Request. Lets go of the folder.
+  // After the last Request and the last write. Lets go of the folder.
   absl::Status Stop(bool save) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   void Run(DataFolder folder, absl::Duration interval) ABSL_LOCKS_EXCLUDED(mu_);
-  Outcome Save(DataFolder& folder) ABSL_LOCKS_EXCLUDED(mu_);
+  Outcome Save(DataFolder& folder, DataFolder::Writes writes) ABSL_LOCKS_EXCLUDED(mu_);
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     return stopping_ || !requests_.empty();
   }
@@ -55,6 +55,7 @@ class Checkpointer {
   std::optional<State> state_ ABSL_GUARDED_BY(mu_);
   std::vector<Callback> requests_ ABSL_GUARDED_BY(mu_);
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  DataFolder::Writes writes_ ABSL_GUARDED_BY(mu_) = DataFolder::Writes::kMayFollow;
   std::jthread thread_;
 };
 

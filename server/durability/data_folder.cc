@@ -7,8 +7,8 @@
 
 #include "core/base/limits.h"
 #include "core/base/names.h"
+#include "core/base/shape.h"
 #include "core/base/text.h"
-#include "core/table/block.h"
 #include "proto/files/sealed_file.h"
 
 namespace tdserve {
@@ -18,8 +18,11 @@ constexpr std::string_view kIndexName = "checkpoint.json";
 constexpr std::string_view kExtension = ".safetensors";
 constexpr size_t kFileIdDigits = 32;  // As RandomId makes them.
 
+// More ids than a name can give out between two checkpoints: ten million rows a second for a day.
+constexpr int64_t kIdsSkippedAfterCrash = int64_t{1} << 40;
+
 // Only such files are ever read or removed.
-bool IsBlockFile(std::string_view name) {
+bool IsSectionFile(std::string_view name) {
   return absl::ConsumeSuffix(&name, kExtension) && name.size() == kFileIdDigits &&
          std::ranges::all_of(name, absl::ascii_isxdigit);
 }
@@ -41,7 +44,7 @@ absl::StatusOr<DataFolder> DataFolder::Open(const std::filesystem::path& path, c
   DataFolder folder(path, std::move(lock), device);
   // A new folder gets its index before any data, so data without an index is a loss.
   const auto is_ours = [](const std::string& name) {
-    return name == kIndexName || IsBlockFile(name);
+    return name == kIndexName || IsSectionFile(name);
   };
   if (std::error_code error; !std::filesystem::exists(path / kIndexName, error) && !error &&
                              std::ranges::none_of(FilesIn(path), is_ours))
@@ -77,47 +80,74 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
   for (const LimitFlag& flag : LimitFlags()) lifted.*flag.limit = INT64_MAX;
   const LimitScope scope(lifted);
   Store::Snapshot snapshot{.last_version = index_.last_version};
-  absl::flat_hash_map<std::string, Table::Block> loaded;  // Names may share a file.
-  for (const auto& [name, entry] : index_.names) {
+  absl::flat_hash_map<std::string, Table::Saved> loaded;  // Names may share a file.
+  for (auto& [name, entry] : index_.names) {
     if (entry.expires <= now) continue;
-    std::vector<Table::Block> blocks;
+    std::vector<Table::Saved> sections;
     for (const CheckpointIndex::Part& part : entry.parts) {
-      if (!IsBlockFile(part.file))
+      if (!IsSectionFile(part.file))
         return Malformed(Escape((path_ / kIndexName).string()), ": it lists ", Quote(part.file));
       const auto [found, is_new] = loaded.try_emplace(part.file);
-      Table::Block& whole = found->second;
+      Table::Saved& whole = found->second;
       if (is_new) {
         TD_ASSIGN_OR_RETURN(
             whole.td, WithContext(LoadSealed(path_ / part.file, entry.on_host ? c10::kCPU : device_,
                                              part.seal),
                                   "restoring " + Quote(name)));
-        whole.end = RowCount(whole.td);
-        files_[whole.stamp] = {part, 0, whole.end, FingerprintOf(part.file)};
+        whole.stamp = Sections::NewStamp();
+        files_[{whole.stamp, RowCount(whole.td)}] = {part, 0, FingerprintOf(part.file)};
       }
-      blocks.push_back({whole.td, std::min(part.dropped_rows, whole.end), whole.end, whole.stamp});
+      sections.push_back({whole.td, part.dropped_rows, whole.stamp});
+    }
+    TD_ASSIGN_OR_RETURN(Table table,
+                        WithContext(Table::Restore(sections, entry.ids, entry.max_rows),
+                                    "restoring " + Quote(name)));
+    const int64_t next_id = table.next_id() + kIdsSkippedAfterCrash;
+    if (index_.may_lack_writes && CountElements({next_id}).ok()) {
+      entry.ids.min_next = next_id;
+      table.set_ids(entry.ids);
+      index_may_differ_ = true;
     }
     snapshot.names.emplace_back(
-        name, Version{Table(std::move(blocks), entry.first_row_id, entry.max_rows), entry.version,
-                      entry.locked, entry.expires});
+        name, Version{std::move(table), entry.version, entry.locked, entry.expires});
   }
   as_of_ = now;
   RemoveUnusedFiles();
   return snapshot;
 }
 
-absl::StatusOr<DataFolder::BlockFile> DataFolder::SaveBlock(const Table::Block& block,
-                                                            Progress& progress) const {
-  for (const BlockFiles* known : {&std::as_const(progress.files), &files_}) {
-    const auto found = known->find(block.stamp);
-    if (found == known->end()) continue;
-    const BlockFile& file = found->second;
-    if (file.begin <= block.begin && file.end == block.end &&
-        file.fingerprint == FingerprintOf(file.part.file)) {
-      return file;
-    }
+absl::Status DataFolder::MarkInUse() {
+  CheckpointIndex index = index_;
+  index.may_lack_writes = true;
+  return ReplaceIndex(std::move(index));
+}
+
+absl::Status DataFolder::ReplaceIndex(CheckpointIndex index) {
+  if (index.names == index_.names && index.may_lack_writes == index_.may_lack_writes &&
+      !index_may_differ_ && index_fingerprint_ == FingerprintOf(kIndexName)) {
+    return absl::OkStatus();
   }
-  BlockFile file = {{.file = absl::StrCat(RandomId(), kExtension)}, block.begin, block.end};
-  TD_ASSIGN_OR_RETURN(const TensorDict rows, block.Visible());
+  index_may_differ_ = true;
+  TD_RETURN_IF_ERROR(WriteIndex(index));
+  index_may_differ_ = false;
+  index_ = std::move(index);
+  index_fingerprint_ = FingerprintOf(kIndexName);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DataFolder::SectionFile> DataFolder::SaveSection(const Table& table,
+                                                                const Sections::Section& section,
+                                                                int64_t start,
+                                                                Progress& progress) const {
+  for (const SectionFiles* known : {&std::as_const(progress.files), &files_}) {
+    const auto found = known->find({section.stamp, section.end});
+    if (found == known->end()) continue;
+    const SectionFile& file = found->second;
+    if (file.begin <= section.begin && file.fingerprint == FingerprintOf(file.part.file))
+      return file;
+  }
+  SectionFile file = {{.file = absl::StrCat(RandomId(), kExtension)}, section.begin};
+  TD_ASSIGN_OR_RETURN(const TensorDict rows, table.ReadRows(start, section.rows()));
   TD_ASSIGN_OR_RETURN(file.part.seal,
                       SaveSealed(rows, path_ / file.part.file, File::Durable::kAfterSyncAll));
   file.fingerprint = FingerprintOf(file.part.file);
@@ -134,18 +164,21 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
       .locked = version.locked,
       .expires = version.expires,
       .on_host = !device_.is_cpu() && table.device() == c10::Device(c10::kCPU),
-      .first_row_id = table.first_id().value_or(0),
+      .ids = table.ids().value_or(RowIds()),
       .max_rows = table.max_rows()};
-  for (const Table::Block& block : table.blocks()) {
-    TD_ASSIGN_OR_RETURN(BlockFile file, SaveBlock(block, progress));
-    file.part.dropped_rows = block.begin - file.begin;
+  int64_t start = 0;
+  for (const Sections::Section& section : table.ListSections()) {
+    TD_ASSIGN_OR_RETURN(SectionFile file, SaveSection(table, section, start, progress));
+    file.part.dropped_rows = section.begin - file.begin;
     entry.parts.push_back(file.part);
-    progress.files[block.stamp] = std::move(file);
+    progress.files[{section.stamp, section.end}] = std::move(file);
+    start += section.rows();
   }
   return entry;
 }
 
-absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now) {
+absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now,
+                                                     Writes writes) {
   CheckpointIndex index{.last_version = snapshot.last_version, .saved_at = now};
   Progress progress;
   absl::Status left_behind;
@@ -166,22 +199,18 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
     TD_RETURN_IF_ERROR(
         WithContext(File::SyncAll(path_, progress.new_files), Escape(path_.string())));
   }
-  if (index.names != index_.names || index_may_differ_ ||
-      index_fingerprint_ != FingerprintOf(kIndexName)) {
-    index_may_differ_ = true;
-    TD_RETURN_IF_ERROR(WriteIndex(index));
-    index_may_differ_ = false;
-    index_ = std::move(index);
-    index_fingerprint_ = FingerprintOf(kIndexName);
-  }
+  index.may_lack_writes = writes == Writes::kMayFollow || !left_behind.ok();
+  TD_RETURN_IF_ERROR(ReplaceIndex(std::move(index)));
   files_ = std::move(progress.files);
   TD_RETURN_IF_ERROR(left_behind);
   as_of_ = now;
   return Saved{.name_count = std::ssize(index_.names), .written_bytes = progress.written_bytes};
 }
 
-absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now) {
-  absl::StatusOr<Saved> saved = CatchErrors([&] { return Commit(std::move(snapshot), now); });
+absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now,
+                                                   Writes writes) {
+  absl::StatusOr<Saved> saved =
+      CatchErrors([&] { return Commit(std::move(snapshot), now, writes); });
   RemoveUnusedFiles();
   return saved;
 }
@@ -202,7 +231,7 @@ void DataFolder::RemoveUnusedFiles() const {
   }
   for (const std::string& name : FilesIn(path_)) {
     std::error_code ignored;  // The next checkpoint tries again.
-    if (File::IsLeftover(name) || (IsBlockFile(name) && !used.contains(name)))
+    if (File::IsLeftover(name) || (IsSectionFile(name) && !used.contains(name)))
       std::filesystem::remove(path_ / name, ignored);
   }
 }

@@ -14,7 +14,7 @@
 
 namespace tdserve {
 
-// A folder that holds one checkpoint: a file for each block of each name, and an index. Files are
+// A folder that holds one checkpoint: a file for each section of each name, and an index. Files are
 // written once, under new names, and renaming the index into place commits them all. docs/files.md
 // describes it. Not thread-safe.
 class DataFolder {
@@ -24,6 +24,9 @@ class DataFolder {
     int64_t written_bytes = 0;
   };
 
+  // Whether any can come after a checkpoint.
+  enum class Writes : uint8_t { kMayFollow, kHaveEnded };
+
   // Creates the folder if need be, and holds it against other servers. Failures name a file, and
   // leave everything in the folder as it was.
   static absl::StatusOr<DataFolder> Open(const std::filesystem::path& path, c10::Device device,
@@ -32,10 +35,14 @@ class DataFolder {
   // What the checkpoint holds, without the names that have expired. Call it once, before Save.
   absl::StatusOr<Store::Snapshot> Load(absl::Time now);
 
-  // Makes `snapshot` the checkpoint, writing only the blocks that have changed or whose files are
+  // Notes in the folder that writes may follow, so that the next start can tell a crash. Call it
+  // after Load and before the first write. If it fails, the next Save makes up for it.
+  absl::Status MarkInUse();
+
+  // Makes `snapshot` the checkpoint, writing only the sections that have changed or whose files are
   // lost, and letting go of each name as it goes. On failure the earlier checkpoint stays; but a
   // name that the file format cannot hold keeps only itself at its earlier version.
-  absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now);
+  absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now, Writes writes);
 
   // The moment that the checkpoint reflects.
   absl::Time as_of() const { return as_of_; }
@@ -48,18 +55,18 @@ class DataFolder {
 
     bool operator==(const Fingerprint&) const = default;
   };
-  // The file that has rows `begin` up to `end` of a block.
-  struct BlockFile {
+  // The file that has a section's rows from `begin` on.
+  struct SectionFile {
     CheckpointIndex::Part part;
     int64_t begin = 0;
-    int64_t end = 0;
     Fingerprint fingerprint;
   };
-  using BlockFiles = absl::flat_hash_map<uint64_t, BlockFile>;  // By stamp.
+  // By the section's stamp and end.
+  using SectionFiles = absl::flat_hash_map<std::pair<Sections::Stamp, int64_t>, SectionFile>;
 
   // What one checkpoint has done so far.
   struct Progress {
-    BlockFiles files;
+    SectionFiles files;
     std::vector<std::string> new_files;
     int64_t written_bytes = 0;
   };
@@ -72,8 +79,11 @@ class DataFolder {
   absl::StatusOr<CheckpointIndex> ReadIndex() const;
   absl::Status WriteIndex(const CheckpointIndex& index) const;
   absl::StatusOr<CheckpointIndex::Name> SaveName(const Version& version, Progress& progress) const;
-  absl::StatusOr<BlockFile> SaveBlock(const Table::Block& block, Progress& progress) const;
-  absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now);
+  // The section starts at row `start` of the table.
+  absl::StatusOr<SectionFile> SaveSection(const Table& table, const Sections::Section& section,
+                                          int64_t start, Progress& progress) const;
+  absl::Status ReplaceIndex(CheckpointIndex index);
+  absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes);
   void RemoveUnusedFiles() const;
 
   std::filesystem::path path_;
@@ -81,7 +91,7 @@ class DataFolder {
   c10::Device device_;     // The server's.
   CheckpointIndex index_;  // The last one that is known to be durable.
   Fingerprint index_fingerprint_;
-  BlockFiles files_;
+  SectionFiles files_;
   absl::Time as_of_;
   bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.
 };

@@ -7,7 +7,16 @@
 
 // What the handlers' files share for reading requests and making replies.
 
-namespace tdserve {
+namespace tdserve::handlers {
+
+absl::StatusOr<std::vector<ViewStep>> StepsOf(const v1::View& view);
+
+// The newest version of the view's name, with the view's content.
+absl::StatusOr<Version> Resolve(const Context& context, const v1::View& view, const Demand& demand);
+
+// As Store::AddResult.
+absl::StatusOr<v1::Result> AddResult(const Context& context, const Table& content, uint64_t version,
+                                     absl::Duration unused_for = {});
 
 template <typename Request>
 std::optional<uint64_t> ExpectedVersion(const Request& request) {
@@ -37,18 +46,20 @@ absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& valu
       [writer] { writer->Pause(); }};
 }
 
+// An upload that commits with `edit(table, value, response)`.
 template <typename Response, typename Request, typename Edit>
-absl::StatusOr<Upload<Response>> Handlers::Updating(const Request& request, Store::Change change,
-                                                    Edit edit) {
+absl::StatusOr<Upload<Response>> Updating(const Context& context, const Request& request,
+                                          Store::Change change, Edit edit) {
   const std::optional<uint64_t> expected = ExpectedVersion(request);
-  TD_ASSIGN_OR_RETURN(const auto device, store_.CheckUpdate(request.name(), change, expected));
-  return Upload<Response>{device.value_or(device_),
-                          [this, name = request.name(), change, expected,
+  TD_ASSIGN_OR_RETURN(const auto device,
+                      context.store.CheckUpdate(request.name(), change, expected));
+  return Upload<Response>{device.value_or(context.device),
+                          [&context, name = request.name(), change, expected,
                            edit = std::move(edit)](const Value& value) -> absl::StatusOr<Response> {
                             Response response;
                             TD_ASSIGN_OR_RETURN(
                                 const uint64_t version,
-                                store_.Update(name, change, expected, [&](Table& table) {
+                                context.store.Update(name, change, expected, [&](Table& table) {
                                   return edit(table, value, response);
                                 }));
                             response.set_version(version);
@@ -56,4 +67,4 @@ absl::StatusOr<Upload<Response>> Handlers::Updating(const Request& request, Stor
                           }};
 }
 
-}  // namespace tdserve
+}  // namespace tdserve::handlers

@@ -7,7 +7,7 @@
 #include "proto/rpc/transport.h"
 #include "server/handlers/messages.h"
 
-namespace tdserve {
+namespace tdserve::handlers {
 namespace {
 
 template <typename Request>
@@ -23,37 +23,68 @@ uint64_t RandomSeed() {
   return seeds();
 }
 
+// Gives nothing if another call has taken the rows first.
+absl::StatusOr<std::optional<v1::TakeResponse>> TryTake(const Context& context,
+                                                        const v1::TakeRequest& request) {
+  if (!request.has_save_as()) TD_RETURN_IF_ERROR(context.store.CheckRoomForResults(1));
+  bool has_too_few = false;
+  const auto take = [&](Table& table) -> absl::StatusOr<Table> {
+    has_too_few = table.rows() < request.count();
+    if (has_too_few) return absl::AbortedError("nothing to commit");
+    return table.TakeFront(request.count());
+  };
+  Table taken;
+  const auto take_as_result = [&](Table& table) -> absl::Status {
+    TD_ASSIGN_OR_RETURN(taken, take(table));
+    return absl::OkStatus();
+  };
+  const absl::StatusOr<uint64_t> version =
+      request.has_save_as() ? context.store.Move(request.name(), request.save_as(), take)
+                            : context.store.Update(request.name(), Store::Change::kKeys,
+                                                   std::nullopt, take_as_result);
+  if (has_too_few || ReasonOf(version.status()) == Reason::kNameNotFound) return std::nullopt;
+  TD_ASSIGN_OR_RETURN(auto response, WithVersion<v1::TakeResponse>(version));
+  if (!request.has_save_as()) {
+    // The rows must still be there for a retry.
+    TD_ASSIGN_OR_RETURN(*response.mutable_result(),
+                        AddResult(context, taken, *version, kOutcomeWindow));
+  }
+  return response;
+}
+
 }  // namespace
 
-absl::StatusOr<Upload<v1::AppendResponse>> Handlers::Append(const v1::AppendRequest& request) {
+absl::StatusOr<Upload<v1::AppendResponse>> Append(const Context& context,
+                                                  const v1::AppendRequest& request) {
   const auto max_rows = request.has_max_rows() ? std::optional(request.max_rows()) : std::nullopt;
   return Updating<v1::AppendResponse>(
-      request, Store::Change::kAppend,
+      context, request, Store::Change::kAppend,
       [max_rows](Table& table, const Value& value, v1::AppendResponse& response) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict more, AsTensorDict(value));
-        response.set_first_row_id(table.first_id().value_or(0) + table.rows());
+        response.set_first_row_id(table.next_id());
         TD_RETURN_IF_ERROR(table.Append(more, max_rows));
         response.set_row_count(table.rows());
         return absl::OkStatus();
       });
 }
 
-absl::StatusOr<Upload<v1::SetRowsResponse>> Handlers::SetRows(const v1::SetRowsRequest& request) {
+absl::StatusOr<Upload<v1::SetRowsResponse>> SetRows(const Context& context,
+                                                    const v1::SetRowsRequest& request) {
   TD_ASSIGN_OR_RETURN(const ViewStep step, FromProto(request.rows()));
   const auto* index = std::get_if<RowIndex>(&step);
   if (index == nullptr) return Malformed("the step does not pick rows");
   return Updating<v1::SetRowsResponse>(
-      request, Store::Change::kOverwriteRows,
+      context, request, Store::Change::kOverwriteRows,
       [index = *index](Table& table, const Value& value, v1::SetRowsResponse&) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
         return table.SetRows(index, values);
       });
 }
 
-absl::StatusOr<Upload<v1::UpdateRowsResponse>> Handlers::UpdateRows(
-    const v1::UpdateRowsRequest& request) {
+absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const Context& context,
+                                                          const v1::UpdateRowsRequest& request) {
   return Updating<v1::UpdateRowsResponse>(
-      request, Store::Change::kOverwriteRows,
+      context, request, Store::Change::kOverwriteRows,
       [ids = request.ids()](Table& table, const Value& value,
                             v1::UpdateRowsResponse& response) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
@@ -63,9 +94,10 @@ absl::StatusOr<Upload<v1::UpdateRowsResponse>> Handlers::UpdateRows(
       });
 }
 
-absl::StatusOr<Producer<v1::SampleResponse>> Handlers::Sample(const v1::SampleRequest& request) {
+absl::StatusOr<Producer<v1::SampleResponse>> Sample(const Context& context,
+                                                    const v1::SampleRequest& request) {
   TD_ASSIGN_OR_RETURN(const std::vector<ViewStep> steps, StepsOf(request.view()));
-  TD_ASSIGN_OR_RETURN(const Version version, store_.Read(request.view().name()));
+  TD_ASSIGN_OR_RETURN(const Version version, context.store.Read(request.view().name()));
   if (request.with_ids() && std::ranges::any_of(steps, PicksRows)) {
     return Error(Reason::kInvalidValue, "a view that picks rows has no ids");
   }
@@ -81,8 +113,9 @@ absl::StatusOr<Producer<v1::SampleResponse>> Handlers::Sample(const v1::SampleRe
   return StreamValue(std::move(first), Value(Value::List{sampled.rows, HostTensor(sampled.ids)}));
 }
 
-absl::StatusOr<Awaited<v1::WaitResponse>> Handlers::Wait(const v1::WaitRequest& request) {
-  TD_RETURN_IF_ERROR(CheckWaitable(request, store_));
+absl::StatusOr<Awaited<v1::WaitResponse>> Wait(const Context& context,
+                                               const v1::WaitRequest& request) {
+  TD_RETURN_IF_ERROR(CheckWaitable(request, context.store));
   std::string goal = request.newer_than() > 0
                          ? absl::StrCat("a version after ", request.newer_than())
                          : "it to exist";
@@ -90,64 +123,35 @@ absl::StatusOr<Awaited<v1::WaitResponse>> Handlers::Wait(const v1::WaitRequest& 
   return Awaited<v1::WaitResponse>{
       {.newer_than = request.newer_than(), .min_rows = request.min_rows()},
       std::move(goal),
-      [this](const Version& version) -> absl::StatusOr<std::optional<v1::WaitResponse>> {
-        TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
+      [&context](const Version& version) -> absl::StatusOr<std::optional<v1::WaitResponse>> {
+        TD_RETURN_IF_ERROR(context.store.CheckRoomForResults(1));
         v1::WaitResponse response;
-        TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(version.content, version.number));
+        TD_ASSIGN_OR_RETURN(*response.mutable_result(),
+                            AddResult(context, version.content, version.number));
         return response;
       }};
 }
 
-absl::StatusOr<Awaited<v1::TakeResponse>> Handlers::Take(const v1::TakeRequest& request) {
-  TD_RETURN_IF_ERROR(CheckWaitable(request, store_));
+absl::StatusOr<Awaited<v1::TakeResponse>> Take(const Context& context,
+                                               const v1::TakeRequest& request) {
+  TD_RETURN_IF_ERROR(CheckWaitable(request, context.store));
   if (request.count() < 1)
     return Error(Reason::kInvalidValue, "cannot take ", request.count(), " rows");
   if (request.has_save_as() && request.save_as() == request.name()) {
     return Error(Reason::kInvalidValue,
                  "saving the rows under the name that they come from would replace the others");
   }
-  if (const auto version = store_.Read(request.name()); version.ok()) {
+  if (const auto version = context.store.Read(request.name()); version.ok()) {
     TD_RETURN_IF_ERROR(version->content.CheckHasRows("take from"));
     if (request.count() > version->content.max_rows().value_or(request.count()))
       return Error(Reason::kInvalidValue, "cannot take ", request.count(),
                    " rows: max_rows is smaller");
   }
-  return Awaited<v1::TakeResponse>{{.min_rows = request.count(), .takes_rows = true},
-                                   absl::StrCat(request.count(), " rows"),
-                                   [this, &request](const Version&) { return TryTake(request); }};
+  return Awaited<v1::TakeResponse>{
+      {.min_rows = request.count(), .takes_rows = true},
+      absl::StrCat(request.count(), " rows"),
+      [&context, &request](const Version&) { return TryTake(context, request); },
+      request.save_as()};
 }
 
-absl::StatusOr<std::optional<v1::TakeResponse>> Handlers::TryTake(const v1::TakeRequest& request) {
-  if (request.has_save_as()) {
-    TD_RETURN_IF_ERROR(WithContext(store_.CheckPut(request.save_as(), {}),
-                                   "saving as " + Quote(request.save_as())));
-  } else {
-    TD_RETURN_IF_ERROR(store_.CheckRoomForResults(1));
-  }
-  Table taken;
-  absl::StatusOr<uint64_t> version;
-  bool has_too_few = false;
-  bool saved = false;
-  const auto take = [&] {
-    version = store_.Update(request.name(), Store::Change::kKeys, std::nullopt,
-                            [&](Table& table) -> absl::Status {
-                              has_too_few = table.rows() < request.count();
-                              if (has_too_few) return absl::AbortedError("nothing to commit");
-                              TD_ASSIGN_OR_RETURN(taken, table.TakeFront(request.count()));
-                              return absl::OkStatus();
-                            });
-    saved = version.ok() && request.has_save_as() &&
-            store_.Put(request.save_as(), taken, {.keep_ids = true}).ok();
-  };
-  // A checkpoint must find saved rows under exactly one of the two names.
-  request.has_save_as() ? store_.WithoutSnapshots(take) : take();
-  if (has_too_few || ReasonOf(version.status()) == Reason::kNameNotFound) return std::nullopt;
-  TD_ASSIGN_OR_RETURN(auto response, WithVersion<v1::TakeResponse>(version));
-  if (!saved) {
-    // The rows must still be there for a retry.
-    TD_ASSIGN_OR_RETURN(*response.mutable_result(), AddResult(taken, *version, kOutcomeWindow));
-  }
-  return response;
-}
-
-}  // namespace tdserve
+}  // namespace tdserve::handlers

@@ -4,7 +4,7 @@
 #include "server/handlers/messages.h"
 #include "server/runtime/rights.h"
 
-namespace tdserve {
+namespace tdserve::handlers {
 namespace {
 
 template <typename Request>
@@ -19,17 +19,17 @@ std::string_view SeparatorOf(const Request& request) {
   return request.has_separator() ? std::string_view(request.separator()) : ".";
 }
 
-using Outcome = absl::StatusOr<std::vector<TensorDict>>;
+using TensorDicts = absl::StatusOr<std::vector<TensorDict>>;
 
-// The outcome of an operation that changed `block` itself.
-Outcome Changed(const absl::Status& status, const TensorDict& block) {
+// The outcome of an operation that changed `td` itself.
+TensorDicts Changed(const absl::Status& status, const TensorDict& td) {
   TD_RETURN_IF_ERROR(status);
-  return std::vector{block};
+  return std::vector{td};
 }
 
-// Wraps a value so that each block of `table` can be given its rows of it, which Unwrap returns.
+// Wraps a value as the operand of an operation on `table`, from which Unwrap gets it back.
 absl::StatusOr<Table> AsOperand(const Value& value, const Table& table) {
-  const Shape batch_size = table.blocks().size() > 1 ? Shape{table.rows()} : Shape{};
+  const Shape batch_size = table.is_whole() ? Shape{} : Shape{table.rows()};
   TensorDict wrapper = TensorDict::Create(batch_size).value();
   TD_RETURN_IF_ERROR(SetEntry(wrapper, {""}, value));
   return Table(std::move(wrapper));
@@ -40,19 +40,20 @@ Value Unwrap(const TensorDict& operand) {
   return value != nullptr ? *value : Value();
 }
 
-}  // namespace
-
+// Runs an operation on keys, on a view or in place on its name, and keeps its outcomes as results,
+// of which there are `parts` beside the last. `operand`, if it is not null, is a whole value for
+// the operation.
 template <typename Request>
-absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& request, int parts,
-                                                           const v1::ValueChunk* operand,
-                                                           Table::BlockOperation operation) {
-  TD_RETURN_IF_ERROR(store_.CheckRoomForResults(request.inplace() ? parts : parts + 1));
+absl::StatusOr<v1::SplitKeysResponse> Reorganise(const Context& context, const Request& request,
+                                                 int parts, const v1::ValueChunk* operand,
+                                                 Table::KeyOperation operation) {
+  TD_RETURN_IF_ERROR(context.store.CheckRoomForResults(request.inplace() ? parts : parts + 1));
   std::vector<Table> outcomes;
   const auto run = [&](Table& table) -> absl::Status {
     std::optional<Table> wrapped;
     if (operand != nullptr) {
       TD_ASSIGN_OR_RETURN(const Value value,
-                          DecodeWhole(*operand, table.device().value_or(device_)));
+                          DecodeWhole(*operand, table.device().value_or(context.device)));
       if (!value.is_none()) {
         TD_ASSIGN_OR_RETURN(wrapped, AsOperand(value, table));
       }
@@ -65,10 +66,10 @@ absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& reques
   uint64_t number = 0;
   if (request.inplace()) {
     TD_RETURN_IF_ERROR(CheckWritable(request.view()));
-    TD_ASSIGN_OR_RETURN(number, store_.Update(request.view().name(), Store::Change::kKeys,
-                                              ExpectedVersion(request), run));
+    TD_ASSIGN_OR_RETURN(number, context.store.Update(request.view().name(), Store::Change::kKeys,
+                                                     ExpectedVersion(request), run));
   } else {
-    TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
+    TD_ASSIGN_OR_RETURN(Version version, Resolve(context, request.view(), Demand::Everything()));
     TD_RETURN_IF_ERROR(CheckVersion(ExpectedVersion(request), version.number));
     TD_RETURN_IF_ERROR(run(version.content));
     number = version.number;
@@ -76,42 +77,65 @@ absl::StatusOr<v1::SplitKeysResponse> Handlers::Reorganise(const Request& reques
   v1::SplitKeysResponse response;
   response.set_version(number);
   for (const Table& outcome : outcomes) {
-    TD_ASSIGN_OR_RETURN(*response.add_parts(), AddResult(outcome, number));
+    TD_ASSIGN_OR_RETURN(*response.add_parts(), AddResult(context, outcome, number));
   }
   return response;
 }
 
-absl::StatusOr<Upload<v1::PutResponse>> Handlers::Put(const v1::PutRequest& request) {
+// FlattenKeys and UnflattenKeys, given the two forms of the TensorDict method.
+template <typename Response, typename Request, typename Copying, typename InPlace>
+absl::StatusOr<Response> Rename(const Context& context, const Request& request, Copying copying,
+                                InPlace in_place) {
+  const auto rename = [&](TensorDict td, const TensorDict&) -> TensorDicts {
+    if (request.inplace()) return Changed((td.*in_place)(SeparatorOf(request)), td);
+    TD_ASSIGN_OR_RETURN(td, (td.*copying)(SeparatorOf(request)));
+    return std::vector{td};
+  };
+  TD_ASSIGN_OR_RETURN(const v1::SplitKeysResponse renamed,
+                      Reorganise(context, request, 0, nullptr, rename));
+  Response response;
+  response.set_version(renamed.version());
+  if (!request.inplace()) *response.mutable_result() = renamed.parts(0);
+  return response;
+}
+
+}  // namespace
+
+absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::PutRequest& request) {
   if (!v1::Placement_IsValid(request.placement())) {
     return Malformed("unknown placement ", static_cast<int>(request.placement()));
   }
   const Store::PutOptions options = PutOptionsOf(request);
-  TD_RETURN_IF_ERROR(store_.CheckPut(request.name(), options));
+  TD_RETURN_IF_ERROR(context.store.CheckPut(request.name(), options));
   return Upload<v1::PutResponse>{
-      request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : device_,
-      [this, name = request.name(),
+      request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : context.device,
+      [&context, name = request.name(),
        options](const Value& value) -> absl::StatusOr<v1::PutResponse> {
         TD_ASSIGN_OR_RETURN(TensorDict td, AsTensorDict(value));
-        return WithVersion<v1::PutResponse>(store_.Put(name, Table(std::move(td)), options));
+        return WithVersion<v1::PutResponse>(context.store.Put(name, Table(std::move(td)), options));
       }};
 }
 
-absl::StatusOr<v1::SaveAsResponse> Handlers::SaveAs(const v1::SaveAsRequest& request) {
-  TD_ASSIGN_OR_RETURN(Version version, Resolve(request.view(), Demand::Everything()));
+absl::StatusOr<v1::SaveAsResponse> SaveAs(const Context& context,
+                                          const v1::SaveAsRequest& request) {
+  TD_ASSIGN_OR_RETURN(Version version, Resolve(context, request.view(), Demand::Everything()));
   // A result may lie in the headroom that is kept for reads, which a lasting name must not fill.
   if (IsResult(request.view().name()))
-    TD_RETURN_IF_ERROR(budget_.CheckWithinWriteShare(version.content.device().value_or(device_)));
+    TD_RETURN_IF_ERROR(
+        context.budget.CheckWithinWriteShare(version.content.device().value_or(context.device)));
   return WithVersion<v1::SaveAsResponse>(
-      WithContext(store_.Put(request.name(), version.content, PutOptionsOf(request)),
+      WithContext(context.store.Put(request.name(), version.content, PutOptionsOf(request)),
                   "saving as " + Quote(request.name())));
 }
 
-absl::StatusOr<v1::DeleteResponse> Handlers::Delete(const v1::DeleteRequest& request) {
-  TD_RETURN_IF_ERROR(store_.Delete(request.name(), ExpectedVersion(request)));
+absl::StatusOr<v1::DeleteResponse> Delete(const Context& context,
+                                          const v1::DeleteRequest& request) {
+  TD_RETURN_IF_ERROR(context.store.Delete(request.name(), ExpectedVersion(request)));
   return v1::DeleteResponse();
 }
 
-absl::StatusOr<v1::SplitKeysResponse> Handlers::SplitKeys(const v1::SplitKeysRequest& request) {
+absl::StatusOr<v1::SplitKeysResponse> SplitKeys(const Context& context,
+                                                const v1::SplitKeysRequest& request) {
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_key_sets, request.key_sets_size(), "key sets"));
   std::vector<KeySet> sets;
   for (const v1::KeySet& message : request.key_sets()) {
@@ -119,98 +143,83 @@ absl::StatusOr<v1::SplitKeysResponse> Handlers::SplitKeys(const v1::SplitKeysReq
     sets.push_back(std::move(set));
   }
   const auto split = [&](bool strict, const v1::ValueChunk* default_value) {
-    return Reorganise(request, request.key_sets_size(), default_value,
-                      [&](const TensorDict& block, const TensorDict& operand) {
-                        return block.SplitKeys(sets,
-                                               {.strict = strict,
-                                                .default_value = Unwrap(operand),
-                                                .reproduce_struct = request.reproduce_struct()});
+    return Reorganise(context, request, request.key_sets_size(), default_value,
+                      [&](const TensorDict& td, const TensorDict& operand) {
+                        return td.SplitKeys(sets, {.strict = strict,
+                                                   .default_value = Unwrap(operand),
+                                                   .reproduce_struct = request.reproduce_struct()});
                       });
   };
   if (!request.has_default_value()) return split(!request.allow_missing(), nullptr);
   auto outcome = split(!request.allow_missing(), &request.default_value());
   if (ReasonOf(outcome.status()) != Reason::kIncompatible) return outcome;
-  // A default that cannot be cut into blocks is no fault if no key is missing.
+  // A default that has other rows than the table is no fault if no key is missing.
   auto without_default = split(/*strict=*/true, nullptr);
   return without_default.ok() ? without_default : outcome;
 }
 
-absl::StatusOr<v1::UnflattenKeysResponse> Handlers::UnflattenKeys(
-    const v1::UnflattenKeysRequest& request) {
-  return Rename<v1::UnflattenKeysResponse>(request, &TensorDict::UnflattenKeys,
+absl::StatusOr<v1::UnflattenKeysResponse> UnflattenKeys(const Context& context,
+                                                        const v1::UnflattenKeysRequest& request) {
+  return Rename<v1::UnflattenKeysResponse>(context, request, &TensorDict::UnflattenKeys,
                                            &TensorDict::UnflattenKeysInPlace);
 }
 
-absl::StatusOr<v1::FlattenKeysResponse> Handlers::FlattenKeys(
-    const v1::FlattenKeysRequest& request) {
-  return Rename<v1::FlattenKeysResponse>(request, &TensorDict::FlattenKeys,
+absl::StatusOr<v1::FlattenKeysResponse> FlattenKeys(const Context& context,
+                                                    const v1::FlattenKeysRequest& request) {
+  return Rename<v1::FlattenKeysResponse>(context, request, &TensorDict::FlattenKeys,
                                          &TensorDict::FlattenKeysInPlace);
 }
 
-template <typename Response, typename Request, typename Copying, typename InPlace>
-absl::StatusOr<Response> Handlers::Rename(const Request& request, Copying copying,
-                                          InPlace in_place) {
-  const auto rename = [&](TensorDict block, const TensorDict&) -> Outcome {
-    if (request.inplace()) return Changed((block.*in_place)(SeparatorOf(request)), block);
-    TD_ASSIGN_OR_RETURN(block, (block.*copying)(SeparatorOf(request)));
-    return std::vector{block};
-  };
-  TD_ASSIGN_OR_RETURN(const v1::SplitKeysResponse renamed, Reorganise(request, 0, nullptr, rename));
-  Response response;
-  response.set_version(renamed.version());
-  if (!request.inplace()) *response.mutable_result() = renamed.parts(0);
-  return response;
-}
-
-absl::StatusOr<Upload<v1::SetResponse>> Handlers::Set(const v1::SetRequest& request) {
+absl::StatusOr<Upload<v1::SetResponse>> Set(const Context& context, const v1::SetRequest& request) {
   return Updating<v1::SetResponse>(
-      request, Store::Change::kKeys,
+      context, request, Store::Change::kKeys,
       [key = FromProto(request.key())](Table& table, const Value& value,
                                        v1::SetResponse&) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const Table operand,
                             WithContext(AsOperand(value, table), absl::StrCat("key ", key)));
-        const auto set = [&](TensorDict block, const TensorDict& part) {
-          return Changed(block.Set(key, Unwrap(part)), block);
+        const auto set = [&](TensorDict td, const TensorDict& part) {
+          return Changed(td.Set(key, Unwrap(part)), td);
         };
         return table.MapInPlace(set, &operand).status();
       });
 }
 
-absl::StatusOr<Upload<v1::UpdateResponse>> Handlers::Update(const v1::UpdateRequest& request) {
+absl::StatusOr<Upload<v1::UpdateResponse>> Update(const Context& context,
+                                                  const v1::UpdateRequest& request) {
   return Updating<v1::UpdateResponse>(
-      request, Store::Change::kKeys,
+      context, request, Store::Change::kKeys,
       [](Table& table, const Value& value, v1::UpdateResponse&) -> absl::Status {
         TD_RETURN_IF_ERROR(AsTensorDict(value).status());
         TD_ASSIGN_OR_RETURN(const Table operand, AsOperand(value, table));
-        const auto update = [](TensorDict block, const TensorDict& part) {
-          return Changed(block.Update(Unwrap(part).get<TensorDict>()), block);
+        const auto update = [](TensorDict td, const TensorDict& part) {
+          return Changed(td.Update(Unwrap(part).get<TensorDict>()), td);
         };
         return table.MapInPlace(update, &operand).status();
       });
 }
 
-absl::StatusOr<v1::DeleteKeyResponse> Handlers::DeleteKey(const v1::DeleteKeyRequest& request) {
+absl::StatusOr<v1::DeleteKeyResponse> DeleteKey(const Context& context,
+                                                const v1::DeleteKeyRequest& request) {
   const NestedKey key = FromProto(request.key());
-  const auto erase = [&](TensorDict block, const TensorDict&) {
-    return Changed(block.Delete(key), block);
-  };
+  const auto erase = [&](TensorDict td, const TensorDict&) { return Changed(td.Delete(key), td); };
   return WithVersion<v1::DeleteKeyResponse>(
-      store_.Update(request.name(), Store::Change::kKeys, ExpectedVersion(request),
-                    [&](Table& table) { return table.MapInPlace(erase).status(); }));
+      context.store.Update(request.name(), Store::Change::kKeys, ExpectedVersion(request),
+                           [&](Table& table) { return table.MapInPlace(erase).status(); }));
 }
 
-absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBack(const v1::WriteBackRequest& request) {
-  TD_ASSIGN_OR_RETURN(const Version edited, store_.Read(request.result_name()));
+absl::StatusOr<v1::WriteBackResponse> WriteBack(const Context& context,
+                                                const v1::WriteBackRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version edited, context.store.Read(request.result_name()));
   if (edited.number == request.source_version())
     return WithVersion<v1::WriteBackResponse>(edited.number);
   TD_RETURN_IF_ERROR(CheckWritable(request.source()));
-  const auto write_back = [&](const TensorDict& block, const TensorDict& part) -> Outcome {
+  const auto write_back = [&](const TensorDict& td, const TensorDict& part) -> TensorDicts {
     TD_ASSIGN_OR_RETURN(const TensorDict written,
                         (request.flattened() ? WriteBackFlattened : WriteBackUnflattened)(
-                            block, part, SeparatorOf(request)));
+                            td, part, SeparatorOf(request)));
     return std::vector{written};
   };
-  return WithVersion<v1::WriteBackResponse>(store_.Update(
+  return WithVersion<v1::WriteBackResponse>(context.store.Update(
       request.source().name(), Store::Change::kKeys, request.source_version(), [&](Table& table) {
         if (table.rows() == edited.content.rows())
           return table.MapInPlace(write_back, &edited.content).status();
@@ -218,18 +227,35 @@ absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBack(const v1::WriteBackReq
       }));
 }
 
-absl::StatusOr<v1::WriteBackResponse> Handlers::WriteBackNothing(
-    const v1::WriteBackRequest& request) {
-  TD_ASSIGN_OR_RETURN(const Version edited, store_.Read(request.result_name()));
+absl::StatusOr<v1::WriteBackResponse> WriteBackNothing(const Context& context,
+                                                       const v1::WriteBackRequest& request) {
+  TD_ASSIGN_OR_RETURN(const Version edited, context.store.Read(request.result_name()));
   if (edited.number != request.source_version()) return ReadOnlyTokenError();
   return WithVersion<v1::WriteBackResponse>(edited.number);
 }
 
-absl::StatusOr<v1::SetLockResponse> Handlers::SetLock(const v1::SetLockRequest& request) {
-  TD_ASSIGN_OR_RETURN(const bool was_locked, store_.SetLocked(request.name(), request.locked()));
+absl::StatusOr<v1::SetLockResponse> SetLock(const Context& context,
+                                            const v1::SetLockRequest& request) {
+  TD_ASSIGN_OR_RETURN(const bool was_locked,
+                      context.store.SetLocked(request.name(), request.locked()));
   v1::SetLockResponse response;
   response.set_was_locked(was_locked);
   return response;
 }
 
-}  // namespace tdserve
+absl::StatusOr<Deferred<v1::CheckpointResponse>> Checkpoint(
+    const Context& context, const v1::CheckpointRequest& /*request*/) {
+  using Reply = Deferred<v1::CheckpointResponse>;
+  return Reply{[&context](Reply::Done done) {
+    context.checkpointer.Request(
+        [done = std::move(done)](const Checkpointer::Outcome& saved) mutable {
+          if (!saved.ok()) return std::move(done)(saved.status());
+          v1::CheckpointResponse response;
+          response.set_name_count(saved->name_count);
+          response.set_written_bytes(saved->written_bytes);
+          std::move(done)(response);
+        });
+  }};
+}
+
+}  // namespace tdserve::handlers

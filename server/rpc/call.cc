@@ -69,7 +69,7 @@ absl::Status ServerCall::Admit(Quota* quota) {
 absl::Status ServerCall::AdmitWrite() {
   if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
   if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
-      !instance.empty() && instance != handlers().instance_id()) {
+      !instance.empty() && instance != runtime_.context.instance_id) {
     return Error(Reason::kUnknownOutcome,
                  "the server has restarted, so it cannot tell whether an earlier attempt of this "
                  "call was applied");
@@ -98,6 +98,12 @@ absl::Status ServerCall::ParseInto(const grpc::ByteBuffer& bytes,
 
 void ServerCall::InTurn(std::string_view name, WorkerPool::Task task) const {
   writes_ ? runtime_.write_queues.Run(name, std::move(task)) : std::move(task)();
+}
+
+void ServerCall::InTurn(std::string_view name, std::string_view other,
+                        WorkerPool::Task task) const {
+  if (other.empty()) return InTurn(name, std::move(task));
+  runtime_.write_queues.Run(name, other, std::move(task));
 }
 
 absl::Status ServerCall::Run(Step step) const {

@@ -25,10 +25,9 @@ class StreamWatch;
 
 // What every call needs from the server.
 struct Runtime {
-  Handlers& handlers;
+  const handlers::Context& context;
   Store& store;
   Outcomes& outcomes;
-  Checkpointer& checkpointer;
   WorkerPool& workers;
   WorkerPool& upkeep;  // For the calls that keep results alive, which must not wait behind data.
   WriteQueues& write_queues;
@@ -79,7 +78,6 @@ class ServerCall {
              const google::protobuf::Descriptor& request_type);
 
   const Runtime& runtime() const { return runtime_; }
-  Handlers& handlers() const { return runtime_.handlers; }
   const Metrics::Method& method() const { return method_; }
   void Post(WorkerPool::Task task) const { workers_.Post(std::move(task)); }
   void Cancel() const { context_.TryCancel(); }
@@ -101,6 +99,8 @@ class ServerCall {
 
   // Runs `task` now, or if this call writes, as soon as it is the only one to write `name`.
   void InTurn(std::string_view name, WorkerPool::Task task) const;
+  // Likewise for a call that also writes `other`, unless that is empty.
+  void InTurn(std::string_view name, std::string_view other, WorkerPool::Task task) const;
 
   // Runs `step` within the limits and the budget, unless the client has gone.
   absl::Status Run(Step step) const;

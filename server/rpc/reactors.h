@@ -16,9 +16,6 @@
 
 namespace tdserve {
 
-template <typename Request, typename Result>
-using Handler = absl::StatusOr<Result> (Handlers::*)(const Request&);
-
 template <typename Request, typename Response>
 class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
  public:
@@ -42,7 +39,7 @@ class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
   void OnDone() override { delete this; }
 
   absl::Status Answer() {
-    TD_ASSIGN_OR_RETURN(response_, (handlers().*handler_)(request_));
+    TD_ASSIGN_OR_RETURN(response_, handler_(runtime().context, request_));
     return absl::OkStatus();
   }
 
@@ -55,27 +52,42 @@ class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
   Response& response_;
 };
 
-// It waits for the checkpointer's thread without holding a worker.
-class CheckpointReactor final : public grpc::ServerUnaryReactor, ServerCall {
+// It waits for another thread without holding a worker.
+template <typename Request, typename Response>
+class DeferredReactor final : public grpc::ServerUnaryReactor, ServerCall {
  public:
-  CheckpointReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                    v1::CheckpointResponse& response)
-      : ServerCall(runtime, context, *v1::CheckpointRequest::descriptor()) {
+  DeferredReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
+                  Handler<Request, Deferred<Response>> handler, const grpc::ByteBuffer& bytes,
+                  Response& response)
+      : ServerCall(runtime, context, *Request::descriptor()), response_(response) {
     if (const absl::Status admitted = Admit(&runtime.quotas.waiters); !admitted.ok()) {
-      Finish(Conclude(admitted, {}));
+      End(admitted);
       return;
     }
-    runtime.checkpointer.Request([this, &response](const Checkpointer::Outcome& saved) {
-      if (saved.ok()) {
-        response.set_name_count(saved->name_count);
-        response.set_written_bytes(saved->written_bytes);
-      }
-      Finish(Conclude(saved.status(), {}, &response));
-    });
+    Post([this, handler, &bytes] { Begin(handler, bytes); });
   }
 
  private:
   void OnDone() override { delete this; }
+
+  void Begin(Handler<Request, Deferred<Response>> handler, const grpc::ByteBuffer& bytes) {
+    Deferred<Response> work;
+    const absl::Status status = Run([&]() -> absl::Status {
+      TD_RETURN_IF_ERROR(Parse(bytes, request_));
+      TD_ASSIGN_OR_RETURN(work, handler(runtime().context, request_));
+      return absl::OkStatus();
+    });
+    if (!status.ok()) return End(status);
+    std::move(work.start)([this](const absl::StatusOr<Response>& outcome) { End(outcome); });
+  }
+
+  void End(const absl::StatusOr<Response>& outcome) {
+    if (outcome.ok()) response_ = *outcome;
+    Finish(Conclude(outcome.status(), SubjectOf(request_), &response_));
+  }
+
+  Request request_;
+  Response& response_;
 };
 
 template <typename Request, typename Response>
@@ -118,7 +130,7 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
     bool more = false;
     const absl::Status status = Run([&]() -> absl::Status {
       if (!producer_.next) {
-        TD_ASSIGN_OR_RETURN(producer_, (handlers().*handler_)(request_));
+        TD_ASSIGN_OR_RETURN(producer_, handler_(runtime().context, request_));
       }
       TD_ASSIGN_OR_RETURN(more, producer_.next(response_));
       return absl::OkStatus();
@@ -186,7 +198,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     method().CountReceived(bytes);
     if (!reader_) {
       subject_ = SubjectOf(request_);
-      TD_ASSIGN_OR_RETURN(Upload<Response> upload, (handlers().*handler_)(request_));
+      TD_ASSIGN_OR_RETURN(Upload<Response> upload, handler_(runtime().context, request_));
       reader_ = std::make_unique<ValueReader>(upload.device);
       commit_ = std::move(upload.commit);
     }

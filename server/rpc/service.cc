@@ -1,7 +1,5 @@
 #include "server/rpc/service.h"
 
-#include <stdexcept>
-
 #include <grpcpp/impl/server_callback_handlers.h>
 
 #include "proto/rpc/methods.h"
@@ -22,13 +20,7 @@ using Context = grpc::CallbackServerContext;
 class Service final : public v1::TensorDictService::Service {
  public:
   explicit Service(const Runtime& runtime) : runtime_(runtime) {
-    std::apply([this](auto... handlers) { (Bind(handlers), ...); }, kHandlers);
-    BindUnary<v1::CheckpointRequest, v1::CheckpointResponse>(
-        [this](Context* context, const grpc::ByteBuffer*, v1::CheckpointResponse* response) {
-          return new CheckpointReactor(runtime_, *context, *response);
-        });
-    if (bound_count_ != TheService().method_count())
-      throw std::logic_error("a method of service.proto is not in kHandlers");
+    std::apply([this](auto... each) { (Bind(each), ...); }, handlers::kAll);
   }
 
  private:
@@ -46,6 +38,14 @@ class Service final : public v1::TensorDictService::Service {
         [this, handler](Context* context, const grpc::ByteBuffer* bytes, Response* response) {
           return WaitingReactor<Request, Response>::Start(runtime_, *context, handler, *bytes,
                                                           *response);
+        });
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Deferred<Response>> handler) {
+    BindUnary<Request, Response>(
+        [this, handler](Context* context, const grpc::ByteBuffer* bytes, Response* response) {
+          return new DeferredReactor(runtime_, *context, handler, *bytes, *response);
         });
   }
 
@@ -75,7 +75,6 @@ class Service final : public v1::TensorDictService::Service {
   template <typename Request>
   void Register(grpc::internal::MethodHandler* handler) {
     MarkMethodCallback(MethodOf(*Request::descriptor()).index(), handler);
-    ++bound_count_;
   }
 
   // A reader may leave a `with` block of unflatten_keys, as long as it has changed nothing there.
@@ -84,13 +83,12 @@ class Service final : public v1::TensorDictService::Service {
                                        const Context& context) const {
     if constexpr (std::is_same_v<Request, v1::WriteBackRequest>) {
       if (runtime_.gate.RightsOf(context).value_or(Rights::kRead) == Rights::kRead)
-        return &Handlers::WriteBackNothing;
+        return &handlers::WriteBackNothing;
     }
     return handler;
   }
 
   const Runtime runtime_;
-  int bound_count_ = 0;
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
   void Begin(Handler<Request, Awaited<Response>> handler, const grpc::ByteBuffer& bytes) {
     if (const absl::Status parsed = Parse(bytes, request_); !parsed.ok()) return End(parsed);
     const absl::Status status = Run([&]() -> absl::Status {
-      TD_ASSIGN_OR_RETURN(awaited_, (handlers().*handler)(request_));
+      TD_ASSIGN_OR_RETURN(awaited_, handler(runtime().context, request_));
       return absl::OkStatus();
     });
     if (!status.ok()) return End(status);
@@ -63,11 +63,11 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
     Response earlier;
     const uint64_t id =
         runtime().store.Await(request_.name(), awaited_.condition, [self](Version version) {
-          // A take works on the newest version. Holding this one would make the writes ahead of it
-          // copy.
+          // A take works on the newest version. Holding this one would keep the rows that those
+          // ahead of it take.
           if (self->awaited_.condition.takes_rows) version = {};
           self->Post([self, version = std::move(version)]() mutable {
-            self->InTurn(self->request_.name(),
+            self->InTurn(self->request_.name(), self->awaited_.also_writes,
                          [self, version = std::move(version)] { self->Attempt(version); });
           });
         });

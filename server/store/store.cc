@@ -1,13 +1,15 @@
 #include "server/store/store.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include <absl/time/clock.h>
 
-#include "core/base/check.h"
 #include "core/base/limits.h"
 #include "core/base/names.h"
 #include "core/base/shape.h"
+#include "core/base/text.h"
 #include "core/model/node.h"
 
 namespace tdserve {
@@ -40,24 +42,32 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual) {
                describe(actual));
 }
 
-// The right to write one name, held while the new content is made outside the table's lock.
+// The right to write some names, held while their new content is made outside the store's lock.
 class Store::WriteTurn {
  public:
-  WriteTurn(Store& store, std::string_view name) : store_(store), name_(name) {
+  WriteTurn(Store& store, std::initializer_list<std::string_view> names)
+      : store_(store), names_(names) {
     const absl::MutexLock lock(store_.mu_);
-    while (!store_.being_written_.emplace(name_).second) store_.write_ended_.Wait(&store_.mu_);
+    // All at once or none, so that two writes cannot each hold what the other waits for.
+    while (IsAnyTaken()) store_.write_ended_.Wait(&store_.mu_);
+    for (const std::string_view name : names_) store_.being_written_.emplace(name);
   }
   ~WriteTurn() {
     const absl::MutexLock lock(store_.mu_);
-    store_.being_written_.erase(name_);
+    for (const std::string_view name : names_) store_.being_written_.erase(name);
     store_.write_ended_.SignalAll();
   }
   WriteTurn(const WriteTurn&) = delete;
   WriteTurn& operator=(const WriteTurn&) = delete;
 
  private:
+  bool IsAnyTaken() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(store_.mu_) {
+    const auto& taken = store_.being_written_;
+    return std::ranges::any_of(names_, [&](std::string_view name) { return taken.contains(name); });
+  }
+
   Store& store_;
-  std::string_view name_;
+  std::vector<std::string_view> names_;
 };
 
 // Starting from the clock keeps versions from repeating after a restart.
@@ -73,20 +83,12 @@ Store::Record* Store::Find(std::string_view name) {
   return &found->second;
 }
 
-Store::Record* Store::FindToRead(std::string_view name) {
-  Record* record = Find(name);
-  for (; record != nullptr && record->is_being_overwritten; record = Find(name))
-    write_ended_.Wait(&mu_);
-  return record;
-}
-
 void Store::SetExpiry(Record& record, absl::Time expires) {
   record.expires = expires;
   no_expiry_before_ = std::min(no_expiry_before_, expires);
 }
 
 Version Store::VersionOf(const Record& record) {
-  TD_DCHECK(!record.is_being_overwritten) << "nobody copies a table that is written in place";
   return {record.content, record.version, record.locked, record.expires};
 }
 
@@ -103,7 +105,7 @@ absl::Status Store::CheckRoomForResults(int64_t count) {
 
 absl::StatusOr<Version> Store::Read(std::string_view name) {
   const absl::MutexLock lock(mu_);
-  const Record* record = FindToRead(name);
+  const Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
   return VersionOf(*record);
 }
@@ -138,13 +140,7 @@ absl::StatusOr<std::optional<c10::Device>> Store::CheckUpdate(
   const absl::MutexLock lock(mu_);
   TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
   if (record == nullptr) return std::nullopt;
-  return record->is_being_overwritten ? record->device_meanwhile : record->content.device();
-}
-
-uint64_t Store::Commit(std::string_view name, Record& record) {
-  record.version = ++last_version_;
-  Wake(name, record);
-  return record.version;
+  return record->content.device();
 }
 
 void Store::Wake(std::string_view name, const Record& record) {
@@ -165,7 +161,7 @@ void Store::Wake(std::string_view name, const Record& record) {
 
 uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter) {
   const absl::MutexLock lock(mu_);
-  const Record* record = FindToRead(name);
+  const Record* record = Find(name);
   ++last_wait_id_;
   if (record != nullptr && Meets(condition, record->version, record->content.rows())) {
     std::move(waiter)(VersionOf(*record));
@@ -177,7 +173,7 @@ uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter)
 
 void Store::PassOn(std::string_view name) {
   const absl::MutexLock lock(mu_);
-  if (const Record* record = FindToRead(name)) Wake(name, *record);
+  if (const Record* record = Find(name)) Wake(name, *record);
 }
 
 bool Store::CancelWait(std::string_view name, uint64_t id) {
@@ -191,64 +187,89 @@ bool Store::CancelWait(std::string_view name, uint64_t id) {
 // In the writes below, what is replaced goes to a variable declared before the lock, so that its
 // memory is freed after the lock is released.
 
+absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
+  std::vector<Table> replaced;
+  replaced.reserve(writes.size());
+  const absl::MutexLock lock(mu_);
+  for (const PreparedWrite& write : writes) TD_RETURN_IF_ERROR(CheckRoomForName(write.name));
+  const uint64_t first_version = last_version_ + 1;
+  for (PreparedWrite& write : writes) {
+    Record& record = records_[write.name];  // Nothing removes a name that is being written.
+    replaced.push_back(std::exchange(record.content, std::move(write.content)));
+    record.version = ++last_version_;
+    if (write.replaces_until) {
+      record.locked = false;
+      SetExpiry(record, *write.replaces_until);
+    }
+    Wake(write.name, record);
+  }
+  return first_version;
+}
+
+// Each step's table replaces the last at the same version, since its rows are the same.
+void Store::Tidy(std::string_view name) {
+  for (bool may_free_more = true; may_free_more;) {
+    Table table;
+    {
+      const absl::MutexLock lock(mu_);
+      table = records_[name].content;
+    }
+    const absl::StatusOr<bool> step =
+        CatchErrors([&]() -> absl::StatusOr<bool> { return table.Tidy(); });
+    if (!step.ok() || table.is_whole()) return;
+    may_free_more = *step;
+    const absl::MutexLock lock(mu_);
+    std::swap(records_[name].content, table);
+  }
+}
+
 absl::StatusOr<uint64_t> Store::Put(std::string_view name, const Table& content,
                                     const PutOptions& options) {
-  Record record;
-  TD_ASSIGN_OR_RETURN(record.content, content.Share());
-  const WriteTurn turn(*this, name);
+  const WriteTurn turn(*this, {name});
   TD_RETURN_IF_ERROR(CheckPut(name, options));
-  const absl::MutexLock lock(mu_);
-  TD_RETURN_IF_ERROR(CheckRoomForName(name));
-  if (const Record* old = Find(name); old != nullptr && !options.keep_ids) {
-    const int64_t next_id = old->content.first_id().value_or(0) + old->content.rows();
+  PreparedWrite write{name, content.Share(), options_.clock() + options.ttl};
+  if (const absl::StatusOr<Version> old = Read(name); old.ok()) {
+    const int64_t next_id = old->content.next_id();
     // Ids start again rather than overflow, which only empty rows by the quadrillion can cause.
     if (CountElements({next_id}).ok())
-      record.content.set_first_id(std::max(record.content.first_id().value_or(0), next_id));
+      write.content.set_ids({.first = std::max(content.ids().value_or(RowIds()).first, next_id)});
   }
-  SetExpiry(record, options_.clock() + options.ttl);
-  Record& stored = records_[name];
-  std::swap(stored, record);
-  return Commit(name, stored);
+  return Commit({&write, 1});
+}
+
+absl::StatusOr<Store::PreparedWrite> Store::StartUpdate(std::string_view name, Change change,
+                                                        std::optional<uint64_t> expected_version) {
+  const absl::MutexLock lock(mu_);
+  TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
+  if (record == nullptr) return PreparedWrite{name, Table(), absl::InfiniteFuture()};
+  return PreparedWrite{name, record->content};
 }
 
 absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
                                        std::optional<uint64_t> expected_version,
                                        absl::FunctionRef<absl::Status(Table&)> edit) {
-  Record edited;
-  const WriteTurn turn(*this, name);
-  bool is_new = false;
-  {
-    const absl::MutexLock lock(mu_);
-    while (change == Change::kOverwriteRows && snapshot_is_waiting_) write_ended_.Wait(&mu_);
-    TD_ASSIGN_OR_RETURN(Record * record, FindToUpdate(name, change, expected_version));
-    is_new = record == nullptr;
-    if (!is_new) {
-      edited.content = record->content;
-      if (change == Change::kOverwriteRows) {
-        record->is_being_overwritten = true;
-        record->device_meanwhile = std::exchange(record->content, {}).device();
-        ++overwrite_count_;
-      }
-    }
-  }
-  const absl::Status status = CatchErrors([&] { return edit(edited.content); });
-  if (!status.ok() && change != Change::kOverwriteRows) return status;
+  const WriteTurn turn(*this, {name});
+  TD_ASSIGN_OR_RETURN(PreparedWrite write, StartUpdate(name, change, expected_version));
+  TD_RETURN_IF_ERROR(CatchErrors([&] { return edit(write.content); }));
+  TD_ASSIGN_OR_RETURN(const uint64_t version, Commit({&write, 1}));
+  Tidy(name);
+  return version;
+}
 
-  const absl::MutexLock lock(mu_);
-  if (is_new) TD_RETURN_IF_ERROR(CheckRoomForName(name));
-  Record& record = records_[name];  // Nothing removes a name that is being written.
-  if (is_new) {
-    std::swap(record, edited);
-  } else {
-    std::swap(record.content, edited.content);
-    if (std::exchange(record.is_being_overwritten, false)) --overwrite_count_;
-  }
-  TD_RETURN_IF_ERROR(status);
-  return Commit(name, record);
+absl::StatusOr<uint64_t> Store::Move(std::string_view from, std::string_view to,
+                                     absl::FunctionRef<absl::StatusOr<Table>(Table&)> take) {
+  const WriteTurn turn(*this, {from, to});
+  TD_RETURN_IF_ERROR(WithContext(CheckPut(to, {}), "saving as " + Quote(to)));
+  TD_ASSIGN_OR_RETURN(PreparedWrite left, StartUpdate(from, Change::kKeys, std::nullopt));
+  TD_ASSIGN_OR_RETURN(const Table taken, CatchErrors([&] { return take(left.content); }));
+  std::array writes = {std::move(left), PreparedWrite{to, taken.Share(), absl::InfiniteFuture()}};
+  TD_ASSIGN_OR_RETURN(const uint64_t version, Commit(absl::MakeSpan(writes)));
+  Tidy(from);
+  return version;
 }
 
 absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
-  const WriteTurn turn(*this, name);
+  const WriteTurn turn(*this, {name});
   const absl::MutexLock lock(mu_);
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
@@ -257,7 +278,7 @@ absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
 
 absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expected_version) {
   Record removed;
-  const WriteTurn turn(*this, name);
+  const WriteTurn turn(*this, {name});
   const absl::MutexLock lock(mu_);
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
@@ -271,26 +292,20 @@ absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expect
 NamedVersions Store::List(std::string_view after, size_t limit) {
   NamedVersions page;
   const absl::MutexLock lock(mu_);
+  const absl::Time now = options_.clock();
   for (auto next = records_.upper_bound(after); next != records_.end() && page.size() < limit;) {
     if (IsResult(next->first)) {
       next = records_.lower_bound(kAfterResults);
       continue;
     }
-    const std::string name = next->first;
-    if (const Record* record = FindToRead(name)) page.emplace_back(name, VersionOf(*record));
-    next = records_.upper_bound(name);  // The lock may have been let go of.
+    const auto& [name, record] = *next++;
+    if (record.expires > now) page.emplace_back(name, VersionOf(record));
   }
   return page;
 }
 
 Store::Snapshot Store::TakeSnapshot() {
-  const absl::MutexLock one_at_a_time(snapshot_mu_);
   const absl::MutexLock lock(mu_);
-  snapshot_is_waiting_ = true;
-  while (overwrite_count_ > 0) write_ended_.Wait(&mu_);
-  snapshot_is_waiting_ = false;
-  write_ended_.SignalAll();
-
   Snapshot snapshot{.last_version = last_version_};
   const absl::Time now = options_.clock();
   for (const auto& [name, record] : records_) {
@@ -298,11 +313,6 @@ Store::Snapshot Store::TakeSnapshot() {
       snapshot.names.emplace_back(name, VersionOf(record));
   }
   return snapshot;
-}
-
-void Store::WithoutSnapshots(absl::FunctionRef<void()> writes) {
-  const absl::MutexLock one_at_a_time(snapshot_mu_);
-  writes();
 }
 
 void Store::Restore(Snapshot snapshot) {
@@ -318,7 +328,7 @@ void Store::Restore(Snapshot snapshot) {
 
 absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t version,
                                              absl::Duration unused_for) {
-  TD_ASSIGN_OR_RETURN(Table shared, content.Share());
+  Table shared = content.Share();
   std::string name = absl::StrCat(kResultPrefix, RandomId());
   const absl::MutexLock lock(mu_);
   Record& record = records_[name] = {std::move(shared), version};

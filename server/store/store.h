@@ -32,11 +32,12 @@ using NamedVersions = std::vector<std::pair<std::string, Version>>;
 // kVersionConflict if `expected` is set and is not `actual`, which is 0 for an absent name.
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 
-// Named, versioned tables, and the expiring results made from them. Thread-safe: writes to one name
-// run one at a time, and readers wait only for a write to rows.
+// Named, versioned tables, and the expiring results made from them. Thread-safe.
 //
-// A write blocks while another to its name is under way. Calls go through WriteQueues first, so
-// that only a write to a call's second name, as by take(save_as=), can meet another here.
+// A write takes its names' turn, prepares their new content outside the lock, and then commits it
+// by a step that cannot fail. So writes to one name run one at a time, and readers never wait for
+// one. A write blocks while another has its turn, which a server's never do: they go through
+// WriteQueues.
 class Store {
  public:
   struct Options {
@@ -46,14 +47,11 @@ class Store {
   struct PutOptions {
     std::optional<uint64_t> expected_version;
     absl::Duration ttl = absl::InfiniteDuration();
-    bool keep_ids = false;  // Even if the name has used them.
   };
   enum class Change : uint8_t {
-    kKeys,    // A lock blocks it.
-    kAppend,  // Likewise, and an absent name starts empty.
-    // Overwrites existing rows. The edit gets sole ownership of the table, so that it can write in
-    // place: a second reference would force a copy of every block that it touches.
-    kOverwriteRows,
+    kKeys,           // A lock blocks it.
+    kAppend,         // Likewise, and an absent name starts empty.
+    kOverwriteRows,  // A lock allows it.
   };
   struct Condition {
     uint64_t newer_than = 0;
@@ -96,6 +94,11 @@ class Store {
                                   absl::FunctionRef<absl::Status(Table&)> edit)
       ABSL_LOCKS_EXCLUDED(mu_);
 
+  // As Update, and in the same commit the name `to` becomes what `take` returns, with its ids.
+  absl::StatusOr<uint64_t> Move(std::string_view from, std::string_view to,
+                                absl::FunctionRef<absl::StatusOr<Table>(Table&)> take)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // Returns whether it was locked before.
   absl::StatusOr<bool> SetLocked(std::string_view name, bool locked) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status Delete(std::string_view name, std::optional<uint64_t> expected_version)
@@ -114,10 +117,8 @@ class Store {
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Every name at one moment, for a checkpoint. It sees all or none of the writes that one
-  // WithoutSnapshots runs.
-  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_, snapshot_mu_);
-  void WithoutSnapshots(absl::FunctionRef<void()> writes) ABSL_LOCKS_EXCLUDED(snapshot_mu_);
+  // Every name at one moment, for a checkpoint.
+  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_);
 
   // Before any other use.
   void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
@@ -148,9 +149,13 @@ class Store {
     uint64_t version = 0;
     absl::Time expires = absl::InfiniteFuture();
     bool locked = false;
-    // While rows are overwritten in place the content is with that write, and only its device here.
-    bool is_being_overwritten = false;
-    std::optional<c10::Device> device_meanwhile;
+  };
+  // A name's next content, which has been checked and whose memory is allocated.
+  struct PreparedWrite {
+    std::string_view name;
+    Table content;
+    // If set, the name starts anew, without a lock and with this expiry.
+    std::optional<absl::Time> replaces_until;
   };
   struct Waiting {
     Condition condition;
@@ -158,32 +163,35 @@ class Store {
   };
   class WriteTurn;
 
-  // Null if absent or expired. Renews a result. Only the holder of the name's WriteTurn may use the
-  // content that it finds.
+  // Null if absent or expired. Renews a result.
   Record* Find(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // As Find, for anyone's use: it lets go of the lock while the name's rows are being overwritten.
-  Record* FindToRead(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Null for a name that an append would create.
   absl::StatusOr<Record*> FindToUpdate(std::string_view name, Change change,
                                        std::optional<uint64_t> expected_version)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  uint64_t Commit(std::string_view name, Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // These three are for the holder of the names' WriteTurn.
+  // A write of the name's present content, for the caller to change.
+  absl::StatusOr<PreparedWrite> StartUpdate(std::string_view name, Change change,
+                                            std::optional<uint64_t> expected_version)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  // Makes all visible at once, unless there would be too many names. Returns the first's version.
+  absl::StatusOr<uint64_t> Commit(absl::Span<PreparedWrite> writes) ABSL_LOCKS_EXCLUDED(mu_);
+  // Frees what the name's dropped and overwritten rows still hold.
+  void Tidy(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+
   void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   static Version VersionOf(const Record& record);
 
   const Options options_;
-  absl::Mutex snapshot_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
   int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);
   absl::flat_hash_set<std::string> being_written_ ABSL_GUARDED_BY(mu_);
-  int64_t overwrite_count_ ABSL_GUARDED_BY(mu_) = 0;
-  // A snapshot waits for the overwrites under way, and no more start meanwhile.
-  bool snapshot_is_waiting_ ABSL_GUARDED_BY(mu_) = false;
   absl::CondVar write_ended_;
   uint64_t last_version_ ABSL_GUARDED_BY(mu_);
   uint64_t last_wait_id_ ABSL_GUARDED_BY(mu_) = 0;

@@ -15,7 +15,7 @@ namespace tdserve {
 // Runs the writes to each name one at a time, in order of arrival, without a thread waiting for
 // any. So however many clients write one name, they hold one worker between them.
 //
-// A name has a queue exactly while one of its writes is running or has been posted to the pool.
+// A name has a queue exactly while a write has its turn.
 // Thread-safe. It must outlive the pool.
 class WriteQueues {
  public:
@@ -25,10 +25,16 @@ class WriteQueues {
   // and returns at once, and a worker runs it when its turn comes.
   void Run(std::string_view name, WorkerPool::Task write) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Likewise for a write to two different names, which runs when it has the turn of both.
+  void Run(std::string_view name, std::string_view other, WorkerPool::Task write)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   int64_t parked_count() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
-  void RunAndPassOn(std::string name, WorkerPool::Task write) ABSL_LOCKS_EXCLUDED(mu_);
+  // Runs `task` once it has the name's turn, which it or a later task must pass on.
+  void WithTurn(std::string_view name, WorkerPool::Task task) ABSL_LOCKS_EXCLUDED(mu_);
+  void PassOn(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
   WorkerPool& workers_;
   absl::Mutex mu_;

@@ -22,7 +22,7 @@ IN_PYTHON = {
     "py-tiny": "tiny",
 }
 ALL = ["transfer", *IN_PYTHON, "tiny", "group", "sample", "padded", "clients"]
-ALL += ["keys", "buffers", "ragged", "writers", "waiters", "large"]
+ALL += ["keys", "buffers", "row_writes", "ragged", "writers", "waiters", "large"]
 
 
 def in_cpp(name, device):

@@ -82,6 +82,7 @@ void Sampling(const std::string& device);
 void PaddedGet(const std::string& device);
 void Keys(const std::string& device);
 void Buffers(const std::string& device);
+void RowWrites(const std::string& device);
 void Ragged(const std::string& device);
 void Transfer(const std::string& device);
 void Large(const std::string& device);

@@ -20,6 +20,7 @@ int Main(int argc, char** argv) {
       {"tiny", TinyCalls},
       {"clients", ManyClients},
       {"writers", BusyName},
+      {"row_writes", RowWrites},
       {"waiters", Waiters},
       {"keys", Keys},
       {"buffers", Buffers},

@@ -1,6 +1,9 @@
 // How costs grow with the data.
 
 #include <array>
+#include <random>
+
+#include <absl/time/clock.h>
 
 #include "tests/benchmarks/harness.h"
 
@@ -52,7 +55,46 @@ std::vector<std::function<bool()>> KeyOperations(const Client& client, int64_t c
           [=] { return remote.UnflattenKeys().ok(); }};
 }
 
+// The mean milliseconds that writing `values` to random rows takes in each name. There are enough
+// writes to pay for the rewriting of blocks that they cause.
+std::array<double, 2> MeanRowWriteMs(const std::array<RemoteTensorDict, 2>& names,
+                                     const TensorDict& values, bool pinned) {
+  constexpr int kWrites = 3000;
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed)
+  const std::array sizes = {names[0].Stat()->batch_size[0], names[1].Stat()->batch_size[0]};
+  std::array<double, 2> ms = {};
+  for (int turn = 0; turn < 2 * kWrites; ++turn) {
+    const RemoteTensorDict& name = names.at(turn % 2);
+    std::vector<int64_t> rows(values.batch_size()[0]);
+    for (int64_t& row : rows) row = static_cast<int64_t>(random() % sizes.at(turn % 2));
+    const RemoteTensorDict snapshot = pinned ? name.Snapshot().value() : name;
+    const absl::Time start = absl::Now();
+    Require(name.SetRows(RowIndex::Rows(rows), values).ok(), "writing rows");
+    ms.at(turn % 2) += absl::ToDoubleMilliseconds(absl::Now() - start) / kWrites;
+  }
+  return ms;
+}
+
 }  // namespace
+
+void RowWrites(const std::string& device) {
+  const ServerProcess server(device);
+  const auto rows = [](std::string_view kind, int64_t count) {
+    Value entry = Rollouts(count).Get(kind == "strings" ? "uid" : "tokens").value();
+    if (kind == "dense") entry = RandomBytes(count * 512).view({count, 512});
+    return TensorDict::FromEntries({{"x", entry}}, {count}).value();
+  };
+  for (const std::string_view kind : {"dense", "jagged", "strings"}) {
+    for (const bool pinned : {false, true}) {
+      const std::array names = {server.client.Put("large", rows(kind, 1'000'000)).value(),
+                                server.client.Put("small", rows(kind, 100'000)).value()};
+      const auto [large, small] = MeanRowWriteMs(names, rows(kind, 48), pinned);
+      Report({absl::StrCat("Write 48 random rows of 1,000,000: ", kind,
+                           pinned ? ", with a snapshot open" : ""),
+              large, "of 100,000", small, 1.5});
+    }
+  }
+}
 
 void Ragged(const std::string& device) {
   const std::array titles = {"put", "fetch", "padded get", "group_by", "server's peak memory"};

@@ -71,12 +71,13 @@ class Session {
       Require(store_.Put(name, Table(td), {}).ok(), "the first put");
     }
     for (int calls = 0; calls < 24 && input_.remaining_bytes() > 0; ++calls) {
-      std::apply([this](auto... handlers) { CallOneOf(handlers...); }, kHandlers);
+      std::apply([this](auto... each) { CallOneOf(each...); }, handlers::kAll);
     }
     for (const char* name : {"a", "b"}) {
       v1::FetchRequest request;
       request.mutable_view()->set_name(name);
-      RequireExpected(CatchErrors([&] { return Finish(handlers_.Fetch(request), request); }));
+      RequireExpected(
+          CatchErrors([&] { return Finish(handlers::Fetch(context_, request), request); }));
     }
   }
 
@@ -90,12 +91,12 @@ class Session {
   }
 
   template <typename Request, typename Result>
-  void Call(absl::StatusOr<Result> (Handlers::*method)(const Request&)) {
+  void Call(Handler<Request, Result> method) {
     Request request;
     Fill(request);
     const uint64_t before = store_.TakeSnapshot().last_version;
     const absl::Status status =
-        CatchErrors([&] { return Finish((handlers_.*method)(request), request); });
+        CatchErrors([&] { return Finish(method(context_, request), request); });
     RequireExpected(WithContext(status, request.GetTypeName()));
     Require(status.ok() || store_.TakeSnapshot().last_version == before, "a failed call wrote");
   }
@@ -104,6 +105,13 @@ class Session {
   absl::Status Finish(const absl::StatusOr<Response>& response, const Request& /*request*/) {
     TD_RETURN_IF_ERROR(response.status());
     if constexpr (requires { response->result(); }) result_ = response->result().name();
+    return absl::OkStatus();
+  }
+
+  template <typename Response, typename Request>
+  absl::Status Finish(absl::StatusOr<Deferred<Response>> work, const Request& /*request*/) {
+    TD_RETURN_IF_ERROR(work.status());
+    std::move(work->start)([](const absl::StatusOr<Response>& /*outcome*/) {});
     return absl::OkStatus();
   }
 
@@ -219,7 +227,7 @@ class Session {
   Log log_{nullptr};
   Checkpointer checkpointer_{store_, log_};
   Monitor monitor_{store_, server_.budget(), c10::kCPU, quotas_, checkpointer_};
-  Handlers handlers_{store_, server_.budget(), c10::kCPU, monitor_};
+  handlers::Context context_{store_, server_.budget(), c10::kCPU, monitor_, checkpointer_};
 };
 
 }  // namespace

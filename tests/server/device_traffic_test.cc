@@ -1,6 +1,8 @@
 // What each call costs on the device, from the simulated device's counters.
 
+#include "core/base/names.h"
 #include "core/device/staging.h"
+#include "tdserve/safetensors.h"
 #include "tests/support/test_server.h"
 
 namespace tdserve {
@@ -150,6 +152,59 @@ TEST_F(DeviceTraffic, TenTimesTheRaggedRowsCostNoMoreTransfersSyncsOrKernels) {
       EXPECT_LE(many[call].kernels, few[call].kernels);
     }
   }
+}
+
+TEST_F(DeviceTraffic, ReadingAnAppendedNameCostsAtMostThreeTimesWhatAPutOneDoes) {
+  TensorDict all = RaggedRollouts(50'000, /*lazy=*/false);
+  for (const int64_t width : {1, 3, 17, 100, 256})
+    ASSERT_OK(all.Set(absl::StrCat("dense", width), Counting({50'000, width}, at::kFloat)));
+  const RemoteTensorDict put = server_.Put(all, "put");
+  for (int64_t start = 0; start < 50'000; start += 40)
+    ASSERT_OK(server_.client().Append("appended", all.Index(Slice{start, start + 40}).value()));
+  const auto costs = [](const RemoteTensorDict& td) {
+    return std::vector{CostOf([&] { return td.Sample(256); }),
+                       CostOf([&] { return td.Select({"dense17"}).Sample(256); }),
+                       CostOf([&] { return td.Sample(20'000); }),
+                       CostOf([&] { return td.Fetch(); }),
+                       CostOf([&] { return td.FetchPadded(); }),
+                       CostOf([&] { return td.GetTensor("dense1"); }),
+                       CostOf([&] { return td.GetPadded("tokens"); }),
+                       CostOf([&] { return td.Index(Slice{.step = 7}).Fetch(); }),
+                       CostOf([&] { return td.GroupBy("uid")->Fetch(); }),
+                       CostOf([&] { return td.GroupBy("group")->Fetch(); })};
+  };
+  const auto total = [](const sim::Counters& cost) {
+    return cost.transfers + cost.syncs + cost.kernels;
+  };
+  const std::vector<sim::Counters> after_put = costs(put);
+  const std::vector<sim::Counters> after_appends = costs(server_.client()["appended"]);
+  for (size_t call = 0; call < after_put.size(); ++call) {
+    EXPECT_LE(total(after_appends[call]), 3 * total(after_put[call])) << "call " << call;
+    RecordProperty(absl::StrCat("call", call),
+                   absl::StrCat(total(after_appends[call]), " against ", total(after_put[call])));
+  }
+  EXPECT_SAME(server_.client()["appended"].FetchPadded()->values, put.FetchPadded()->values);
+}
+
+TEST_F(DeviceTraffic, AnOperationOnTheKeysOfAnAppendedAndOverwrittenNameMovesNoBytes) {
+  for (int i = 0; i < 3; ++i) ASSERT_OK(server_.client().Append("td", Rollouts()));
+  const RemoteTensorDict td = server_.client()["td"];
+  ASSERT_OK(td.SetRows(RowIndex::Rows({5, 2500}), Rollouts().Index(Slice{0, 2}).value()));
+  ExpectUntouched(CostOf([&] { return td.SplitKeys({KeySet::Keys({"pixels"})}); }));
+  ExpectUntouched(CostOf([&] { return td.UnflattenKeys()->FlattenKeys(); }));
+  ExpectUntouched(CostOf([&] { return td.Select({"uid"}).SaveAs("copy"); }));
+}
+
+TEST(DeviceTrafficOfFiles, SavingAThousandLeavesWaitsNoMoreThanTen) {
+  const auto cost = [](int64_t leaves) {
+    const TensorDict td = ManyLeaves(leaves, 100'000).To(SimDevice()).value();
+    const std::filesystem::path path = testing::TempDir() + RandomId();
+    const sim::Counters counters = CostOf([&] { return SaveSafetensors(td, path); });
+    EXPECT_SAME(LoadSafetensors(path), td);
+    std::filesystem::remove(path);
+    return counters;
+  };
+  ExpectNoMoreWaiting(cost(1000), cost(10));
 }
 
 TEST_F(DeviceTraffic, APutMayAskForHostMemory) {

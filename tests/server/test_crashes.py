@@ -20,10 +20,11 @@ from tests.support.processes import Server, eventually
 from tests.support.values import assert_same, jagged
 
 FORMAT_1 = Path(__file__).with_name("format-1")
+AFTER_CRASHES = Path(__file__).with_name("format-1-after-crashes")
 
 
 def rows(ids):
-    """Each row is a function of its id."""
+    """Each row is a function of its number."""
     entries = {
         "id": torch.tensor(ids),
         "wide": torch.tensor(ids).float().unsqueeze(1).repeat(1, 2000),
@@ -40,6 +41,7 @@ class Workload:
         self.written = {}
         self.durable = {}
         self.checkpoints = 0
+        self.next_id = 0
 
     def replace(self, client):
         for start in itertools.count():
@@ -48,10 +50,11 @@ class Workload:
             ).version
 
     def append(self, client):
-        start = client["buffer"].row_ids.stop if "buffer" in client else 0
+        start = int(client["buffer"]["id"][-1]) + 1 if "buffer" in client else 0
         for first in itertools.count(start, 7):
             done = client.append("buffer", rows(range(first, first + 7)), max_rows=300)
-            self.written["buffer"] = done.version
+            assert done.ids.start >= self.next_id
+            self.written["buffer"], self.next_id = done.version, done.ids.stop
 
     def checkpoint(self, client):
         while True:
@@ -62,13 +65,15 @@ class Workload:
 
     def check(self, client):
         assert set(self.durable) <= set(client.list())
+        if "buffer" not in client:  # Its ids have gone with it.
+            self.next_id = 0
         for name in client:
             remote = client[name]
             assert remote.version >= self.durable.get(name, 0)
             stored = remote.fetch()
             first = int(stored["id"][0])
-            ids = remote.row_ids if name == "buffer" else range(first, first + 50)
-            assert_same(stored, rows(ids))
+            count = len(remote.row_ids) if name == "buffer" else 50
+            assert_same(stored, rows(range(first, first + count)))
         self.written = {name: client[name].version for name in client}
 
 
@@ -93,6 +98,46 @@ def test_fifty_kills_during_writes_and_checkpoints_lose_nothing_acknowledged(tmp
         interrupted += any(tmp_path.glob(".*.tmp"))
     assert set(work.durable) == {"replaced", "buffer"}
     assert interrupted > 0
+
+
+@contextlib.contextmanager
+def crashing(folder, device):
+    """A client of a server that is killed at the end."""
+    server = Server("--device", device, "--data-dir", folder, "--checkpoint-interval=0")
+    try:
+        with tdserve.connect(server.address) as client:
+            yield client
+    finally:
+        server.kill()
+
+
+def test_no_id_is_given_twice_however_often_the_server_crashes(tmp_path, device):
+    given = []
+    for saves in [True, False, False, True, False]:
+        with crashing(tmp_path, device) as client:
+            given += client.append("buffer", {"id": torch.zeros(2)}).ids
+            if saves:
+                client.checkpoint()
+            given += client.append("buffer", {"id": torch.zeros(3)}).ids
+    assert given == sorted(set(given))
+
+    with crashing(tmp_path, device) as client:
+        buffer = client["buffer"]
+        assert list(buffer.row_ids)[2:] == given[15:17]
+        newest = client.append("buffer", {"id": torch.zeros(1)}).ids
+        # Each id of a row that survived still finds it, and no other id finds any.
+        done = buffer.update_rows([*given, *newest], {"id": torch.arange(26.0)})
+        assert (buffer["id"].tolist(), done.skipped_count) == ([0, 1, 15, 16, 25], 21)
+        assert buffer.row_ids == range(newest.stop - 5, newest.stop)
+
+
+def test_a_folder_that_two_crashes_left_opens_with_its_ids(tmp_path, device):
+    with crashing(shutil.copytree(AFTER_CRASHES, tmp_path / "data"), device) as client:
+        buffer, skip = client["buffer"], 1 << 40
+        assert buffer.row_ids == range(skip, skip + 3)
+        assert client.append("buffer", {"id": torch.tensor([3])}).ids.start == 3 * skip + 3
+        buffer.update_rows([1, skip + 2], {"id": torch.tensor([11, 12])})
+        assert buffer["id"].tolist() == [0, 11, 12, 3]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path, device):

@@ -61,7 +61,7 @@ def large_rows(kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "jagged", "strings", "stack"])
-@pytest.mark.parametrize("write", ["put", "append", "take", "set_rows"])
+@pytest.mark.parametrize("write", ["put", "append", "take", "set_rows", "set_scattered_rows"])
 @pytest.mark.parametrize("one_arena", [False, True])
 def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind, one_arena):
     choose, rows = random.Random(0).randrange, large_rows(kind)
@@ -77,6 +77,8 @@ def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind, one_arena)
             elif write == "take":
                 client.append("table", rows)
                 table.take(8).release()
+            elif write == "set_scattered_rows":
+                table[[choose(800) for _ in range(8)]] = rows
             else:
                 first = 8 * choose(100)
                 table[first : first + 8] = rows
@@ -137,6 +139,19 @@ def test_appends_can_fill_the_share_of_writes():
             while True:
                 client.append("queue", {"x": torch.ones(1, 40_000)})
         assert len(client["queue"]) * 160_000 >= 0.95 * 224 * MIB
+
+
+@pytest.mark.parametrize("kind", ["dense", "jagged"])
+def test_a_put_that_fills_most_of_the_budget_can_become_a_bounded_buffer(kind):
+    def rows(first, count):
+        values = torch.arange(first, first + count).unsqueeze(1).repeat(1, MIB // 64)
+        return TensorDict(x=values if kind == "dense" else jagged(*values), batch_size=[count])
+
+    with watched() as client:
+        client.put("buffer", rows(0, 1280))  # 160 MiB.
+        for first in range(1280, 4000, 16):
+            client.append("buffer", rows(first, 16), max_rows=1280)
+        assert [int(row[-1]) for row in client["buffer"]["x"].unbind()] == [*range(2720, 4000)]
 
 
 def test_spare_room_counts_against_no_limit():

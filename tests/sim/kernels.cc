@@ -31,7 +31,7 @@ c10::Stream CurrentStream(c10::Device device) {
 
 void* BytesOf(const c10::Storage& storage) {
   if (storage.device().is_cpu() || storage.nbytes() == 0) return storage.mutable_data();
-  return Locked()->Find(storage.data())->bytes;
+  return Locked()->BytesAt(storage.data(), storage.nbytes());
 }
 
 // From a tensor's first byte to its last.
@@ -137,6 +137,34 @@ Tensor Copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   return to;
 }
 
+// Rows of a matrix, which may be laid over many allocations and the gaps between them. Those do not
+// lie together on the host, so this alone does not run the CPU's kernel.
+Tensor& IndexRows(const Tensor& matrix, const c10::List<optional<Tensor>>& indices, Tensor& out) {
+  const Tensor rows = indices.get(0).value_or(Tensor());
+  TORCH_CHECK(indices.size() == 1 && matrix.dim() == 2 && matrix.stride(1) == 1 &&
+                  out.stride(1) == 1 && out.dtype() == matrix.dtype() &&
+                  out.sizes() == at::IntArrayRef({rows.numel(), matrix.size(1)}),
+              "sim can only index the rows of a matrix");
+  TORCH_CHECK(rows.device() == matrix.device() && out.device() == matrix.device(),
+              "Expected all tensors to be on the same device");
+  const Locked machine;
+  ++machine->counters.kernels;
+  machine->RunOnDevice(machine->Record(CurrentStream(out.device())));
+  const Tensor picks = Aliases().Of(rows).contiguous();
+  auto* to = static_cast<char*>(Aliases().Of(out).mutable_data_ptr());
+  const int64_t width = matrix.element_size();
+  for (const int64_t row : at::IntArrayRef(picks.const_data_ptr<int64_t>(), picks.numel())) {
+    TORCH_CHECK(row >= 0 && row < matrix.size(0), "index out of bounds");
+    const char* from =
+        static_cast<const char*>(matrix.const_data_ptr()) + (row * matrix.stride(0) * width);
+    TORCH_CHECK(reinterpret_cast<intptr_t>(from) % width == 0, "misaligned address");
+    std::memcpy(to, machine->BytesAt(from, matrix.size(1) * width), matrix.size(1) * width);
+    to += out.stride(0) * width;
+  }
+  machine->NoteWrite(out.const_data_ptr(), SpanOf(out));
+  return out;
+}
+
 at::Scalar Item(const Tensor& tensor) { return tensor.cpu().item(); }
 
 template <typename Change>
@@ -240,6 +268,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", EmptyStrided);
   library.impl("resize_", Resize);
   library.impl("_copy_from", Copy);
+  library.impl("index.Tensor_out", IndexRows);
   library.impl("_local_scalar_dense", Item);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);

@@ -95,6 +95,14 @@ Block* Machine::Find(const void* address) {
   return wanted < block.address + block.size ? &block : nullptr;
 }
 
+char* Machine::BytesAt(const void* address, size_t size) {
+  const Block* block = Find(address);
+  Require(block != nullptr, "an address is in no allocation");
+  const size_t offset = static_cast<const char*>(address) - block->address;
+  Require(size <= block->size - offset, "an access runs past the end of its allocation");
+  return block->bytes + offset;
+}
+
 void Machine::NoteWrite(const void* address, size_t size) {
   if (size == 0) return;
   Block& block = *Find(address);

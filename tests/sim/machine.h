@@ -60,6 +60,9 @@ class Machine {
   // The block that holds `address`, or null.
   Block* Find(const void* address);
 
+  // Where the `size` bytes at a device address are kept. They must lie within one allocation.
+  char* BytesAt(const void* address, size_t size);
+
   // Notes a write of the compute stream, and checks a copy stream's access against those.
   void NoteWrite(const void* address, size_t size);
   void CheckOrdered(c10::Stream stream, const void* address, size_t size);

@@ -41,6 +41,16 @@ Values Range(int64_t start, int64_t count) {
 
 TensorDict Whole(const Table& table) { return table.Join(Demand::Everything()).value(); }
 
+// As the store does after each write.
+void Tidy(Table& table) {
+  while (table.Tidy()) {
+  }
+}
+
+int64_t MostBlocks(const Table& table) {
+  return std::ranges::max(table.columns().columns, {}, &Column::block_count).block_count();
+}
+
 class TableTest : public DeviceTest {
  protected:
   static Table Appended(int64_t appends, int64_t rows_each, std::optional<int64_t> max_rows) {
@@ -80,11 +90,12 @@ TEST_P(TableTest, RandomChangesMatchAPlainListAndSpareEarlierVersions) {
         model[row] += lazy ? 5 : 1;  // A member keeps its shapes; a jagged row need not.
         ASSERT_OK(table.SetRows(RowIndex::Rows({row}), RowsOf({model[row]})));
       } else {
-        earlier.emplace_back(step % 2 == 0 ? table : table.Share().value(),
+        earlier.emplace_back(step % 2 == 0 ? table : table.Share(),
                              Values(model.begin(), model.end()));
       }
+      if (seed % 4 > 0) Tidy(table);
       ASSERT_EQ(table.rows(), std::ssize(model));
-      ASSERT_EQ(table.first_id(), next - std::ssize(model));
+      ASSERT_EQ(table.ids().value_or(RowIds()).first, next - std::ssize(model));
     }
     if (!model.empty()) earlier.emplace_back(table, Values(model.begin(), model.end()));
     for (const auto& [version, values] : earlier) EXPECT_SAME(Whole(version), RowsOf(values, lazy));
@@ -93,7 +104,7 @@ TEST_P(TableTest, RandomChangesMatchAPlainListAndSpareEarlierVersions) {
 
 TEST_P(TableTest, BlocksAreReadAsTheirConcatenationWouldBe) {
   const Table table = Appended(20, 4, 50);
-  ASSERT_GT(table.blocks().size(), 3);
+  ASSERT_GT(MostBlocks(table), 3);
   const TensorDict whole = RowsOf(Range(30, 50));
   const std::vector<std::vector<ViewStep>> views = {
       {RowIndex(-3)},
@@ -119,7 +130,7 @@ TEST_P(TableTest, BlocksAreReadAsTheirConcatenationWouldBe) {
 
 TEST_P(TableTest, ASharedTableAndItsSourceGrowApart) {
   Table source = Appended(2, 2, std::nullopt);
-  Table copy = source.Share().value();
+  Table copy = source.Share();
   ASSERT_OK(copy.Append(RowsOf({100}), {}));
   ASSERT_OK(source.Append(RowsOf({200}), {}));
   ASSERT_OK(copy.SetRows(RowIndex::Rows({0}), RowsOf({300})));
@@ -186,22 +197,92 @@ TEST_P(TableTest, UpdateRowsSkipsDroppedRowsAndTheLastOfARepeatWins) {
   EXPECT_SAME(Whole(table), RowsOf({12, 5, 6, 13}));
 }
 
-TEST_P(TableTest, ARowWriteGoesInPlaceUnlessSomethingElseHoldsTheStorage) {
-  Table table(OnDevice(Dict({{"x", Counting({4})}, {"y", Counting({4})}}, {4})));
-  const auto address = [&](const char* key) {
-    return Whole(table).GetTensor(key)->storage().data();
-  };
-  const TensorDict nine = Dict({{"x", Scalar(9)}});
-  ASSERT_OK(table.SetRows(0, nine));
-  const void* x = address("x");
-  const void* y = address("y");
-  ASSERT_OK(table.SetRows(1, nine));
-  EXPECT_EQ(address("x"), x);
-  const at::Tensor seen = Whole(table).GetTensor("x")->narrow(0, 2, 2);
-  ASSERT_OK(table.SetRows(2, nine));
-  EXPECT_NE(address("x"), x);
-  EXPECT_EQ(address("y"), y);
-  EXPECT_SAME(seen, Longs({2, 3}));
+TEST_P(TableTest, ARowWriteCopiesNoOtherRowWhetherOrNotAReaderHoldsThem) {
+  Table table(OnDevice(RowsOf(Range(0, 50'000))));
+  const Table pinned = table;
+  ASSERT_OK(table.SetRows(RowIndex::Rows({0}), OnDevice(RowsOf({1}))));  // Into columns.
+  Values rows = Range(0, 48);
+  for (int64_t& row : rows) row *= 1000;
+  const TensorDict values = OnDevice(RowsOf(Range(7, 48)));
+  {
+    const MemoryBudget no_tensors(8, 8, /*max_metadata_bytes=*/100'000);
+    const MemoryBudget::Scope scope(no_tensors, MemoryBudget::Use::kWrite);
+    ASSERT_OK(table.SetRows(RowIndex::Rows(rows), values.Exclude({{"n", "wide"}}).value()));
+  }
+  const std::vector<ViewStep> written = {RowIndex::Rows(rows), ExcludeStep{{"n"}}};
+  EXPECT_SAME(Whole(table.View(written, Demand::Everything()).value()), values.Exclude({"n"}));
+  EXPECT_SAME(Whole(pinned), RowsOf(Range(0, 50'000)));
+}
+
+// Enough rows for many blocks, slabs that are used again, and sweeps that go round.
+TEST_P(TableTest, RandomChangesToThousandsOfRowsMatchAPlainList) {
+  for (uint32_t seed = 0; seed < 4; ++seed) {
+    SCOPED_TRACE(seed);
+    RandomTrees random(seed, {});
+    const auto max_rows = seed % 2 == 0 ? std::optional<int64_t>(9000) : std::nullopt;
+    Values model = Range(0, 9000);
+    Table table(OnDevice(RowsOf(model)));
+    std::vector<std::pair<Table, Values>> earlier;
+    for (int64_t step = 1; step <= 60; ++step) {
+      const int64_t choice = model.empty() ? 0 : random.Below(8);
+      const Values fresh = Range(step * 10'000, 1 + random.Below(step % 7 == 0 ? 5000 : 300));
+      if (choice < 3) {
+        ASSERT_OK(table.Append(OnDevice(RowsOf(fresh)), max_rows));
+        model.insert(model.end(), fresh.begin(), fresh.end());
+        model.erase(model.begin(),
+                    model.end() - std::min(max_rows.value_or(INT64_MAX), std::ssize(model)));
+      } else if (choice < 6) {
+        Values rows;
+        for (const int64_t value : fresh)
+          model[rows.emplace_back(random.Below(std::ssize(model)))] = value;
+        ASSERT_OK(table.SetRows(RowIndex::Rows(rows), RowsOf(fresh)));
+      } else if (choice == 6) {
+        const int64_t count = std::min(std::ssize(fresh), std::ssize(model));
+        earlier.emplace_back(table.TakeFront(count).value(),
+                             Values(model.begin(), model.begin() + count));
+        model.erase(model.begin(), model.begin() + count);
+      } else if (step > 30) {
+        earlier.emplace_back(table, model);
+      }
+      Tidy(table);
+      if (model.empty()) continue;
+      const Table::Sampled drawn = table.Sample({.count = 20, .seed = seed}).value();
+      Values expected;
+      for (const int64_t id : drawn.ids)
+        expected.push_back(model[id - table.next_id() + table.rows()]);
+      ASSERT_EQ(Dump(drawn.rows), Dump(RowsOf(expected))) << step;
+    }
+    earlier.emplace_back(table, model);
+    for (const auto& [version, values] : earlier) EXPECT_SAME(Whole(version), RowsOf(values));
+  }
+}
+
+TEST_P(TableTest, OneSharedValueStaysSharedUntilARowGetsAnother) {
+  const auto rows = [](const char* uid) { return Dict({{"uid", NonTensor::Shared(uid)}}, {2}); };
+  Table table(OnDevice(rows("a")));
+  ASSERT_OK(table.Append(rows("a"), {}));
+  ASSERT_OK(table.SetRows(Slice{0, 2}, rows("a")));
+  EXPECT_SAME(Whole(table), Dict({{"uid", NonTensor::Shared("a")}}, {4}));
+  ASSERT_OK(table.SetRows(Slice{1, 3}, rows("b")));
+  EXPECT_SAME(Whole(table), Dict({{"uid", Strings({"a", "b", "b", "a"})}}, {4}));
+  EXPECT_SAME(Whole(table.TakeFront(1).value()), Dict({{"uid", Strings({"a"})}}, {1}));
+}
+
+TEST_P(TableTest, IdsThatACrashMayHaveGivenAreSkippedAndEarlierOnesStillWork) {
+  Table table = Appended(2, 2, 5);
+  for (const int64_t min_next : {100, 200}) {
+    RowIds ids = table.ids().value_or(RowIds());
+    ids.min_next = min_next;
+    table.set_ids(ids);
+    EXPECT_EQ(table.next_id(), min_next);
+    ASSERT_OK(table.Append(RowsOf({min_next}), {}));
+  }
+  // Rows 1, 2 and 3 have also had ids 97 to 99, and now have 196 to 198.
+  EXPECT_EQ(
+      table.UpdateRows({0, 1, 98, 198, 4, 100, 101}, RowsOf({9, 11, 12, 13, 9, 14, 9})).value(), 3);
+  EXPECT_SAME(Whole(table), RowsOf({11, 12, 13, 14, 200}));
+  ASSERT_OK(table.TakeFront(4));
+  EXPECT_EQ(table.ids(), (RowIds{.first = 200, .min_next = 200}));
 }
 
 TEST_P(TableTest, ASeedDrawsTheSameRowsOnEveryDeviceAndFromAnyBlocks) {
@@ -228,7 +309,7 @@ TEST_P(TableTest, ABlockThatIsFilledToItsLastRowLosesItsSpareJaggedRoom) {
     ASSERT_OK(table.Append(row(1), {}));
     expected.push_back({7});
     EXPECT_EQ(Whole(table).GetJagged("j")->values().numel(), 101 + i);
-    EXPECT_SAME(Whole(table.Share().value()).Get("j"), Jagged(expected));
+    EXPECT_SAME(Whole(table.Share()).Get("j"), Jagged(expected));
   }
 }
 
@@ -261,6 +342,7 @@ TEST(Table, NeitherTakenNorLeftRowsKeepAMostlyUnusedBlock) {
   };
   Table queue(rows(1'000'000));
   ASSERT_OK(queue.TakeFront(999'990));
+  Tidy(queue);
   EXPECT_EQ(budget.used_bytes(SimDevice()), 80);
   ASSERT_OK(queue.Append(rows(1), {}));
   const Table taken = queue.TakeFront(11).value();
@@ -282,17 +364,59 @@ TEST(Table, AnEntryThatIsSetOnManyBlocksIsFreedWithEach) {
   }
   for (int i = 0; i < 60; ++i) {
     ASSERT_OK(table.Append(rows(10), {}));
+    Tidy(table);
     ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2);
   }
 }
 
-TEST(Table, ABlockThatWasClosedEarlyIsFollowedByASmallOne) {
-  Table table(RowsOf(Range(0, 40'000)));
-  for (int i = 0; i < 2; ++i) {
-    ASSERT_OK(table.SetRows(RowIndex::Rows({-1}), Dict({{"s", Strings({"scored"})}}, {1})));
-    ASSERT_OK(table.Append(RowsOf({1}), {}));
+// A budget of 256 rows, of which writes may use 224.
+class TightBudget : public DeviceTest {
+ protected:
+  static constexpr int64_t kRowBytes = 1 << 18;
+
+  static TensorDict Rows(int64_t first, int64_t count, bool jagged) {
+    const at::Tensor data = Allocate({count, kRowBytes / 8}, at::kLong, device()).value();
+    data.copy_(Counting({count, 1}).add(first).to(device()));
+    const at::Tensor offsets = Counting({count + 1}).mul(kRowBytes / 8);
+    return Dict(
+        {{"x", jagged ? Value(JaggedTensor::Create(data.view(-1), offsets).value()) : data}},
+        {count});
   }
-  EXPECT_EQ(table.blocks().back().td.batch_size(), Shape{1024});
+  static int64_t ValueAt(const Table& table, int64_t row) {
+    return table.ReadRows(row, 1)->Index(0)->GetTensor("x")->max().item<int64_t>();
+  }
+
+  const MemoryBudget budget_{256 * kRowBytes, 256 * kRowBytes};
+  const MemoryBudget::Scope scope_{budget_, MemoryBudget::Use::kWrite};
+};
+ON_EACH_DEVICE(TightBudget);
+
+TEST_P(TightBudget, NewRowsTakeThePlaceOfThoseDroppedFromOneLargeUpload) {
+  for (const bool jagged : {false, true}) {
+    for (const int64_t count : {1, 7, 24}) {
+      Table table(Rows(0, 160, jagged));
+      for (int64_t next = 160; next < 700; next += count) {
+        ASSERT_OK(table.Append(Rows(next, count, jagged), 160)) << count << " rows at " << next;
+        Tidy(table);
+        ASSERT_EQ(ValueAt(table, 0), next + count - 160);
+      }
+    }
+  }
+}
+
+TEST_P(TightBudget, RowsOfANearlyFullStoreCanBeOverwrittenForEver) {
+  for (const bool jagged : {false, true}) {
+    RandomTrees random(1, {});
+    Values model = Range(0, 200);
+    Table table(Rows(0, 200, jagged));
+    for (int64_t value = 1000; value < 1300; ++value) {
+      const int64_t row = random.Below(200);
+      ASSERT_OK(table.SetRows(RowIndex::Rows({row}), Rows(value, 1, jagged))) << value;
+      model[row] = value;
+      Tidy(table);
+    }
+    for (int64_t row = 0; row < 200; ++row) EXPECT_EQ(ValueAt(table, row), model[row]);
+  }
 }
 
 TEST(Table, SamplingIsUniform) {
@@ -322,6 +446,7 @@ TEST(Table, AFullBufferHoldsAtMostHalfAgainItsRowsBytes) {
     Table table(rows(2 * max_rows, 0));
     for (int64_t step = 0; step < 800; ++step) {
       ASSERT_OK(table.Append(rows(1 + random.Below(step % 50 == 0 ? 300 : 12), step), max_rows));
+      Tidy(table);
       ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2)
           << max_rows << " rows, step " << step;
     }
@@ -339,20 +464,20 @@ TEST(Table, AppendingAndSamplingCostNoMoreInALargeTable) {
   };
   const double small = kernels_per_append(10'000);
   EXPECT_LE(kernels_per_append(200'000), small * 1.05);
-  EXPECT_LE(table.blocks().size(), 64);
+  EXPECT_LE(MostBlocks(table), 200'000 / 1024);
 
   const MemoryBudget little(20'000, 2000);
   const MemoryBudget::Scope scope(little, MemoryBudget::Use::kRead);
   EXPECT_OK(table.Sample({.count = 16}));
 }
 
-TEST(Table, TheListOfBlocksStaysBoundedWhenEachAppendClosesOne) {
+TEST(Table, BlocksDoNotPileUpWhenEachAppendClosesOne) {
   Table table;
   for (int64_t i = 0; i < 300; ++i) {
     ASSERT_OK(table.Append(RowsOf({i}), {}));
-    table = table.Share().value();
+    table = table.Share();
   }
-  EXPECT_EQ(table.blocks().size(), 64);
+  EXPECT_EQ(MostBlocks(table), 1);
   EXPECT_SAME(Whole(table), RowsOf(Range(0, 300)));
 }
 
@@ -361,15 +486,20 @@ TEST(Table, OneMemberOfASelectedStackTakesNoMemoryForTheOthers) {
   std::vector<TensorDict> members(10'000);
   for (int64_t i = 0; i < 10'000; ++i) members[i] = member(i);
   const Table alike(Stack(members));
+  Table appended = alike.Share();
+  ASSERT_OK(appended.Append(Stack({member(0)}), {}));
   members.back() = Dict({{"x", Counting({1})}});
   const Table unlike(Stack(members));
+  Table changed = unlike.Share();
+  ASSERT_OK(changed.TakeFront(1));
   const std::vector<ViewStep> steps = {SelectStep{{"g"}}, RowIndex(5)};
   EXPECT_ERROR(unlike.View(steps, Demand::Everything()), kKeyNotFound, "g");
+  EXPECT_ERROR(changed.View(steps, Demand::Everything()), kKeyNotFound, "g");
 
   const MemoryBudget budget(1 << 20, 0, /*max_metadata_bytes=*/10'000);
   const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kRead);
-  EXPECT_SAME(alike.View(steps, Demand::Everything())->Join(Demand::Everything()),
-              Dict({{"g", Scalar(5)}}));
+  for (const Table& table : {alike, appended})
+    EXPECT_SAME(Whole(table.View(steps, Demand::Everything()).value()), Dict({{"g", Scalar(5)}}));
 }
 
 }  // namespace

@@ -126,16 +126,40 @@ TEST_P(Checkpoints, EveryKindOfChangeIsSavedWhateverWasSavedBefore) {
 }
 
 TEST_P(Checkpoints, OnlyWhatChangedIsWrittenAgain) {
-  const TensorDict block = Dict({{"x", Counting({10'000})}}, {10'000});
-  for (int i = 0; i < 5; ++i) ASSERT_OK(client().Append("buffer", block, {.max_rows = 50'000}));
-  server_->Put(block, "other");
-  EXPECT_GT(Save(), 6 * 80'000);
-  ASSERT_OK(client()["buffer"].Take(7));
-  ASSERT_OK(client()["other"].Lock());
+  constexpr int64_t kMiB = 1 << 20;
+  const auto rows = [](int64_t count) { return Dict({{"x", Counting({count, 128})}}, {count}); };
+  for (int i = 0; i < 20; ++i) ASSERT_OK(client().Append("appended", rows(2048)));
+  server_->Put(rows(40'960), "put");
+  EXPECT_EQ(Save() / kMiB, 80);
+  for (const bool restarts : {false, true}) {
+    if (restarts) Restart();
+    for (const char* name : {"appended", "put"}) {
+      ASSERT_OK(client()[name].Take(7));
+      EXPECT_EQ(Save(), 0);
+      ASSERT_OK(client()[name].SetRows(RowIndex::Rows({20'000}), rows(1)));
+      EXPECT_THAT(Save(), testing::AllOf(testing::Gt(3 * kMiB), testing::Lt(5 * kMiB)));
+      EXPECT_EQ(Save(), 0);
+    }
+  }
+  ASSERT_OK(client()["put"].Lock());
   EXPECT_EQ(Save(), 0);
-  ASSERT_OK(client()["buffer"].SetRows(20'000, Dict({{"x", Scalar(1)}})));
-  EXPECT_EQ(Save() / 80'000, 1);
-  EXPECT_EQ(Files().size(), 6 + 2);
+  const TensorDict before = client()["put"].Fetch().value();
+  Restart();
+  EXPECT_TRUE(client()["put"].GetTensor("x")->equal(before.GetTensor("x").value()));
+}
+
+TEST_P(Checkpoints, ALargeNameOfEveryKindComesBackFromItsSections) {
+  TensorDict td = Rows(0, 6);
+  ASSERT_OK(td.Set({"large", "bytes"}, at::ones({6, 2 << 20}, at::kByte)));
+  ASSERT_OK(td.Set("shared", NonTensor::Shared("one")));
+  std::vector<TensorDict> members(6);
+  for (int64_t i = 0; i < 6; ++i) members[i] = Dict({{absl::StrCat("k", i / 4), Counting({i})}});
+  ASSERT_OK(td.Set("stack", Stack(members)));
+  server_->Put(td);
+  Restart();
+  EXPECT_GT(std::distance(fs::directory_iterator(folder_), {}), 4);
+  EXPECT_SAME(client()["td"].Fetch(), td);
+  EXPECT_EQ(Save(), 0);
 }
 
 TEST_P(Checkpoints, DeletedAndExpiredNamesStayAwayAndOthersFilesStay) {

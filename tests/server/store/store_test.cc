@@ -122,7 +122,7 @@ TEST_F(StoreTest, AWaiterGetsTheFirstVersionThatMeetsItsCondition) {
   store_.Await("a", {.newer_than = first}, note);
   EXPECT_THAT(seen, testing::ElementsAre(1, 2, 4, 5));
   EXPECT_FALSE(store_.CancelWait("a", served));
-  EXPECT_EQ(store_.Read("a")->content.first_id(), 1 + 2 + 4);
+  EXPECT_EQ(store_.Read("a")->content.ids().value_or(RowIds()).first, 1 + 2 + 4);
 }
 
 TEST_F(StoreTest, OnlyAsManyTakersAreWokenAsTheRowsServe) {
@@ -136,18 +136,30 @@ TEST_F(StoreTest, OnlyAsManyTakersAreWokenAsTheRowsServe) {
   EXPECT_THAT(woken, testing::ElementsAre(0, 1));
 }
 
-TEST_F(StoreTest, ASnapshotThatWaitsForARowWriteStillShowsOneMoment) {
-  for (const char* name : {"m", "z"}) ASSERT_OK(store_.Put(name, WithRows(1), {}));
-  for (int round = 0; round < 200; ++round) {
-    const char* from = round % 2 == 0 ? "z" : "a";
-    std::jthread checkpoint;
-    EXPECT_OK(store_.Update("m", Store::Change::kOverwriteRows, {}, [&](Table&) {
-      checkpoint = std::jthread([&] { EXPECT_EQ(store_.TakeSnapshot().names.size(), 2); });
-      std::this_thread::yield();
-      EXPECT_OK(store_.Put(round % 2 == 0 ? "a" : "z", WithRows(1), {}));
-      return store_.Delete(from, {});
-    }));
+TEST_F(StoreTest, ASnapshotFindsMovedRowsUnderExactlyOneName) {
+  ASSERT_OK(store_.Put("a", WithRows(1), {}));
+  const std::jthread mover([&] {
+    for (int round = 0; round < 2000; ++round) {
+      EXPECT_OK(store_.Move(round % 2 == 0 ? "a" : "z", round % 2 == 0 ? "z" : "a",
+                            [](Table& table) { return table.TakeFront(1); }));
+    }
+  });
+  for (int i = 0; i < 2000; ++i) {
+    int64_t rows = 0;
+    for (const auto& [name, version] : store_.TakeSnapshot().names) rows += version.content.rows();
+    ASSERT_EQ(rows, 1);
   }
+}
+
+TEST_F(StoreTest, AMoveThatEitherNameRefusesChangesNeither) {
+  const auto take_one = [](Table& table) { return table.TakeFront(1); };
+  const uint64_t version = store_.Put("from", WithRows(3), {}).value();
+  ASSERT_OK(store_.Put("to", WithRows(2), {}));
+  ASSERT_OK(store_.SetLocked("to", true));
+  EXPECT_ERROR(store_.Move("from", "to", take_one), kLocked, R"(saving as "to")");
+  EXPECT_ERROR(store_.Move("to", "from", take_one), kLocked, "");
+  EXPECT_EQ(store_.Read("from")->number, version);
+  EXPECT_EQ(store_.Read("to")->content.rows(), 2);
 }
 
 // Each row's entries agree, so a reader notices a torn one. This is what ThreadSanitizer runs on.
@@ -193,7 +205,7 @@ TEST_F(StoreTest, AppendsTakesAndRowWritesRaceWithReadersAndWaiters) {
         const Version version = store_.Read("a").value();
         const uint64_t wait =
             store_.Await("a", {.newer_than = version.number}, [](const Version&) {});
-        check(i % 2 == 0 ? version.content : version.content.Share().value());
+        check(i % 2 == 0 ? version.content : version.content.Share());
         store_.CancelWait("a", wait);
         store_.RemoveExpired();
         EXPECT_EQ(store_.TakeSnapshot().names.size(), 1);
@@ -259,11 +271,32 @@ TEST(WriteQueues, ANameIsWrittenInOrderWhileOthersGoOnWithTheRestOfTwoWorkers) {
   EXPECT_TRUE(std::ranges::is_sorted(order));
 }
 
-TEST_F(StoreTest, OnlyReadersWaitForAnOverwriteOfRows) {
+TEST(WriteQueues, WritesToTwoNamesHoldNoWorkerAndNeverMeetWhicheverComesFirst) {
+  std::array<std::atomic<int>, 3> writers = {};
+  std::atomic<int> done = 0;
+  std::optional<WorkerPool> pool(std::in_place, 3, 1000);
+  WriteQueues queues(*pool);
+  for (int i = 0; i < 600; ++i) {
+    pool->Post([&, one = i % 3, other = (i + 1 + (i / 3 % 2)) % 3] {
+      queues.Run(absl::StrCat(one), absl::StrCat(other), [&, one, other] {
+        for (const int name : {one, other}) EXPECT_EQ(++writers.at(name), 1);
+        std::this_thread::yield();
+        for (const int name : {one, other}) --writers.at(name);
+        ++done;
+      });
+    });
+  }
+  pool.reset();
+  EXPECT_EQ(done, 600);
+}
+
+TEST_F(StoreTest, NothingButAnotherWriteWaitsForAWrite) {
   const std::string result = store_.AddResult(WithRows(2), 1).value();
   // On the writer's own thread, any of these would wait for ever.
   ASSERT_OK(store_.Update(result, Store::Change::kOverwriteRows, {}, [&](Table&) {
     EXPECT_OK(store_.CheckUpdate(result, Store::Change::kOverwriteRows, {}));
+    EXPECT_EQ(store_.Read(result)->content.rows(), 2);
+    EXPECT_THAT(store_.TakeSnapshot().names, testing::IsEmpty());
     store_.Renew(result);
     store_.Release(result);
     return absl::OkStatus();

@@ -203,8 +203,7 @@ class RemoteTensorDict {
 
   // Waits until the name exists and has at least `count` rows, and then removes the first `count`.
   // No two calls get the same row. Returns the rows as a result, or a handle to `options.save_as`
-  // if that is set. If saving is refused after the rows have been removed, as when someone has just
-  // locked that name, they are returned as a result so that they are not lost.
+  // if that is set. Both names then change in one commit, or neither does.
   //
   // Fails with:
   //  - DEADLINE_EXCEEDED after `options.timeout`.
