@@ -34,7 +34,7 @@ add_library(tdserve_core
   table/column.cc
   table/column_changes.cc
   table/column_set.cc
-  table/column_tidy.cc
+  table/column_compaction.cc
   table/conform.cc
   table/row_ids.cc
   table/sections.cc

@@ -140,7 +140,7 @@ class Joiner {
     const auto& first = column[0]->get<NonTensor>();
     Shape batch_size = WithRows(first.batch_size(), rows_);
     const auto shares_first = [&](const Value* value) {
-      return value->kind() == Kind::kNonTensorData && value->get<NonTensor>()[0] == first[0];
+      return IsOneSharedValue(*value, *column[0]);
     };
     if (std::ranges::all_of(column, shares_first))
       return NonTensorAccess::Part(first, 0, std::move(batch_size), false);

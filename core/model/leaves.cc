@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 
 #include <absl/functional/overload.h>
@@ -52,7 +53,26 @@ struct ValueOwner {
   MetadataCharge charge;
 };
 
+bool AreSame(const NonTensorValue& a, const NonTensorValue& b) {
+  if (a.variant().index() != b.variant().index()) return false;
+  if (const auto* number = a.get_if<double>())
+    return std::bit_cast<uint64_t>(*number) == std::bit_cast<uint64_t>(*b.get_if<double>());
+  if (const auto* list = a.get_if<NonTensorValue::List>())
+    return std::ranges::equal(*list, *b.get_if<NonTensorValue::List>(), AreSame);
+  const auto* map = a.get_if<NonTensorValue::Map>();
+  if (map == nullptr) return a == b;
+  return std::ranges::equal(*map, *b.get_if<NonTensorValue::Map>(),
+                            [](const auto& x, const auto& y) {
+                              return x.first == y.first && AreSame(x.second, y.second);
+                            });
+}
+
 }  // namespace
+
+bool IsOneSharedValue(const Value& a, const Value& b) {
+  return a.kind() == Kind::kNonTensorData && b.kind() == Kind::kNonTensorData &&
+         AreSame(a.get<NonTensor>()[0], b.get<NonTensor>()[0]);
+}
 
 double CopiedBytes(const NonTensor& data, int64_t first, int64_t count) {
   if (!data.is_stack()) return static_cast<double>(BytesOf(data[0])) * static_cast<double>(count);

@@ -129,6 +129,9 @@ struct NonTensorAccess {
   static void Overwrite(const NonTensor& target, int64_t first, const NonTensor& source);
 };
 
+// Whether both are shared non-tensor data with the very same value. Unlike for ==, a NaN is itself.
+bool IsOneSharedValue(const Value& a, const Value& b);
+
 // As CountElements, and kLimitExceeded past max_non_tensor_values or kOutOfMemory without room
 // for that many.
 absl::StatusOr<int64_t> CountNonTensorValues(c10::IntArrayRef batch_size);

@@ -19,7 +19,6 @@ constexpr int64_t kChunkHeaderBytes = 512;
 // Collects rows for JoinEntries.
 class Column::Runs {
  public:
-  // With the model as a source, the result is one shared value only if the model is.
   explicit Runs(const Value& model) : sources_{&model} {}
 
   void Add(const Value& chunk, int64_t begin, int64_t end) {
@@ -32,13 +31,21 @@ class Column::Runs {
     runs_.push_back({sources_.size() - 1, begin, end - begin});
   }
 
+  // With the model as a source, the result is never one shared value.
   absl::StatusOr<Value> Copy(const JoinOptions& options) const {
     return JoinEntries(sources_, runs_, options);
   }
 
   absl::StatusOr<Value> SliceOrCopy(const JoinOptions& options) const {
-    if (runs_.size() != 1 || sources_[1]->kind() != sources_[0]->kind()) return Copy(options);
-    return SliceEntry(*sources_[1], runs_[0].start, runs_[0].count);
+    const auto is_like_first = [&](const Value* chunk) {
+      return IsOneSharedValue(*chunk, *sources_[1]);
+    };
+    if (runs_.size() == 1) return SliceEntry(*sources_[1], runs_[0].start, runs_[0].count);
+    if (runs_.empty() || !std::all_of(sources_.begin() + 1, sources_.end(), is_like_first))
+      return Copy(options);
+    int64_t rows = 0;
+    for (const RowRun& run : runs_) rows += run.count;
+    return SliceEntry(*sources_[1], 0, rows);
   }
 
  private:
@@ -106,6 +113,14 @@ void Column::ForEachRunOf(const Block& block,
 
 void Column::ForEachRun(absl::FunctionRef<void(const Value&, int64_t, int64_t)> visit) const {
   for (int64_t i = 0; i < blocks_.size(); ++i) ForEachRunOf(blocks_[i], visit);
+}
+
+int64_t Column::Weigh() const {
+  int64_t weight = 0;
+  ForEachRun([&](const Value& chunk, int64_t begin, int64_t end) {
+    weight += WeightOfRows(chunk, begin, end);
+  });
+  return weight;
 }
 
 void Column::ForEachHeld(absl::FunctionRef<void(const Value&, int64_t, int64_t)> visit) const {
@@ -185,13 +200,15 @@ Column Column::Slice(int64_t start, int64_t count) const {
 void Column::SetBlock(int64_t index, Block block) {
   const Block& old = blocks_[index];
   weight_ += block.weight - old.weight;
-  slabs_may_have_gaps_ |= old.chunk != block.chunk && old.chunk->slab != nullptr;
+  slabs_may_have_gaps_ |=
+      old.chunk != block.chunk && (old.chunk->slab != nullptr || !home_.expired());
   blocks_.Set(index, std::move(block));
 }
 
 void Column::AddBlock(Block block) {
   weight_ += block.weight;
-  slabs_may_have_gaps_ |= block.chunk->slab != nullptr;
+  slabs_may_have_gaps_ |= block.chunk->slab != nullptr || !home_.expired();
+  has_shared_blocks_ |= block.chunk->rows.kind() == Kind::kNonTensorData;
   blocks_.PushBack(std::move(block));
 }
 

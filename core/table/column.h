@@ -14,6 +14,10 @@
 
 namespace tdserve {
 
+// The blocks that one step of compaction replaces are freed only when the caller drops its earlier
+// copy, so a step stops once it has copied this much.
+inline constexpr int64_t kMaxCompactedBytes = 4 * kMaxBlockBytes;
+
 // Row `from` of some new values goes to row `to`.
 struct RowMove {
   int64_t from;
@@ -22,12 +26,15 @@ struct RowMove {
 
 // The rows of one entry of a Table, as a list of blocks that copies of the column share.
 //
+// A block is a stretch of the column's rows, and its chunk is the entry that holds them. The weight
+// of rows is about the bytes that they take, of any kind of memory.
+//
 // No change touches bytes that any copy can see, and each costs what it changes:
 //  - Append fills the room past the end of the last block, or starts a new block.
 //  - DropFront forgets whole blocks, and hides rows of the first one.
 //  - Overwrite copies nothing. It keeps the new values, and notes in each block which of its rows
 //    now lie there. Those notes are patches.
-// That leaves memory that no row uses, which Tidy gets back by rewriting blocks.
+// That leaves memory that no row uses, which Compact gets back by rewriting blocks.
 //
 // Copies share the room in the last block, so only one of them may be appended to; see
 // CloseLastBlock. Any number may be read from many threads. After a failed change the column must
@@ -48,8 +55,12 @@ class Column {
   // For a lazy stack, as MembersAreAlike. It may say no although they are.
   bool members_are_alike() const { return members_are_alike_; }
 
+  // Whether some rows still share one non-tensor value. A stretch of those is read as that value.
+  bool has_shared_rows() const { return IsUniform() || has_shared_blocks_; }
+
   // Reading; in column.cc. What is not `wanted` gets the right shape but arbitrary values.
 
+  // It has neither room for appends nor the right to sweep.
   Column Slice(int64_t start, int64_t count) const;
 
   // All rows, which are copied if they do not lie together. For `pieces`, see JoinOptions.
@@ -57,6 +68,9 @@ class Column {
 
   // Copies of `rows`, of which there is at least one. They are complete once `gather` is flushed.
   absl::StatusOr<Value> Gather(c10::IntArrayRef rows, bool wanted, RowGather& gather) const;
+
+  // Takes time for each patch and each string.
+  int64_t Weigh() const;
 
   // Calls `visit(chunk, begin, end)` for the rows in order.
   void ForEachRun(absl::FunctionRef<void(const Value&, int64_t, int64_t)> visit) const;
@@ -71,25 +85,26 @@ class Column {
 
   // Adds rows. If they are few it copies them into the last block; a new one gets room for about
   // `planned_rows`.
-  absl::Status Append(const Value& more, int64_t planned_rows);
+  absl::Status Append(const Value& rows, int64_t planned_rows);
 
   // Lets this copy be appended to, whatever is appended to the others.
   void CloseLastBlock() { last_is_open_ = false; }
 
   void DropFront(int64_t count);
 
-  // `moves` rise in `to`. It keeps `values`.
-  absl::Status Overwrite(absl::Span<const RowMove> moves, const Value& values);
+  // `moves` rise in `to`. It keeps `rows`. Unless it stays uniform, no rows share a value
+  // afterwards.
+  absl::Status Overwrite(absl::Span<const RowMove> moves, const Value& rows);
 
-  // Reclaiming memory; in column_tidy.cc.
+  // Reclaiming memory; in column_compaction.cc.
 
   // Rewrites some blocks, if patches are due to go or if dropped rows, spare room or gaps in slabs
   // each take more than `max_waste_share` of the rows' memory and more than `min_waste_bytes`.
   // Returns whether it did. The rows stay the same, and so does the column if memory is short.
-  bool Tidy(double max_waste_share, int64_t min_waste_bytes);
+  bool Compact(double max_waste_share, int64_t min_waste_bytes);
 
-  // Whether Tidy may have anything to do. Constant time.
-  bool MayNeedTidying(double max_waste_share, int64_t min_waste_bytes) const;
+  // Whether Compact may have anything to do. Constant time.
+  bool MayNeedCompacting(double max_waste_share, int64_t min_waste_bytes) const;
 
   void CheckInvariants() const;
 
@@ -134,18 +149,20 @@ class Column {
   void AddBlock(Block block);
   int64_t LiveWeight() const { return weight_ - dropped_weight_; }
 
-  // In column_tidy.cc.
+  // In column_compaction.cc.
   absl::StatusOr<Block> CopyAsBlock(int64_t first, int64_t count, Slab* slab) const;
   absl::Status Rewrite(int64_t index, Slab* slab);
-  absl::Status RewriteInParts(int64_t index, Slab* slab);
+  absl::Status RewriteInParts(int64_t index, int64_t most_rows, Slab* slab);
+  bool SweepBlock(int64_t index, bool may_wait);
   int64_t SpareOfLastBlock() const;
   int64_t MaxWaste(double share, int64_t min_bytes) const;
   bool Sweep();
-  bool TidySlabs(int64_t max_waste);
+  bool FillHome(bool from_other_slabs);
+  bool CompactSlabs(int64_t max_waste);
 
   // In column_changes.cc.
-  bool IsSameUniform(const Value& more) const;
   absl::Status StopBeingUniform();
+  absl::StatusOr<Value> Unshared(const Value& more) const;
   void NoteMembers(const Value& more);
   absl::Status AddChunks(const Value& more);
   absl::StatusOr<bool> OpenBlock(const Value& more, int64_t weight, int64_t planned_rows);
@@ -158,6 +175,7 @@ class Column {
   int64_t end_ = 0;
   bool last_is_open_ = false;
   bool members_are_alike_ = true;
+  bool has_shared_blocks_ = false;
 
   int64_t weight_ = 0;          // Of all blocks.
   int64_t dropped_weight_ = 0;  // Of the hidden rows of the first.

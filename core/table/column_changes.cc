@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/base/shape.h"
 #include "core/model/lookup.h"
 #include "core/model/rows.h"
 #include "core/table/column.h"
@@ -27,12 +26,13 @@ bool SharesItsStorage(const Value& chunk) {
 
 }  // namespace
 
-bool Column::IsSameUniform(const Value& more) const {
-  return IsUniform() && more.kind() == Kind::kNonTensorData &&
-         more.get<NonTensor>()[0] == model_.get<NonTensor>()[0];
+// A shared value is copied to each of its rows.
+absl::StatusOr<Value> Column::Unshared(const Value& more) const {
+  if (more.kind() != Kind::kNonTensorData) return more;
+  return JoinEntries({&model_, &more}, {{1, 0, RowCount(more)}});
 }
 
-// Its blocks then hold the shared value, until they are rewritten.
+// Its blocks then hold the shared value, so this costs nothing for each row.
 absl::Status Column::StopBeingUniform() {
   if (!IsUniform()) return absl::OkStatus();
   TD_ASSIGN_OR_RETURN(const Value rows, Join());
@@ -80,7 +80,7 @@ absl::Status Column::AddChunks(const Value& more) {
 
 absl::Status Column::Adopt(const Value& more) {
   if (RowCount(more) == 0) return absl::OkStatus();
-  if (IsSameUniform(more)) {
+  if (IsOneSharedValue(model_, more)) {
     end_ += RowCount(more);
     return absl::OkStatus();
   }
@@ -102,7 +102,8 @@ absl::StatusOr<bool> Column::OpenBlock(const Value& more, int64_t weight, int64_
 
   // A short last block moves into the new one, or blocks that keep being closed would pile up.
   const int64_t visible = last.end() - std::max(last.first, begin_);
-  const bool absorbs = last.count > 0 && visible + count <= capacity / 2 &&
+  const bool absorbs = last.count > 0 && last.chunk->rows.kind() == model_.kind() &&
+                       visible + count <= capacity / 2 &&
                        last.weight + weight <= kMaxBlockBytes / 2;
   Value kept;
   if (absorbs) {
@@ -144,17 +145,13 @@ absl::StatusOr<bool> Column::OpenBlock(const Value& more, int64_t weight, int64_
   return false;
 }
 
-absl::Status Column::Append(const Value& more, int64_t planned_rows) {
-  const int64_t count = RowCount(more);
-  if (count == 0 || IsSameUniform(more)) return Adopt(more);
+absl::Status Column::Append(const Value& rows, int64_t planned_rows) {
+  const int64_t count = RowCount(rows);
+  if (count == 0 || IsOneSharedValue(model_, rows)) return Adopt(rows);
   TD_RETURN_IF_ERROR(StopBeingUniform());
+  TD_ASSIGN_OR_RETURN(const Value more, Unshared(rows));
   NoteMembers(more);
-  // A shared value is copied to each of its rows.
-  const int64_t weight =
-      more.kind() == Kind::kNonTensorData
-          ? static_cast<int64_t>(std::min(
-                1e18, CopiedBytes(more.get<NonTensor>(), 0, c10::multiply_integers(ShapeOf(more)))))
-          : WeightOfRows(more, 0, count);
+  const int64_t weight = WeightOfRows(more, 0, count);
   // Its rows do not bound a block of strings or members, so its weight is checked too.
   if (!last_is_open_ || !HasRoom(blocks_.back().chunk->rows, blocks_.back().count, more) ||
       blocks_.back().weight + weight > kMaxBlockBytes) {
@@ -192,9 +189,16 @@ void Column::DropFront(int64_t count) {
   begin_ = new_begin;
 }
 
-absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& values) {
-  if (moves.empty() || IsSameUniform(values)) return absl::OkStatus();
+absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& rows) {
+  if (moves.empty() || IsOneSharedValue(model_, rows)) return absl::OkStatus();
   TD_RETURN_IF_ERROR(StopBeingUniform());
+  if (has_shared_blocks_) {
+    // Sweeps and checkpoints would copy the value to each row anyway, where nobody could refuse it.
+    TD_ASSIGN_OR_RETURN(const Value all, Copy(nullptr));
+    *this = Column(model_);
+    TD_RETURN_IF_ERROR(Adopt(all));
+  }
+  TD_ASSIGN_OR_RETURN(const Value values, Unshared(rows));
   const int64_t value_rows = RowCount(values);
   const auto stays_put = [](const RowMove& move) { return move.from == move.to; };
   if (value_rows == size() && std::ssize(moves) == size() &&
@@ -232,7 +236,7 @@ absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& val
   // When memory is short the sweep goes faster, so that patches never take what room is left.
   const c10::Device device = IsTensor(model_.kind()) ? DataOf(model_).device() : at::kCPU;
   const double bytes_per_sweep = std::min(static_cast<double>(LiveWeight()) / kSweepsPerColumn,
-                                          static_cast<double>(RoomForWrites(device)) / 4);
+                                          static_cast<double>(RoomForWrites(device)) / 2);
   const double sweeps = std::max(
       static_cast<double>(WeightOfRows(values, 0, value_rows)) / std::max(bytes_per_sweep, 1.0),
       kSweepsPerColumn * static_cast<double>(std::max(value_rows, kMinRowsPerWrite)) /

@@ -121,6 +121,22 @@ absl::StatusOr<TensorDict> ColumnSet::Assemble(
   return td.get<TensorDict>();
 }
 
+int64_t ColumnSet::CountUniform() const {
+  return std::ranges::count(columns, Kind::kNonTensorData,
+                            [](const Column& column) { return column.model().kind(); });
+}
+
+int64_t ColumnSet::WeightOfAppended(absl::Span<const Value* const> added) const {
+  int64_t weight = 0;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const int64_t count = RowCount(*added[i]);
+    const bool was_copied = added[i]->kind() == Kind::kNonTensorData &&
+                            columns[i].model().kind() != Kind::kNonTensorData;
+    weight += WeightOfRows(*added[i], 0, count) * (was_copied ? count : 1);
+  }
+  return weight;
+}
+
 absl::Status ColumnSet::UpdateSchema() {
   const auto agree = [](const Value* model, const Column& column) {
     return model->kind() == column.model().kind();

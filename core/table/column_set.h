@@ -14,7 +14,8 @@ std::vector<const Value*> ColumnsOf(const Value& td);
 
 // Rows that are kept by column, with their keys kept once.
 struct ColumnSet {
-  // Gets the schemas of the set and of its operand, and returns that of each outcome.
+  // Gets the schemas of the set and of its operand, and returns that of each outcome. It may move,
+  // drop and repeat entries, but never copy one: columns are followed by their entries' identity.
   using KeyOperation =
       absl::FunctionRef<absl::StatusOr<std::vector<TensorDict>>(TensorDict, const TensorDict&)>;
 
@@ -29,6 +30,11 @@ struct ColumnSet {
   // A tensordict of `count` rows like the schema, with `make(column, its path)` for each column.
   absl::StatusOr<TensorDict> Assemble(
       int64_t count, absl::FunctionRef<absl::StatusOr<Value>(const Column&, Path)> make) const;
+
+  int64_t CountUniform() const;
+
+  // What `added`, one for each column, weigh now that they have been appended.
+  int64_t WeightOfAppended(absl::Span<const Value* const> added) const;
 
   // To be called after a change, which may have given a uniform column a new model.
   absl::Status UpdateSchema();

@@ -17,6 +17,10 @@ int64_t PlannedWeight(const Value& td) {
   return std::max(kSectionBytes, kSectionBytesPerColumn * std::ssize(ColumnsOf(td)));
 }
 
+bool IsHeavy(const Sections::Section& section, int64_t planned_weight) {
+  return section.weight > 4 * planned_weight && section.rows() > 1;
+}
+
 }  // namespace
 
 Sections::Stamp Sections::NewStamp() {
@@ -29,31 +33,31 @@ void Sections::PushBack(Stamp stamp, int64_t rows, int64_t weight) {
   sections_.PushBack({.stamp = stamp, .end = rows, .weight = weight, .position = position});
 }
 
-void Sections::Add(const TensorDict& td, Stamp stamp) {
-  last_may_grow_ = false;
-  const int64_t rows = RowCount(td);
+void Sections::AddRows(Stamp stamp, int64_t rows, int64_t weight) {
   if (rows == 0) return;
-  const Value whole = td;
-  const int64_t weight = WeightOfRows(whole, 0, rows);
-  const int64_t planned = PlannedWeight(whole);
   // The margin keeps a section that was saved and restored from being cut again.
-  const int64_t count = weight <= 2 * planned ? 1 : std::min(rows, (weight / planned) + 1);
+  const int64_t count =
+      weight <= 2 * planned_weight_ ? 1 : std::min(rows, (weight / planned_weight_) + 1);
   if (count == 1) return PushBack(stamp, rows, weight);
   for (int64_t i = 0; i < count; ++i)
     PushBack({stamp.first, i + 1}, (rows / count) + (i < rows % count ? 1 : 0), weight / count);
 }
 
-void Sections::Append(const TensorDict& td) {
-  const Value whole = td;
-  const int64_t weight = WeightOfRows(whole, 0, RowCount(td));
-  if (last_may_grow_ && !sections_.empty() &&
-      sections_.back().weight + weight <= PlannedWeight(whole)) {
+void Sections::Add(const TensorDict& td, Stamp stamp) {
+  last_may_grow_ = false;
+  planned_weight_ = PlannedWeight(td);
+  AddRows(stamp, RowCount(td), WeightOfRows(td, 0, RowCount(td)));
+}
+
+void Sections::Append(const TensorDict& td, int64_t weight) {
+  planned_weight_ = PlannedWeight(td);
+  if (last_may_grow_ && !sections_.empty() && sections_.back().weight + weight <= planned_weight_) {
     Section last = sections_.back();
     last.end += RowCount(td);
     last.weight += weight;
     return sections_.Set(size() - 1, last);
   }
-  Add(td, NewStamp());
+  AddRows(NewStamp(), RowCount(td), weight);
   last_may_grow_ = true;
 }
 
@@ -75,6 +79,7 @@ int64_t Sections::IndexOf(int64_t row) const {
 
 Sections Sections::Slice(int64_t start, int64_t count) const {
   Sections slice;
+  slice.planned_weight_ = planned_weight_;
   if (count == 0) return slice;
   const int64_t first = sections_.front().position + sections_.front().begin + start;
   for (int64_t i = IndexOf(start), last = IndexOf(start + count - 1); i <= last; ++i) {
@@ -86,17 +91,43 @@ Sections Sections::Slice(int64_t start, int64_t count) const {
   return slice;
 }
 
-void Sections::MarkChanged(absl::Span<const RowMove> moves) {
+void Sections::MarkChanged(absl::Span<const RowMove> moves, int64_t row_weight, Weigh weigh) {
   const int64_t first = sections_.front().position + sections_.front().begin;
-  int64_t marked_up_to = 0;
-  for (const RowMove& move : moves) {
-    if (move.to < marked_up_to) continue;
-    const int64_t index = IndexOf(move.to);
+  bool may_be_heavy = false;
+  for (const auto* next = moves.begin(); next != moves.end();) {
+    const int64_t index = IndexOf(next->to);
     Section section = sections_[index];
+    const auto* const stop = std::ranges::lower_bound(
+        next, moves.end(), section.position + section.end - first, {}, &RowMove::to);
     section.stamp = NewStamp();
+    section.weight += (stop - next) * row_weight;  // As if the old rows had weighed nothing.
+    may_be_heavy |= IsHeavy(section, planned_weight_);
     sections_.Set(index, section);
-    marked_up_to = section.position + section.end - first;
+    next = stop;
   }
+  if (may_be_heavy) CutHeavyOnes(weigh);
+}
+
+void Sections::CutHeavyOnes(Weigh weigh) {
+  const SharedList<Section> all = std::exchange(sections_, {});
+  int64_t start = 0;
+  for (int64_t i = 0; i < all.size(); start += all[i++].rows()) {
+    Section section = all[i];
+    if (IsHeavy(section, planned_weight_)) {
+      AddRows(NewStamp(), section.rows(), weigh(start, section.rows()));
+      continue;
+    }
+    section.position =
+        sections_.empty() ? 0 : sections_.back().position + sections_.back().end - section.begin;
+    sections_.PushBack(section);
+  }
+}
+
+void Sections::CutAgain(int64_t weight) {
+  const int64_t rows = sections_.back().position + sections_.back().end -
+                       (sections_.front().position + sections_.front().begin);
+  sections_ = {};
+  AddRows(NewStamp(), rows, weight);
 }
 
 void Sections::MarkAllChanged() {

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
+
 #include "core/base/shared_list.h"
 #include "core/table/column.h"
 
@@ -36,8 +38,8 @@ class Sections {
   // section, the stamps follow from it, so they come out the same each time.
   void Add(const TensorDict& td, Stamp stamp);
 
-  // Adds them to the last section if it may grow and has room.
-  void Append(const TensorDict& td);
+  // Adds them, with that weight, to the last section if it may grow and has room.
+  void Append(const TensorDict& td, int64_t weight);
 
   // Keeps this copy's last section from growing, since another copy's may grow otherwise.
   void CloseLast() { last_may_grow_ = false; }
@@ -45,14 +47,24 @@ class Sections {
   void DropFront(int64_t count);
   Sections Slice(int64_t start, int64_t count) const;
 
-  // Gives new stamps to the sections that have these rows, which rise; or to all.
-  void MarkChanged(absl::Span<const RowMove> moves);
+  // Gives the weight of `count` of the table's rows from `start` on.
+  using Weigh = absl::FunctionRef<int64_t(int64_t start, int64_t count)>;
+
+  // Gives new stamps to the sections that have these rows, which rise and now weigh about
+  // `row_weight` each. A section that may have grown too heavy is weighed, and cut if it has.
+  void MarkChanged(absl::Span<const RowMove> moves, int64_t row_weight, Weigh weigh);
   void MarkAllChanged();
+
+  // Likewise, and cuts them anew for this weight of all rows.
+  void CutAgain(int64_t weight);
 
  private:
   int64_t IndexOf(int64_t row) const;
   void PushBack(Stamp stamp, int64_t rows, int64_t weight);
+  void AddRows(Stamp stamp, int64_t rows, int64_t weight);
+  void CutHeavyOnes(Weigh weigh);
 
+  int64_t planned_weight_ = 0;  // Of a section.
   SharedList<Section> sections_;
   bool last_may_grow_ = false;
 };

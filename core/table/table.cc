@@ -357,8 +357,14 @@ absl::StatusOr<std::vector<Table>> Table::Map(KeyOperation operation, const Tabl
       }
       TD_ASSIGN_OR_RETURN(other, moved.ToColumns());
     }
-    TD_ASSIGN_OR_RETURN(std::vector<ColumnSet> results,
-                        columns().MapKeys(operation, other ? &other->set : nullptr));
+    auto mapped = columns().MapKeys(operation, other ? &other->set : nullptr);
+    if (ReasonOf(mapped.status()) == Reason::kIncompatible && operand != nullptr) {
+      // That message gives shapes without rows. This one has the true ones.
+      TD_ASSIGN_OR_RETURN(TensorDict outline, Join(Demand::MetadataOnly()));
+      TD_ASSIGN_OR_RETURN(const TensorDict given, operand->Join(Demand::MetadataOnly()));
+      TD_RETURN_IF_ERROR(operation(std::move(outline), given).status());
+    }
+    TD_ASSIGN_OR_RETURN(std::vector<ColumnSet> results, std::move(mapped));
     for (ColumnSet& result : results) {
       Sections sections = by_column_->sections;
       sections.MarkAllChanged();
@@ -378,7 +384,8 @@ std::vector<Sections::Section> Table::ListSections() const {
   if (!is_whole()) {
     sections = by_column_->sections;
   } else if (rows() > 0 && CheckStackedByRow(whole_).ok()) {
-    sections.Add(whole_, stamp_);
+    sections.Add(whole_,
+                 stamp_);  // Just as ToColumns does, so that a change keeps the others' files.
   } else {
     return {{.stamp = stamp_, .end = rows()}};
   }

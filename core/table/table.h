@@ -134,7 +134,7 @@ class Table {
   // Takes one step towards freeing what dropped and overwritten rows hold, and returns whether to
   // call it again. The rows stay the same. Call it after each change, once the table from before is
   // gone: a step needs room for a few blocks, and frees as much when its own earlier copy goes.
-  bool Tidy();
+  bool Compact();
 
  private:
   struct ByColumn {

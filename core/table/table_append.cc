@@ -18,7 +18,7 @@ namespace {
 // columns together...
 constexpr int64_t kMinPlannedBytes = int64_t{1} << 20;
 constexpr int64_t kMinPlannedRows = 1024;
-// ...and for at most this share of a bound, which a full table can waste without being tidied.
+// ...and for at most this share of a bound, which a full table can waste without being compacted.
 constexpr int64_t kBlocksPerBound = 10;
 
 // How much of what its rows take a column may waste in each way.
@@ -68,6 +68,7 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
   if (count > 0) {
     const Value whole = conformed;
     const std::vector<const Value*> added = ColumnsOf(whole);
+    const int64_t uniform_count = content.set.CountUniform();
     const int64_t planned_rows = PlannedRows(conformed, rows(), next.max_rows_);
     TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::Status {
       for (size_t i = 0; i < added.size(); ++i) {
@@ -80,7 +81,9 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
       return content.set.UpdateSchema();
     }));
     content.set.rows += count;
-    content.sections.Append(conformed);
+    // Rows that share a value are saved as that value, unless their section has others too.
+    if (content.set.CountUniform() != uniform_count) content.sections.CloseLast();
+    content.sections.Append(conformed, content.set.WeightOfAppended(added));
   }
   const int64_t excess = content.set.rows - kept_rows;
   if (excess > 0) DropFront(excess, content.set, content.sections);
@@ -99,7 +102,7 @@ absl::StatusOr<Table> Table::TakeFront(int64_t count) {
   ByColumn taken{left.set.Slice(0, count), left.sections.Slice(0, count)};
   // The taken rows may be kept for long, so they should not hold much else.
   for (Column& column : taken.set.columns) {
-    while (column.Tidy(kWasteOtherwise, 0)) {
+    while (column.Compact(kWasteOtherwise, 0)) {
     }
   }
   Table result = With(std::move(taken));
@@ -110,21 +113,25 @@ absl::StatusOr<Table> Table::TakeFront(int64_t count) {
   return result;
 }
 
-bool Table::Tidy() {
+bool Table::Compact() {
   if (is_whole()) return false;
   // A table that is still growing, or a queue, needs room and would only make it again.
   const bool is_full = rows() == max_rows_;
   const double share = is_full ? kWasteWhenFull : kWasteOtherwise;
   const int64_t min_bytes = is_full ? 0 : 2 * kMinPlannedBytes;
   const auto may_need_it = [&](const Column& column) {
-    return column.MayNeedTidying(share, min_bytes);
+    return column.MayNeedCompacting(share, min_bytes);
   };
   if (std::ranges::none_of(columns().columns, may_need_it)) return false;
   ByColumn content = *by_column_;
-  // All columns in one step, or a wide table would be copied once for each. Those that find no
-  // memory get it in the next.
+  // Many columns in one step, or a wide table would be copied once for each.
+  const c10::Device where = device().value_or(c10::kCPU);
+  const int64_t room = RoomForWrites(where);
   bool has_rewritten = false;
-  for (Column& column : content.set.columns) has_rewritten |= column.Tidy(share, min_bytes);
+  for (Column& column : content.set.columns) {
+    has_rewritten |= column.Compact(share, min_bytes);
+    if (has_rewritten && room - RoomForWrites(where) >= kMaxCompactedBytes) break;
+  }
   Replace(std::move(content));
   return has_rewritten;
 }

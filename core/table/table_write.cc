@@ -148,6 +148,10 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   moves.erase(std::ranges::unique(moves, {}, &RowMove::to).begin(), moves.end());
 
   TD_ASSIGN_OR_RETURN(ByColumn content, ToColumns());
+  const auto count_shared = [&] {
+    return std::ranges::count_if(content.set.columns, &Column::has_shared_rows);
+  };
+  const int64_t shared_count = count_shared();
   RowWriter writer(content.set, moves, moved, value_rows);
   for (const NestedKey& key : keys) {
     const absl::Status status = CatchErrors([&] { return writer.Write(key); });
@@ -155,7 +159,17 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   }
   if (moves.empty()) return absl::OkStatus();
   TD_RETURN_IF_ERROR(CatchErrors([&] { return writer.Finish(); }));
-  content.sections.MarkChanged(moves);
+  const auto weigh = [&](int64_t start, int64_t count) {
+    int64_t weight = 0;
+    for (const Column& column : content.set.columns) weight += column.Slice(start, count).Weigh();
+    return weight;
+  };
+  if (count_shared() != shared_count) {
+    content.sections.CutAgain(weigh(0, rows()));  // Every row now has a value of its own.
+  } else {
+    const int64_t weight = tdserve::TensorBytes(values) + tdserve::NonTensorBytes(values);
+    content.sections.MarkChanged(moves, weight / value_rows, weigh);
+  }
   Replace(std::move(content));
   return absl::OkStatus();
 }

@@ -55,6 +55,7 @@ absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
 std::string CheckpointIndex::Serialize() const {
   Json content = {{"last_version", last_version},
                   {"saved_unix_us", absl::ToUnixMicros(saved_at)},
+                  {"highest_row_id", highest_row_id},
                   {"may_lack_writes", may_lack_writes},
                   {"names", Json::object()}};
   for (const auto& [name, entry] : names) content["names"][name] = ToJson(entry);
@@ -77,6 +78,7 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) 
     if (json.at("checksum") != Checksum().Add(content.dump()).Digest())
       return Malformed("it is damaged: its checksum differs");
     CheckpointIndex index{.last_version = content.at("last_version"),
+                          .highest_row_id = content.value("highest_row_id", int64_t{0}),
                           .saved_at = absl::FromUnixMicros(content.at("saved_unix_us")),
                           .may_lack_writes = content.value("may_lack_writes", false)};
     for (const auto& [name, entry] : content.at("names").items()) {

@@ -39,6 +39,7 @@ struct CheckpointIndex {
   std::string Serialize() const;
 
   uint64_t last_version = 0;
+  int64_t highest_row_id = 0;  // No name has had a higher one, as far as checkpoints know.
   absl::Time saved_at;
   // Whether a server may have written after it. If one starts and finds this set, the last crashed.
   bool may_lack_writes = false;

@@ -81,7 +81,7 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
   const LimitScope scope(lifted);
   Store::Snapshot snapshot{.last_version = index_.last_version};
   absl::flat_hash_map<std::string, Table::Saved> loaded;  // Names may share a file.
-  for (auto& [name, entry] : index_.names) {
+  for (const auto& [name, entry] : index_.names) {
     if (entry.expires <= now) continue;
     std::vector<Table::Saved> sections;
     for (const CheckpointIndex::Part& part : entry.parts) {
@@ -102,18 +102,28 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
     TD_ASSIGN_OR_RETURN(Table table,
                         WithContext(Table::Restore(sections, entry.ids, entry.max_rows),
                                     "restoring " + Quote(name)));
-    const int64_t next_id = table.next_id() + kIdsSkippedAfterCrash;
-    if (index_.may_lack_writes && CountElements({next_id}).ok()) {
-      entry.ids.min_next = next_id;
-      table.set_ids(entry.ids);
-      index_may_differ_ = true;
-    }
+    index_.highest_row_id = std::max(index_.highest_row_id, table.next_id());
     snapshot.names.emplace_back(
         name, Version{std::move(table), entry.version, entry.locked, entry.expires});
   }
+  if (index_.may_lack_writes) SkipLostIds(snapshot.names);
   as_of_ = now;
   RemoveUnusedFiles();
   return snapshot;
+}
+
+// One name can be given the ids of another, so all skip past the highest of any.
+void DataFolder::SkipLostIds(NamedVersions& names) {
+  const int64_t next_id = index_.highest_row_id + kIdsSkippedAfterCrash;
+  if (names.empty() || !CountElements({2 * next_id}).ok())
+    return;  // Or none would be left to give.
+  index_.highest_row_id = next_id;
+  for (auto& [name, version] : names) {
+    RowIds& ids = index_.names.at(name).ids;
+    ids.min_next = next_id;
+    version.content.set_ids(ids);
+  }
+  index_may_differ_ = true;
 }
 
 absl::Status DataFolder::MarkInUse() {
@@ -179,10 +189,13 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now,
                                                      Writes writes) {
-  CheckpointIndex index{.last_version = snapshot.last_version, .saved_at = now};
+  CheckpointIndex index{.last_version = snapshot.last_version,
+                        .highest_row_id = index_.highest_row_id,
+                        .saved_at = now};
   Progress progress;
   absl::Status left_behind;
   for (auto& [name, version] : snapshot.names) {
+    index.highest_row_id = std::max(index.highest_row_id, version.content.next_id());
     absl::StatusOr<CheckpointIndex::Name> entry =
         WithContext(SaveName(std::exchange(version, {}), progress), "saving " + Quote(name));
     if (entry.ok()) {

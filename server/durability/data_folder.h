@@ -82,6 +82,7 @@ class DataFolder {
   // The section starts at row `start` of the table.
   absl::StatusOr<SectionFile> SaveSection(const Table& table, const Sections::Section& section,
                                           int64_t start, Progress& progress) const;
+  void SkipLostIds(NamedVersions& names);
   absl::Status ReplaceIndex(CheckpointIndex index);
   absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes);
   void RemoveUnusedFiles() const;

@@ -128,7 +128,7 @@ absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const Context& context
 // All of them, for the service to bind and the fuzzer to call. The build takes the names from
 // service.proto, so a method without a handler does not compile.
 inline constexpr std::tuple kAll{
-#include "handler_list.inc"
+#include <handler_list.inc>
 };
 
 }  // namespace handlers

@@ -207,7 +207,7 @@ absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
 }
 
 // Each step's table replaces the last at the same version, since its rows are the same.
-void Store::Tidy(std::string_view name) {
+void Store::Compact(std::string_view name) {
   for (bool may_free_more = true; may_free_more;) {
     Table table;
     {
@@ -215,7 +215,7 @@ void Store::Tidy(std::string_view name) {
       table = records_[name].content;
     }
     const absl::StatusOr<bool> step =
-        CatchErrors([&]() -> absl::StatusOr<bool> { return table.Tidy(); });
+        CatchErrors([&]() -> absl::StatusOr<bool> { return table.Compact(); });
     if (!step.ok() || table.is_whole()) return;
     may_free_more = *step;
     const absl::MutexLock lock(mu_);
@@ -252,7 +252,7 @@ absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
   TD_ASSIGN_OR_RETURN(PreparedWrite write, StartUpdate(name, change, expected_version));
   TD_RETURN_IF_ERROR(CatchErrors([&] { return edit(write.content); }));
   TD_ASSIGN_OR_RETURN(const uint64_t version, Commit({&write, 1}));
-  Tidy(name);
+  Compact(name);
   return version;
 }
 
@@ -264,7 +264,7 @@ absl::StatusOr<uint64_t> Store::Move(std::string_view from, std::string_view to,
   TD_ASSIGN_OR_RETURN(const Table taken, CatchErrors([&] { return take(left.content); }));
   std::array writes = {std::move(left), PreparedWrite{to, taken.Share(), absl::InfiniteFuture()}};
   TD_ASSIGN_OR_RETURN(const uint64_t version, Commit(absl::MakeSpan(writes)));
-  Tidy(from);
+  Compact(from);
   return version;
 }
 

@@ -34,10 +34,10 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 
 // Named, versioned tables, and the expiring results made from them. Thread-safe.
 //
-// A write takes its names' turn, prepares their new content outside the lock, and then commits it
-// by a step that cannot fail. So writes to one name run one at a time, and readers never wait for
-// one. A write blocks while another has its turn, which a server's never do: they go through
-// WriteQueues.
+// A write takes its names' turn and prepares their new content outside the lock. Committing that
+// can only be refused for the number of names. So writes to one name run one at a time, and readers
+// never wait for one. A write blocks while another has its turn, which a server's never do, because
+// WriteQueues has put them in order first.
 class Store {
  public:
   struct Options {
@@ -178,7 +178,7 @@ class Store {
   // Makes all visible at once, unless there would be too many names. Returns the first's version.
   absl::StatusOr<uint64_t> Commit(absl::Span<PreparedWrite> writes) ABSL_LOCKS_EXCLUDED(mu_);
   // Frees what the name's dropped and overwritten rows still hold.
-  void Tidy(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  void Compact(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
   void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

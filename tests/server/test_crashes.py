@@ -131,6 +131,19 @@ def test_no_id_is_given_twice_however_often_the_server_crashes(tmp_path, device)
         assert buffer.row_ids == range(newest.stop - 5, newest.stop)
 
 
+def test_ids_that_came_from_another_name_are_not_given_again_after_a_crash(tmp_path, device):
+    with crashing(tmp_path, device) as client:
+        client.append("old", {"id": torch.zeros(5)})
+        client.checkpoint()
+    with crashing(tmp_path, device) as client:
+        client.append("old", {"id": torch.zeros(5)})
+        client.put("fresh", {"id": torch.zeros(5)}, batch_size=[5])
+        client.checkpoint()
+        given = client["old"].save_as("fresh").row_ids
+    with crashing(tmp_path, device) as client:
+        assert client.append("fresh", {"id": torch.zeros(5)}).ids.start >= given.stop
+
+
 def test_a_folder_that_two_crashes_left_opens_with_its_ids(tmp_path, device):
     with crashing(shutil.copytree(AFTER_CRASHES, tmp_path / "data"), device) as client:
         buffer, skip = client["buffer"], 1 << 40

@@ -78,7 +78,7 @@ def test_sustained_writes_keep_it_near_the_counted_bytes(write, kind, one_arena)
                 client.append("table", rows)
                 table.take(8).release()
             elif write == "set_scattered_rows":
-                table[[choose(800) for _ in range(8)]] = rows
+                table[[8 * choose(100) + row for row in range(8)]] = rows
             else:
                 first = 8 * choose(100)
                 table[first : first + 8] = rows

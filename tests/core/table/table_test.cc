@@ -42,8 +42,8 @@ Values Range(int64_t start, int64_t count) {
 TensorDict Whole(const Table& table) { return table.Join(Demand::Everything()).value(); }
 
 // As the store does after each write.
-void Tidy(Table& table) {
-  while (table.Tidy()) {
+void Compact(Table& table) {
+  while (table.Compact()) {
   }
 }
 
@@ -93,7 +93,7 @@ TEST_P(TableTest, RandomChangesMatchAPlainListAndSpareEarlierVersions) {
         earlier.emplace_back(step % 2 == 0 ? table : table.Share(),
                              Values(model.begin(), model.end()));
       }
-      if (seed % 4 > 0) Tidy(table);
+      if (seed % 4 > 0) Compact(table);
       ASSERT_EQ(table.rows(), std::ssize(model));
       ASSERT_EQ(table.ids().value_or(RowIds()).first, next - std::ssize(model));
     }
@@ -244,7 +244,7 @@ TEST_P(TableTest, RandomChangesToThousandsOfRowsMatchAPlainList) {
       } else if (step > 30) {
         earlier.emplace_back(table, model);
       }
-      Tidy(table);
+      Compact(table);
       if (model.empty()) continue;
       const Table::Sampled drawn = table.Sample({.count = 20, .seed = seed}).value();
       Values expected;
@@ -342,7 +342,7 @@ TEST(Table, NeitherTakenNorLeftRowsKeepAMostlyUnusedBlock) {
   };
   Table queue(rows(1'000'000));
   ASSERT_OK(queue.TakeFront(999'990));
-  Tidy(queue);
+  Compact(queue);
   EXPECT_EQ(budget.used_bytes(SimDevice()), 80);
   ASSERT_OK(queue.Append(rows(1), {}));
   const Table taken = queue.TakeFront(11).value();
@@ -364,7 +364,7 @@ TEST(Table, AnEntryThatIsSetOnManyBlocksIsFreedWithEach) {
   }
   for (int i = 0; i < 60; ++i) {
     ASSERT_OK(table.Append(rows(10), {}));
-    Tidy(table);
+    Compact(table);
     ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2);
   }
 }
@@ -397,7 +397,7 @@ TEST_P(TightBudget, NewRowsTakeThePlaceOfThoseDroppedFromOneLargeUpload) {
       Table table(Rows(0, 160, jagged));
       for (int64_t next = 160; next < 700; next += count) {
         ASSERT_OK(table.Append(Rows(next, count, jagged), 160)) << count << " rows at " << next;
-        Tidy(table);
+        Compact(table);
         ASSERT_EQ(ValueAt(table, 0), next + count - 160);
       }
     }
@@ -413,10 +413,66 @@ TEST_P(TightBudget, RowsOfANearlyFullStoreCanBeOverwrittenForEver) {
       const int64_t row = random.Below(200);
       ASSERT_OK(table.SetRows(RowIndex::Rows({row}), Rows(value, 1, jagged))) << value;
       model[row] = value;
-      Tidy(table);
+      Compact(table);
     }
     for (int64_t row = 0; row < 200; ++row) EXPECT_EQ(ValueAt(table, row), model[row]);
   }
+}
+
+TEST_P(TightBudget, ManyColumnsThatAreOverwrittenLeaveTheRestOfTheBudgetFree) {
+  const auto rows = [](int64_t count) {
+    Entries entries;
+    for (const char* key : {"a", "b", "c", "d"})
+      entries.emplace_back(key, Allocate({count, 128}, at::kLong, device()).value());
+    return Dict(entries, {count});
+  };
+  Table table(rows(12'000));
+  const int64_t stored = budget_.used_bytes(device());
+  RandomTrees random(2, {});
+  for (int write = 0; write < 200; ++write) {
+    Values picked(64);
+    for (int64_t& row : picked) row = random.Below(12'000);
+    ASSERT_OK(table.SetRows(RowIndex::Rows(picked), rows(64)));
+    Compact(table);
+    ASSERT_LE(budget_.used_bytes(device()), stored + (stored / 7)) << write;
+  }
+}
+
+TEST(Table, RowsThatSharedAValueAreStillSavedAsOneAfterAnotherIsAppended) {
+  const auto rows = [](const char* text, int64_t count) {
+    return Dict({{"text", NonTensor::Shared(text)}}, {count});
+  };
+  Table table(rows("a", 10'000'000));
+  ASSERT_OK(table.Append(rows("b", 1), {}));
+  ASSERT_EQ(table.ListSections().size(), 2);
+  EXPECT_SAME(table.ReadRows(0, table.ListSections()[0].rows()), rows("a", 10'000'000));
+  const MemoryBudget budget(1 << 20, 0, /*max_metadata_bytes=*/1 << 20);
+  const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kWrite);
+  EXPECT_ERROR(table.SetRows(Slice{0, 1}, rows("c", 1)), kOutOfMemory, R"(key "text")");
+}
+
+TEST(Table, BlocksAndSectionsAreCutWhenOverwritesMakeTheirRowsLonger) {
+  Table table(Dict({{"j", Jagged(std::vector<Values>(512))}}, {512}));
+  const TensorDict long_row = Dict({{"j", Jagged({Values(16'384)})}}, {1});
+  for (int64_t row = 0; row < 512; ++row) {
+    ASSERT_OK(table.SetRows(RowIndex::Rows({row}), long_row));
+    Compact(table);
+  }
+  EXPECT_GE(MostBlocks(table), 64 / 8);
+  for (const Sections::Section& section : table.ListSections()) EXPECT_LE(section.rows(), 128);
+}
+
+TEST(Table, AValueOfTheWrongShapeIsRefusedWithItsTrueShape) {
+  Table table(Dict({{"x", Counting({5, 3})}}, {5, 3}));
+  ASSERT_OK(table.TakeFront(1));
+  const Table operand(Dict({{"y", Counting({4, 2})}}, {4}));
+  const auto update = [](TensorDict td,
+                         const TensorDict& other) -> absl::StatusOr<std::vector<TensorDict>> {
+    TD_RETURN_IF_ERROR(td.Update(other));
+    return std::vector{td};
+  };
+  EXPECT_ERROR(table.MapInPlace(update, &operand), kIncompatible,
+               "[4, 3], got a tensor of shape [4, 2]");
 }
 
 TEST(Table, SamplingIsUniform) {
@@ -446,7 +502,7 @@ TEST(Table, AFullBufferHoldsAtMostHalfAgainItsRowsBytes) {
     Table table(rows(2 * max_rows, 0));
     for (int64_t step = 0; step < 800; ++step) {
       ASSERT_OK(table.Append(rows(1 + random.Below(step % 50 == 0 ? 300 : 12), step), max_rows));
-      Tidy(table);
+      Compact(table);
       ASSERT_LE(budget.used_bytes(SimDevice()), table.TensorBytes() * 3 / 2)
           << max_rows << " rows, step " << step;
     }

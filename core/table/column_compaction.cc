@@ -2,6 +2,7 @@
 // is paid for by a like amount of rows that were dropped or written.
 
 #include <algorithm>
+#include <ranges>
 
 #include <absl/container/flat_hash_map.h>
 
@@ -9,10 +10,6 @@
 
 namespace tdserve {
 namespace {
-
-// The blocks that one call replaces are freed only when the caller drops its earlier copy, so one
-// call sweeps no more than this.
-constexpr int64_t kMaxSweptBytes = 4 * kMaxBlockBytes;
 
 // Memory that is too short for this is not worth a longer list of blocks.
 constexpr int64_t kMinPartBytes = kMaxBlockBytes / 16;
@@ -42,11 +39,11 @@ absl::Status Column::Rewrite(int64_t index, Slab* slab) {
   return absl::OkStatus();
 }
 
-// Likewise, as several smaller blocks, for when the only memory left is in a slab's short gaps.
-absl::Status Column::RewriteInParts(int64_t index, Slab* slab) {
+// Likewise, as blocks of at most `most_rows`, or fewer if the only memory left is in short gaps.
+absl::Status Column::RewriteInParts(int64_t index, int64_t most_rows, Slab* slab) {
   const Block old = blocks_[index];
   std::vector<Block> parts;
-  int64_t count = old.count;
+  int64_t count = most_rows;
   for (int64_t first = std::max(old.first, begin_); first < old.end();) {
     absl::StatusOr<Block> part = CopyAsBlock(first, std::min(count, old.end() - first), slab);
     if (part.ok()) {
@@ -74,21 +71,31 @@ int64_t Column::MaxWaste(double share, int64_t min_bytes) const {
   return std::max(static_cast<int64_t>(share * static_cast<double>(LiveWeight())), min_bytes);
 }
 
-bool Column::Sweep() {
+// `may_wait` says that a later call will have more memory, so that no small blocks need be made.
+bool Column::SweepBlock(int64_t index, bool may_wait) {
   const std::shared_ptr<Slab> home = home_.lock();
+  const int64_t first = std::max(blocks_[index].first, begin_);
+  const int64_t count = blocks_[index].end() - first;
+  // Overwritten rows may be far longer than those that the block was cut for.
+  const int64_t parts = Slice(first - begin_, count).Weigh() / kMaxBlockBytes;
+  if (count > kMaxBlockRows || (parts > 1 && count > 1)) {
+    const int64_t most_rows = std::clamp<int64_t>(count / (parts + 1), 1, kMaxBlockRows);
+    return RewriteInParts(index, most_rows, home.get()).ok();
+  }
+  return Rewrite(index, home.get()).ok() ||
+         (!may_wait && RewriteInParts(index, count, home.get()).ok());
+}
+
+bool Column::Sweep() {
   bool has_rewritten = false;
   int64_t swept_bytes = 0;
-  while (blocks_to_sweep_ >= 1 && swept_bytes < kMaxSweptBytes) {
+  while (blocks_to_sweep_ >= 1 && swept_bytes < kMaxCompactedBytes) {
     if (sweep_position_ < begin_ || sweep_position_ >= end_) sweep_position_ = begin_;
     const int64_t index = BlockAt(sweep_position_);
     const int64_t end = blocks_[index].end();
     if (blocks_[index].patches != nullptr) {
       swept_bytes += blocks_[index].weight;
-      // What this call has replaced so far may make room for the next one.
-      if (!Rewrite(index, home.get()).ok() &&
-          (has_rewritten || !RewriteInParts(index, home.get()).ok())) {
-        break;
-      }
+      if (!SweepBlock(index, /*may_wait=*/has_rewritten)) break;
       has_rewritten = true;
     }
     sweep_position_ = end;
@@ -97,9 +104,30 @@ bool Column::Sweep() {
   return has_rewritten;
 }
 
-// Fills the gaps of the home slab with blocks from elsewhere, which takes no new memory. Failing
-// that, it moves all blocks out of the slab with the most gaps, which frees it.
-bool Column::TidySlabs(int64_t max_waste) {
+// Moves blocks into the gaps of the home slab, which takes no new memory. A block that is an
+// allocation of its own is freed by that; one in another slab only when that slab's last has left.
+bool Column::FillHome(bool from_other_slabs) {
+  const std::shared_ptr<Slab> home = home_.lock();
+  if (home == nullptr || !home->CanLendAgain(1)) return false;
+  const auto is_home = [&](int64_t index) { return blocks_[index].chunk->slab == home.get(); };
+  // A slab that only others still hold will go with them.
+  if (std::ranges::none_of(std::views::iota(int64_t{0}, blocks_.size()), is_home)) return false;
+  bool has_moved = false;
+  for (int64_t i = blocks_.size() - (last_is_open_ ? 2 : 1); i >= 0; --i) {
+    const Chunk& chunk = *blocks_[i].chunk;
+    if (is_home(i) || (chunk.slab != nullptr && !from_other_slabs) ||
+        !home->CanLendAgain(DataBytes(chunk.rows))) {
+      continue;
+    }
+    // Patches of another length, or another name, may have kept it from fitting after all.
+    if (!Rewrite(i, home.get()).ok() || !is_home(i)) break;
+    has_moved = true;
+  }
+  return has_moved;
+}
+
+// If the slabs' gaps are too many, fills some, or moves all blocks out of the slab with the most.
+bool Column::CompactSlabs(int64_t max_waste) {
   absl::flat_hash_map<const Slab*, int64_t> used_bytes;
   for (int64_t i = 0; i < blocks_.size(); ++i) {
     const Chunk& chunk = *blocks_[i].chunk;
@@ -116,23 +144,12 @@ bool Column::TidySlabs(int64_t max_waste) {
     }
   }
   if (waste <= max_waste) return false;
-
-  std::shared_ptr<Slab> home = home_.lock();
-  if (!used_bytes.contains(home.get())) home = nullptr;
-  bool has_moved = false;
-  for (int64_t i = blocks_.size() - (last_is_open_ ? 2 : 1); home != nullptr && i >= 0; --i) {
-    const Chunk& chunk = *blocks_[i].chunk;
-    if (chunk.slab == home.get() || !home->CanLendAgain(DataBytes(chunk.rows))) continue;
-    // Patches of another length, or another name, may have kept it from fitting after all.
-    if (!Rewrite(i, home.get()).ok() || blocks_[i].chunk->slab != home.get()) break;
-    has_moved = true;
-  }
-  if (has_moved) return true;
+  if (FillHome(/*from_other_slabs=*/true)) return true;
 
   // Half a move would free nothing, so it happens whole or not at all.
   if (used_bytes[sparsest] > RoomForWrites(DataOf(model_).device())) return false;
   Column moved = *this;
-  if (home.get() == sparsest) moved.home_.reset();
+  if (home_.lock().get() == sparsest) moved.home_.reset();
   for (int64_t i = 0; i < blocks_.size(); ++i) {
     if (blocks_[i].chunk->slab == sparsest && !moved.Rewrite(i, nullptr).ok()) return false;
   }
@@ -140,22 +157,23 @@ bool Column::TidySlabs(int64_t max_waste) {
   return true;
 }
 
-bool Column::MayNeedTidying(double max_waste_share, int64_t min_waste_bytes) const {
+bool Column::MayNeedCompacting(double max_waste_share, int64_t min_waste_bytes) const {
   if (blocks_.empty()) return false;
   const int64_t max_waste = MaxWaste(max_waste_share, min_waste_bytes);
   return blocks_to_sweep_ >= 1 || slabs_may_have_gaps_ || dropped_weight_ > max_waste ||
          SpareOfLastBlock() > max_waste;
 }
 
-bool Column::Tidy(double max_waste_share, int64_t min_waste_bytes) {
+bool Column::Compact(double max_waste_share, int64_t min_waste_bytes) {
   if (blocks_.empty()) return false;
   if (Sweep()) return true;
+  if (slabs_may_have_gaps_ && FillHome(/*from_other_slabs=*/false)) return true;
   const int64_t max_waste = MaxWaste(max_waste_share, min_waste_bytes);
   const std::shared_ptr<Slab> home = home_.lock();
   if (dropped_weight_ > max_waste && Rewrite(0, home.get()).ok()) return true;
   if (SpareOfLastBlock() > max_waste && Rewrite(blocks_.size() - 1, home.get()).ok()) return true;
   if (!slabs_may_have_gaps_) return false;
-  slabs_may_have_gaps_ = TidySlabs(max_waste);
+  slabs_may_have_gaps_ = CompactSlabs(max_waste);
   return slabs_may_have_gaps_;
 }
 
