@@ -93,8 +93,8 @@ class Column {
   void DropFront(int64_t count);
 
   // `moves` rise in `to`. It keeps `rows`. Unless it stays uniform, no rows share a value
-  // afterwards.
-  absl::Status Overwrite(absl::Span<const RowMove> moves, const Value& rows);
+  // afterwards. `write_weight` is that of the new values of all columns that are written with it.
+  absl::Status Overwrite(absl::Span<const RowMove> moves, const Value& rows, int64_t write_weight);
 
   // Reclaiming memory; in column_compaction.cc.
 

@@ -189,7 +189,8 @@ void Column::DropFront(int64_t count) {
   begin_ = new_begin;
 }
 
-absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& rows) {
+absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& rows,
+                               int64_t write_weight) {
   if (moves.empty() || IsOneSharedValue(model_, rows)) return absl::OkStatus();
   TD_RETURN_IF_ERROR(StopBeingUniform());
   if (has_shared_blocks_) {
@@ -233,14 +234,16 @@ absl::Status Column::Overwrite(absl::Span<const RowMove> moves, const Value& row
     SetBlock(index, std::move(block));
   }
 
-  // When memory is short the sweep goes faster, so that patches never take what room is left.
+  // When memory is short the sweep goes faster, so that the patches of all the columns together
+  // never take more than half of the room that is left.
   const c10::Device device = IsTensor(model_.kind()) ? DataOf(model_).device() : at::kCPU;
-  const double bytes_per_sweep = std::min(static_cast<double>(LiveWeight()) / kSweepsPerColumn,
-                                          static_cast<double>(RoomForWrites(device)) / 2);
-  const double sweeps = std::max(
-      static_cast<double>(WeightOfRows(values, 0, value_rows)) / std::max(bytes_per_sweep, 1.0),
-      kSweepsPerColumn * static_cast<double>(std::max(value_rows, kMinRowsPerWrite)) /
-          static_cast<double>(size()));
+  const auto share = [](int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
+  };
+  const double sweeps =
+      std::max({kSweepsPerColumn * share(WeightOfRows(values, 0, value_rows), LiveWeight()),
+                kSweepsPerColumn * share(std::max(value_rows, kMinRowsPerWrite), size()),
+                2 * share(write_weight, RoomForWrites(device))});
   const auto blocks = static_cast<double>(blocks_.size());
   blocks_to_sweep_ = std::min(blocks_to_sweep_ + (sweeps * blocks), blocks);
   return absl::OkStatus();

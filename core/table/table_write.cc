@@ -44,8 +44,8 @@ size_t DenseDepth(const TensorDict& td, Path path) {
 class RowWriter {
  public:
   RowWriter(ColumnSet& set, absl::Span<const RowMove> moves, const TensorDict& values,
-            int64_t value_rows)
-      : set_(set), moves_(moves), values_(values), value_rows_(value_rows) {
+            int64_t value_rows, int64_t weight)
+      : set_(set), moves_(moves), values_(values), value_rows_(value_rows), weight_(weight) {
     for (const Value* model : ColumnsOf(set.schema))
       column_numbers_.emplace(model, column_numbers_.size());
   }
@@ -66,7 +66,7 @@ class RowWriter {
     TD_ASSIGN_OR_RETURN(Value value,
                         values_.Get(key, {.as = nest ? GetAs::kJaggedTensor : GetAs::kStored}));
     TD_ASSIGN_OR_RETURN(value, Matching(value, *stored, WithRows(ShapeOf(*stored), value_rows_)));
-    return set_.columns[column_numbers_.at(stored)].Overwrite(moves_, value);
+    return set_.columns[column_numbers_.at(stored)].Overwrite(moves_, value, weight_);
   }
 
   // A member of a lazy stack is replaced as a whole, once all its keys have been written.
@@ -76,7 +76,7 @@ class RowWriter {
       for (const RowMove& move : moves_) moves.push_back({std::ssize(moves), move.to});
       Column& column = set_.columns[number];
       TD_RETURN_IF_ERROR(column.Overwrite(
-          moves, Restack(column.model().get<TensorDict>(), std::move(members), 0)));
+          moves, Restack(column.model().get<TensorDict>(), std::move(members), 0), weight_));
     }
     return set_.UpdateSchema();
   }
@@ -128,6 +128,7 @@ class RowWriter {
   absl::Span<const RowMove> moves_;
   const TensorDict& values_;
   int64_t value_rows_;
+  int64_t weight_;  // Of `values_`.
   absl::flat_hash_map<const Value*, size_t> column_numbers_;         // By the schema's entry.
   absl::btree_map<size_t, std::vector<TensorDict>> edited_members_;  // One for each move.
 };
@@ -152,7 +153,8 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
     return std::ranges::count_if(content.set.columns, &Column::has_shared_rows);
   };
   const int64_t shared_count = count_shared();
-  RowWriter writer(content.set, moves, moved, value_rows);
+  const int64_t write_weight = tdserve::TensorBytes(values) + tdserve::NonTensorBytes(values);
+  RowWriter writer(content.set, moves, moved, value_rows, write_weight);
   for (const NestedKey& key : keys) {
     const absl::Status status = CatchErrors([&] { return writer.Write(key); });
     if (!status.ok()) return WithContext(status, absl::StrCat("key ", key));
@@ -167,8 +169,7 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   if (count_shared() != shared_count) {
     content.sections.CutAgain(weigh(0, rows()));  // Every row now has a value of its own.
   } else {
-    const int64_t weight = tdserve::TensorBytes(values) + tdserve::NonTensorBytes(values);
-    content.sections.MarkChanged(moves, weight / value_rows, weigh);
+    content.sections.MarkChanged(moves, write_weight / value_rows, weigh);
   }
   Replace(std::move(content));
   return absl::OkStatus();

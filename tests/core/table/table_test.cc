@@ -438,6 +438,24 @@ TEST_P(TightBudget, ManyColumnsThatAreOverwrittenLeaveTheRestOfTheBudgetFree) {
   }
 }
 
+TEST_P(TightBudget, ColumnsThatAreOverwrittenTogetherShareTheRoomThatIsLeft) {
+  const auto rows = [](int64_t count) {
+    Entries entries;
+    for (int key = 0; key < 16; ++key)
+      entries.emplace_back(absl::StrCat(key), Allocate({count, 128}, at::kLong, device()).value());
+    return Dict(entries, {count});
+  };
+  const int64_t row_count = RoomForWrites(device()) / (16 * 128 * 8) * 9 / 10;
+  Table table(rows(row_count));
+  RandomTrees random(3, {});
+  for (int write = 0; write < 200; ++write) {
+    Values picked(16);
+    for (int64_t& row : picked) row = random.Below(row_count);
+    ASSERT_OK(table.SetRows(RowIndex::Rows(picked), rows(16))) << write;
+    Compact(table);
+  }
+}
+
 TEST(Table, RowsThatSharedAValueAreStillSavedAsOneAfterAnotherIsAppended) {
   const auto rows = [](const char* text, int64_t count) {
     return Dict({{"text", NonTensor::Shared(text)}}, {count});
