@@ -108,24 +108,44 @@ void ManyClients(const std::string& device) {
   }
 }
 
+// The time of a tiny get from `reader` while `count` threads call `write` without a pause.
+double TinyGetBeside(const Client& reader, int count, const std::function<bool()>& write) {
+  const RemoteTensorDict tiny = reader.Put("tiny", Holding(96)).value();
+  std::vector<std::jthread> writers;
+  writers.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    writers.emplace_back([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) Require(write(), "a write");
+    });
+  }
+  return MeanMs({[&] { return tiny.GetTensor("x").ok(); }}, 100).front();
+}
+
 void BusyName(const std::string& device) {
   const ServerProcess server(device);
-  const RemoteTensorDict tiny = server.client.Put("tiny", Holding(96)).value();
+  const ServerProcess other(device);
   const Client writer = Client::Connect(server.process.address()).value();
+
+  // These writes take milliseconds each in their name's turn, so the writers wait for each other.
+  TensorDict wide;
+  for (int i = 0; i < 10'000; ++i)
+    Require(wide.Set(absl::StrCat(i), Holding(8)).ok(), "a new entry");
+  const RemoteTensorDict slow = writer.Put("slow", wide).value();
+  const auto slow_write = [&] { return slow.UnflattenKeysInPlace().ok(); };
+  Report({"Tiny get beside 24 writers of another name: slow writes",
+          TinyGetBeside(server.client, 24, slow_write), "beside one",
+          TinyGetBeside(server.client, 1, slow_write), 2});
+
+  // These take microseconds there, so the writers fill the cores with the work of sending. Reading
+  // from a server that they do not write to shows what that alone costs.
   const TensorDict rollouts = Rollouts(100'000);
   const RemoteTensorDict busy = writer.Put("busy", rollouts).value();
   const TensorDict rows = rollouts.Index(Slice{0, 64}).value();
-  const auto beside = [&](int count) {
-    std::vector<std::jthread> writers;
-    writers.reserve(count);
-    for (int i = 0; i < count; ++i) {
-      writers.emplace_back([&](const std::stop_token& stop) {
-        while (!stop.stop_requested()) Require(busy.SetRows(Slice{0, 64}, rows).ok(), "a write");
-      });
-    }
-    return MeanMs({[&] { return tiny.GetTensor("x").ok(); }}, 100).front();
-  };
-  Report({"Tiny get beside 24 writers of another name", beside(24), "beside one", beside(1), 2});
+  const auto quick_write = [&] { return busy.SetRows(Slice{0, 64}, rows).ok(); };
+  const double beside_many = TinyGetBeside(server.client, 24, quick_write);
+  const std::string work = "Tiny get beside 24 writers of another name: quick writes";
+  Report({work, beside_many, "beside one", TinyGetBeside(server.client, 1, quick_write), 2});
+  Report({work, beside_many, "from an idle server", TinyGetBeside(other.client, 24, quick_write)});
 }
 
 void Waiters(const std::string& device) {
