@@ -1,5 +1,6 @@
 add_library(tdserve_core
   base/backends.cc
+  base/cgroup.cc
   base/file.cc
   base/limits.cc
   base/names.cc
@@ -20,6 +21,7 @@ add_library(tdserve_core
   model/lookup.cc
   model/nested_key.cc
   model/node.cc
+  model/recast.cc
   model/rows.cc
   model/stacking.cc
   model/tensor_dict.cc
@@ -27,6 +29,9 @@ add_library(tdserve_core
   ops/get.cc
   ops/group_by.cc
   ops/keys.cc
+  ops/pad.cc
+  ops/rename_key.cc
+  ops/reshape.cc
   ops/select.cc
   ops/split_keys.cc
   ops/view.cc
@@ -36,6 +41,7 @@ add_library(tdserve_core
   table/column_set.cc
   table/column_compaction.cc
   table/conform.cc
+  table/reconcile.cc
   table/row_ids.cc
   table/sections.cc
   table/table.cc

@@ -16,11 +16,14 @@ add_custom_target(tdserve_generated DEPENDS ${outputs})
 add_library(tdserve_proto
   codec/assemble.cc
   codec/convert.cc
+  codec/convert_steps.cc
   codec/disassemble.cc
   codec/non_tensor_codec.cc
   codec/value_stream.cc
   files/checksum.cc
   files/safetensors.cc
+  files/sealed_file.cc
+  rpc/address.cc
   rpc/methods.cc
   rpc/tls.cc
   rpc/transport.cc

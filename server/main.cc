@@ -11,9 +11,11 @@
 #include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
 
+#include "core/base/errors.h"
 #include "core/base/limits.h"
 #include "core/base/text.h"
 #include "server/process.h"
+#include "server/runtime/worker_pool.h"
 #include "tdserve/server.h"
 
 namespace {
@@ -99,6 +101,8 @@ void Log(std::string_view line) {
 absl::StatusOr<std::unique_ptr<tdserve::Server>> Start(const tdserve::ServerOptions& options,
                                                        const tdserve::StopRequests& requests,
                                                        std::optional<std::string>& request) {
+  TD_RETURN_IF_ERROR(options.Validate());
+  TD_RETURN_IF_ERROR(tdserve::PlanThreads(tdserve::CountWorkers(options.workers)));
   auto starting = std::async(std::launch::async, [&] { return tdserve::Server::Start(options); });
   const auto ends_within = [&](absl::Duration time) {
     return starting.wait_for(absl::ToChronoMilliseconds(time)) == std::future_status::ready;
@@ -120,6 +124,9 @@ int Main(int argc, char** argv) {
   pid_t parent = 0;
   CLI::App app("Keeps named TensorDicts in device memory and serves them over gRPC.", "tdserve");
   app.set_version_flag("--version", "tdserve " TDSERVE_VERSION);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return tdserve::Escape(error.what()) + "\nRun with --help for more information.\n";
+  });
   AddFlags(app, options, parent);
   CLI11_PARSE(app, argc, argv);
 

@@ -1,11 +1,9 @@
-#include <arpa/inet.h>
-
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 
 #include "core/base/errors.h"
 #include "core/base/text.h"
-#include "server/runtime/address.h"
+#include "proto/rpc/address.h"
 #include "tdserve/server.h"
 
 namespace tdserve {
@@ -24,15 +22,6 @@ absl::Status CheckAddress(std::string_view flag, std::string_view address, bool 
 }
 
 }  // namespace
-
-// A name other than localhost could resolve to anything.
-bool IsLoopback(std::string_view address) {
-  if (address.starts_with(kUnixScheme)) return true;
-  const std::string host(address.substr(0, address.rfind(':')));
-  in_addr ip{};
-  return host == "localhost" || host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24U == IN_LOOPBACKNET);
-}
 
 absl::Status ServerOptions::Validate() const {
   const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };

@@ -8,8 +8,12 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <latch>
+#include <thread>
 #include <tuple>
+#include <vector>
 
+#include <ATen/Parallel.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
@@ -35,7 +39,39 @@ void UseExpandableSegments() {
          /*replace=*/1);
 }
 
+// How many of `count` more threads can run at once. The limit may be the user's, the container's or
+// one on memory, so trying is the only way to know.
+int CountStartableThreads(int count) {
+  std::latch all_tried(1);
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  try {
+    while (std::ssize(threads) < count) threads.emplace_back([&] { all_tried.wait(); });
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the count says so.
+  }
+  all_tried.count_down();
+  return static_cast<int>(threads.size());
+}
+
 }  // namespace
+
+absl::Status PlanThreads(int workers) {
+  const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  // gRPC has one or two for each core up to 16, and timers; the server has a few for its upkeep.
+  const int others = (2 * std::clamp(cores, 4, 16)) + 16;
+  // Copies are bound by memory, which more than four threads do not make faster.
+  const int team = std::getenv("OMP_NUM_THREADS") != nullptr
+                       ? at::get_num_threads()
+                       : std::min({cores, 4, 1 + (2 * cores / workers)});
+  const int startable = CountStartableThreads((workers * team) + others);
+  if (startable < workers + others) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        workers, " workers need ", workers + others, " threads in all, but only ", startable,
+        " can be started; lower --workers, or raise the limit on processes or memory"));
+  }
+  at::set_num_threads((startable - others) / workers);
+  return absl::OkStatus();
+}
 
 void TuneProcess() {
   // Keep freed memory for the next message: faulting it in again costs more than the copy.

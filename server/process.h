@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include <absl/status/status.h>
 #include <absl/time/time.h>
 #include <sys/types.h>
 
@@ -14,6 +15,11 @@ namespace tdserve {
 // Tunes the allocators and OpenMP for serving. An operator's own settings stand. Call it before any
 // thread starts, and before libtorch first allocates.
 void TuneProcess();
+
+// Left alone, libtorch starts a thread per core for each worker, and ends the process if it cannot.
+// This bounds those teams by what is useful and what can be started. RESOURCE_EXHAUSTED if even
+// the workers cannot.
+absl::Status PlanThreads(int workers);
 
 // The requests that end the program. Make it before any thread starts, so that only Wait sees the
 // signals.

@@ -18,11 +18,11 @@
 #include "core/base/text.h"
 #include "core/device/device.h"
 #include "core/memory/host_memory.h"
+#include "proto/rpc/address.h"
 #include "proto/rpc/transport.h"
 #include "server/monitoring/device_watch.h"
 #include "server/rpc/service.h"
 #include "server/rpc/stream_watch.h"
-#include "server/runtime/address.h"
 
 namespace tdserve {
 namespace {
@@ -130,10 +130,7 @@ class Server::Impl {
         service_(MakeService({context_, store_, outcomes_, workers_, upkeep_, write_queues_,
                               streams_, quotas_, log_, saw_internal_error_, gate_, metrics_,
                               budget_, options_.limits})),
-        workers_(options.workers > 0
-                     ? options.workers
-                     : std::max(4, static_cast<int>(std::thread::hardware_concurrency())),
-                 options.limits.max_queued_calls),
+        workers_(CountWorkers(options.workers), options.limits.max_queued_calls),
         upkeep_(kUpkeepThreads, options.limits.max_queued_calls),
         watch_({.device = device,
                 .timeout = options.device_timeout,

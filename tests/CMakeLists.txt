@@ -21,14 +21,19 @@ add_executable(tdserve_tests
   main.cc
   client/client_test.cc
   client/rows_test.cc
+  client/views_test.cc
   client/stress_test.cc
   conformance/cases.cc
   conformance/conformance_test.cc
+  core/base/base_test.cc
   core/device/gather_test.cc
   core/model/entries_test.cc
   core/ops/group_by_test.cc
   core/ops/operations_test.cc
+  core/ops/padding_test.cc
   core/ops/property_test.cc
+  core/ops/reshape_test.cc
+  core/table/reconcile_test.cc
   core/table/table_test.cc
   core/model/tensor_dict_test.cc
   proto/files/safetensors_test.cc

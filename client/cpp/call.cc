@@ -47,6 +47,7 @@ absl::Status CheckRequest(const Message& request) {
 Call::Call(Connection& connection, const CallOptions& options, const RequestId& id)
     : connection_(connection),
       idle_timeout_(options.idle_timeout),
+      stop_token_(options.stop_token),
       on_stop_(options.stop_token, [this] { context_.TryCancel(); }) {
   context_.set_deadline(absl::ToChronoTime(options.deadline));
   connection.Authorize(context_);
@@ -87,6 +88,15 @@ absl::Status Call::Outcome(const grpc::Status& status) const {
   if (!absl::IsUnavailable(outcome)) return outcome;
   return WithContext(
       outcome, absl::StrCat("the server at ", Escape(connection_.address()), " is unavailable"));
+}
+
+// A server cannot send its reason to a client that does not read, so it just cancels.
+absl::Status Call::OutcomeOfDownload(const grpc::Status& status) const {
+  const absl::Status outcome = Outcome(status);
+  if (!absl::IsCancelled(outcome) || !cause_.ok() || stop_token_.stop_requested()) return outcome;
+  return absl::CancelledError(
+      "the server cancelled the download. It does so when it stops, and when this process reads "
+      "none of it for the server's --idle-timeout, as when it is suspended");
 }
 
 }  // namespace tdserve

@@ -51,6 +51,7 @@ class Call {
   void Abort(const absl::Status& cause);
 
   absl::Status Outcome(const grpc::Status& status) const;
+  absl::Status OutcomeOfDownload(const grpc::Status& status) const;
 
  private:
   const Connection& connection_;
@@ -58,6 +59,7 @@ class Call {
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   absl::Status cause_;
+  std::stop_token stop_token_;
   std::stop_callback<std::function<void()>> on_stop_;
 };
 
@@ -144,7 +146,7 @@ absl::Status AttemptStream(Connection& connection,
   grpc::Status status;
   rpc->Finish(&status, &call);
   call.Wait();
-  return call.Outcome(status);
+  return call.OutcomeOfDownload(status);
 }
 
 template <typename Request, typename Response>
@@ -198,7 +200,8 @@ template <typename Request, typename Response>
 absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response> method,
                            Request request, const Value& value, const CallOptions& options,
                            const RequestId& id, Response& response) {
-  TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
+  TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleUpload(value));
+  TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
   Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.
   const auto rpc = (connection.stub().*method)(call.context(), &response, call.queue());
@@ -220,8 +223,9 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
       chunk.set_payload(absl::Cord(std::string(chunk.payload())));
       write.set_last_message();
     }
-    connection.CountSent(request.ByteSizeLong());
     sent += static_cast<int64_t>(chunk.payload().size());
+    if (request.has_source()) request.clear_value();
+    connection.CountSent(request.ByteSizeLong());
     rpc->Write(request, write, &call);
     open = call.Wait();
     if (open && options.on_progress) {
@@ -238,7 +242,8 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
   return call.Outcome(status);
 }
 
-// Sends `value`, with the fields of `request` in the first message.
+// Sends `value`, with the fields of `request` in the first message. If that has a source, `value`
+// is none.
 template <typename Request, typename Response>
 absl::StatusOr<Response> Upload(Connection& connection, UploadMethod<Request, Response> method,
                                 const Request& request, const Value& value,

@@ -70,6 +70,20 @@ ServerStatus FromProto(const v1::GetStatusResponse& response) {
   return status;
 }
 
+v1::AppendRequest Appending(std::string_view name, const AppendOptions& options) {
+  v1::AppendRequest request;
+  request.set_name(name);
+  SetExpectedVersion(options, request);
+  if (options.max_rows) request.set_max_rows(*options.max_rows);
+  request.set_keep_shared(options.keep_shared);
+  return request;
+}
+
+absl::StatusOr<Appended> FromProto(const absl::StatusOr<v1::AppendResponse>& response) {
+  TD_RETURN_IF_ERROR(response.status());
+  return Appended{response->version(), response->row_count(), response->first_row_id()};
+}
+
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
@@ -120,14 +134,14 @@ absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const Tensor
 
 absl::StatusOr<Appended> Client::Append(std::string_view name, const TensorDict& td,
                                         const AppendOptions& options) const {
-  v1::AppendRequest request;
-  request.set_name(name);
-  SetExpectedVersion(options, request);
-  if (options.max_rows) request.set_max_rows(*options.max_rows);
-  TD_ASSIGN_OR_RETURN(
-      const v1::AppendResponse response,
-      Upload(*ConnectionOf(name), &Stub::PrepareAsyncAppend, request, td, options.call));
-  return Appended{response.version(), response.row_count(), response.first_row_id()};
+  return FromProto(Upload(*ConnectionOf(name), &Stub::PrepareAsyncAppend, Appending(name, options),
+                          td, options.call));
+}
+
+absl::StatusOr<Appended> Client::AppendFrom(std::string_view name, const RemoteTensorDict& source,
+                                            const AppendOptions& options) const {
+  return FromProto(UploadFrom(*ConnectionOf(name), &Stub::PrepareAsyncAppend,
+                              Appending(name, options), source, options.call));
 }
 
 absl::StatusOr<RemoteTensorDict> Client::Wait(std::string_view name,

@@ -6,6 +6,7 @@
 #include <grpcpp/grpcpp.h>
 
 #include "core/base/names.h"
+#include "proto/rpc/address.h"
 #include "proto/rpc/transport.h"
 
 namespace tdserve {
@@ -38,6 +39,8 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
   // gRPC's own retries would keep, and could resend, references to the caller's tensors.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A proxy would take "localhost" for itself.
+  if (IsLocalTarget(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return grpc::CreateCustomChannel(address, credentials.channel, arguments);
 }
 

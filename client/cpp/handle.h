@@ -37,6 +37,20 @@ struct Handle {
 
 TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& connection);
 
+// As Upload, with the content of `source`, which stays where it is if that is the same server.
+template <typename Request, typename Response>
+absl::StatusOr<Response> UploadFrom(Connection& connection, UploadMethod<Request, Response> method,
+                                    Request request, const RemoteTensorDict& source,
+                                    const CallOptions& options) {
+  Value value;
+  if (const Handle& handle = Handle::Of(source); handle.connection.get() == &connection) {
+    *request.mutable_source() = handle.view;
+  } else {
+    TD_ASSIGN_OR_RETURN(value, source.Fetch({.call = options}));
+  }
+  return Upload(connection, method, request, value, options);
+}
+
 template <typename Request, typename Options>
 void SetExpectedVersion(const Options& options, Request& request) {
   if (options.expected_version) request.set_expected_version(*options.expected_version);

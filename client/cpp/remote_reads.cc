@@ -33,6 +33,48 @@ absl::StatusOr<std::pair<First, Second>> AsPair(const Value& value) {
   return Malformed("the server sent an unexpected ", KindName(value.kind()));
 }
 
+template <typename T>
+absl::StatusOr<T> GetTyped(const RemoteTensorDict& td, const NestedKey& key,
+                           const GetOptions& options, const DownloadOptions& download,
+                           Kind expected) {
+  TD_ASSIGN_OR_RETURN(const Value value, td.Get(key, options, download));
+  if (!value.is_none()) return Expect<T>(value, key, expected);
+  // Only the server knows which keys there are, and it lists them when one is demanded.
+  const absl::Status listing = td.Select({key}).Stat(download.call).status();
+  if (ReasonOf(listing) == Reason::kKeyNotFound) return listing;
+  return Error(Reason::kKeyNotFound, "key ", key, " not found");
+}
+
+absl::StatusOr<Padded> AsPadded(const Value& value) {
+  TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, TensorDict>(value));
+  TD_ASSIGN_OR_RETURN(TensorDict lengths, pair.second.To(c10::kCPU));
+  return Padded{std::move(pair.first), std::move(lengths)};
+}
+
+struct Drawn {
+  Value content;  // The rows or, if they are padded, a list of them and their lengths.
+  std::vector<int64_t> ids;
+};
+
+absl::StatusOr<Drawn> Draw(const Handle& handle, v1::SampleRequest request, int64_t count,
+                           const SampleOptions& options) {
+  request.set_count(count);
+  request.set_without_replacement(!options.replacement);
+  if (options.seed) request.set_seed(*options.seed);
+  request.set_with_ids(options.with_ids);
+  TD_ASSIGN_OR_RETURN(Value value, Download(*handle.connection, &Stub::PrepareAsyncSample, request,
+                                            options.download));
+  if (!options.with_ids) return Drawn{std::move(value)};
+  auto* parts = value.get_if<Value::List>();
+  if (parts == nullptr || parts->size() < 2 || parts->back().kind() != Kind::kTensor)
+    return Malformed("the server sent no ids");
+  return CatchErrors([&]() -> absl::StatusOr<Drawn> {
+    std::vector<int64_t> ids = HostValues(parts->back().get<at::Tensor>().cpu()).vec();
+    parts->pop_back();
+    return Drawn{parts->size() == 1 ? parts->front() : value, std::move(ids)};
+  });
+}
+
 }  // namespace
 
 RemoteTensorDict Handle::ToName(std::shared_ptr<Connection> connection, std::string_view name,
@@ -105,6 +147,35 @@ RemoteTensorDict RemoteTensorDict::Exclude(const std::vector<NestedKey>& keys) c
   return handle_->WithStep(ExcludeStep{keys});
 }
 
+RemoteTensorDict RemoteTensorDict::IndexAlong(int64_t dim, const RowIndex& index) const {
+  return handle_->WithStep(AlongStep{dim, index});
+}
+
+RemoteTensorDict RemoteTensorDict::IndexPoints(std::vector<int64_t> dims,
+                                               std::vector<std::vector<int64_t>> positions) const {
+  return handle_->WithStep(PointsStep{std::move(dims), std::move(positions)});
+}
+
+RemoteTensorDict RemoteTensorDict::Reshape(Shape sizes) const {
+  return handle_->WithStep(ReshapeStep{std::move(sizes)});
+}
+
+RemoteTensorDict RemoteTensorDict::Flatten(int64_t start_dim, int64_t end_dim) const {
+  return handle_->WithStep(FlattenStep{start_dim, end_dim});
+}
+
+RemoteTensorDict RemoteTensorDict::Unflatten(int64_t dim, Shape sizes) const {
+  return handle_->WithStep(UnflattenStep{dim, std::move(sizes)});
+}
+
+RemoteTensorDict RemoteTensorDict::Squeeze(std::optional<int64_t> dim) const {
+  return handle_->WithStep(SqueezeStep{dim});
+}
+
+RemoteTensorDict RemoteTensorDict::Unsqueeze(int64_t dim) const {
+  return handle_->WithStep(UnsqueezeStep{dim});
+}
+
 absl::StatusOr<TensorDictInfo> RemoteTensorDict::Stat(const CallOptions& call) const {
   TD_ASSIGN_OR_RETURN(const v1::StatResponse response,
                       CallUnary(*handle_->connection, &Stub::PrepareAsyncStat,
@@ -170,24 +241,25 @@ absl::StatusOr<Value> RemoteTensorDict::Get(const NestedKey& key, const GetOptio
 
 absl::StatusOr<at::Tensor> RemoteTensorDict::GetTensor(const NestedKey& key,
                                                        const DownloadOptions& download) const {
-  return Expect<at::Tensor>(Get(key, TypedGetOptions(), download), key, Kind::kTensor);
+  return GetTyped<at::Tensor>(*this, key, TypedGetOptions(), download, Kind::kTensor);
 }
 
-absl::StatusOr<at::Tensor> RemoteTensorDict::GetPadded(const NestedKey& key, PadOptions options,
+absl::StatusOr<at::Tensor> RemoteTensorDict::GetPadded(const NestedKey& key,
+                                                       const PadOptions& options,
                                                        const DownloadOptions& download) const {
-  return Expect<at::Tensor>(Get(key, TypedGetOptions(GetAs::kPaddedTensor, options), download), key,
-                            Kind::kTensor);
+  return GetTyped<at::Tensor>(*this, key, TypedGetOptions(GetAs::kPaddedTensor, options), download,
+                              Kind::kTensor);
 }
 
 absl::StatusOr<JaggedTensor> RemoteTensorDict::GetJagged(const NestedKey& key,
                                                          const DownloadOptions& download) const {
-  return Expect<JaggedTensor>(Get(key, TypedGetOptions(GetAs::kJaggedTensor), download), key,
-                              Kind::kJaggedTensor);
+  return GetTyped<JaggedTensor>(*this, key, TypedGetOptions(GetAs::kJaggedTensor), download,
+                                Kind::kJaggedTensor);
 }
 
 absl::StatusOr<NonTensor> RemoteTensorDict::GetNonTensor(const NestedKey& key,
                                                          const DownloadOptions& download) const {
-  return Expect<NonTensor>(Get(key, TypedGetOptions(), download), key, Kind::kNonTensorData);
+  return GetTyped<NonTensor>(*this, key, TypedGetOptions(), download, Kind::kNonTensorData);
 }
 
 absl::StatusOr<TensorDict> RemoteTensorDict::Fetch(const DownloadOptions& download) const {
@@ -196,34 +268,31 @@ absl::StatusOr<TensorDict> RemoteTensorDict::Fetch(const DownloadOptions& downlo
   return AsTensorDict(value);
 }
 
-absl::StatusOr<Padded> RemoteTensorDict::FetchPadded(PadOptions options,
+absl::StatusOr<Padded> RemoteTensorDict::FetchPadded(const PadOptions& options,
                                                      const DownloadOptions& download) const {
   auto request = handle_->Reading<v1::FetchRequest>();
   *request.mutable_padding() = ToProto(options);
   TD_ASSIGN_OR_RETURN(const Value value,
                       Download(*handle_->connection, &Stub::PrepareAsyncFetch, request, download));
-  TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, TensorDict>(value));
-  TD_ASSIGN_OR_RETURN(TensorDict lengths, pair.second.To(c10::kCPU));
-  return Padded{std::move(pair.first), std::move(lengths)};
+  return AsPadded(value);
 }
 
 absl::StatusOr<Sampled> RemoteTensorDict::Sample(int64_t count,
                                                  const SampleOptions& options) const {
+  TD_ASSIGN_OR_RETURN(Drawn drawn,
+                      Draw(*handle_, handle_->Reading<v1::SampleRequest>(), count, options));
+  TD_ASSIGN_OR_RETURN(TensorDict rows, AsTensorDict(drawn.content));
+  return Sampled{std::move(rows), std::move(drawn.ids)};
+}
+
+absl::StatusOr<PaddedSample> RemoteTensorDict::SamplePadded(int64_t count,
+                                                            const PadOptions& padding,
+                                                            const SampleOptions& options) const {
   auto request = handle_->Reading<v1::SampleRequest>();
-  request.set_count(count);
-  request.set_without_replacement(!options.replacement);
-  if (options.seed) request.set_seed(*options.seed);
-  request.set_with_ids(options.with_ids);
-  TD_ASSIGN_OR_RETURN(const Value value, Download(*handle_->connection, &Stub::PrepareAsyncSample,
-                                                  request, options.download));
-  if (!options.with_ids) {
-    TD_ASSIGN_OR_RETURN(TensorDict rows, AsTensorDict(value));
-    return Sampled{std::move(rows)};
-  }
-  TD_ASSIGN_OR_RETURN(auto pair, AsPair<TensorDict, at::Tensor>(value));
-  return CatchErrors([&]() -> absl::StatusOr<Sampled> {
-    return Sampled{std::move(pair.first), HostValues(pair.second.cpu()).vec()};
-  });
+  *request.mutable_padding() = ToProto(padding);
+  TD_ASSIGN_OR_RETURN(Drawn drawn, Draw(*handle_, std::move(request), count, options));
+  TD_ASSIGN_OR_RETURN(Padded padded, AsPadded(drawn.content));
+  return PaddedSample{std::move(padded.values), std::move(padded.lengths), std::move(drawn.ids)};
 }
 
 absl::StatusOr<RemoteGrouped> RemoteTensorDict::GroupBy(const NestedKey& key,
@@ -249,6 +318,15 @@ absl::StatusOr<RemoteGrouped> RemoteTensorDict::GroupBy(const NestedKey& key,
 absl::StatusOr<Groups<TensorDict>> RemoteGrouped::Fetch(const DownloadOptions& download) const {
   TD_ASSIGN_OR_RETURN(TensorDict rows, groups.rows().Fetch(download));
   return Groups(std::move(rows), groups.offsets());
+}
+
+absl::StatusOr<PaddedGroups> RemoteGrouped::FetchPadded(const PadOptions& options,
+                                                        const DownloadOptions& download) const {
+  TD_ASSIGN_OR_RETURN(Padded padded, groups.rows().FetchPadded(options, download));
+  TD_ASSIGN_OR_RETURN(TensorDict lengths, TensorDict::Create({groups.offsets().back()}));
+  TD_RETURN_IF_ERROR(lengths.Update(padded.lengths));
+  return PaddedGroups{{std::move(padded.values), groups.offsets()},
+                      {std::move(lengths), groups.offsets()}};
 }
 
 absl::StatusOr<at::Tensor> RemoteGrouped::FetchIndices(const DownloadOptions& download) const {

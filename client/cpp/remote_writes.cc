@@ -80,6 +80,11 @@ absl::Status EditRenamed(const Handle& handle, StubMethod<Request, Reader> metho
   return CallUnary(*handle.connection, &Stub::PrepareAsyncWriteBack, request, call).status();
 }
 
+absl::StatusOr<uint64_t> EditKeys(const Handle& handle, const v1::EditKeysRequest& request,
+                                  const WriteOptions& write) {
+  return VersionOf(CallUnary(*handle.connection, &Stub::PrepareAsyncEditKeys, request, write.call));
+}
+
 absl::Status SetLock(const Handle& handle, bool locked, const CallOptions& call) {
   TD_ASSIGN_OR_RETURN(auto request, Writing<v1::SetLockRequest>(handle, {}));
   request.set_locked(locked);
@@ -171,6 +176,39 @@ absl::StatusOr<uint64_t> RemoteTensorDict::Update(const TensorDict& other,
   TD_ASSIGN_OR_RETURN(auto request, Writing<v1::UpdateRequest>(*handle_, write));
   return VersionOf(
       Upload(*handle_->connection, &Stub::PrepareAsyncUpdate, request, other, write.call));
+}
+
+absl::StatusOr<uint64_t> RemoteTensorDict::UpdateFrom(const RemoteTensorDict& source,
+                                                      const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::UpdateRequest>(*handle_, write));
+  return VersionOf(
+      UploadFrom(*handle_->connection, &Stub::PrepareAsyncUpdate, request, source, write.call));
+}
+
+absl::StatusOr<uint64_t> RemoteTensorDict::RenameKey(const NestedKey& old_key,
+                                                     const NestedKey& new_key,
+                                                     RenameOptions options,
+                                                     const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::EditKeysRequest>(*handle_, write));
+  *request.mutable_rename()->mutable_old_key() = ToProto(old_key);
+  *request.mutable_rename()->mutable_new_key() = ToProto(new_key);
+  request.mutable_rename()->set_safe(options.safe);
+  return EditKeys(*handle_, request, write);
+}
+
+absl::StatusOr<uint64_t> RemoteTensorDict::SelectInPlace(const std::vector<NestedKey>& keys,
+                                                         SelectOptions options,
+                                                         const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::EditKeysRequest>(*handle_, write));
+  *request.mutable_select() = ToProto(SelectStep{keys, options}).select();
+  return EditKeys(*handle_, request, write);
+}
+
+absl::StatusOr<uint64_t> RemoteTensorDict::ExcludeInPlace(const std::vector<NestedKey>& keys,
+                                                          const WriteOptions& write) const {
+  TD_ASSIGN_OR_RETURN(auto request, Writing<v1::EditKeysRequest>(*handle_, write));
+  *request.mutable_exclude()->mutable_keys() = ToProto(keys);
+  return EditKeys(*handle_, request, write);
 }
 
 absl::StatusOr<uint64_t> RemoteTensorDict::Delete(const NestedKey& key,

@@ -37,6 +37,7 @@ constexpr auto kDtypes = std::to_array<DtypeRow>({
     {Type::Float8_e5m2, "float8_e5m2"},
     {Type::Float8_e5m2fnuz, "float8_e5m2fnuz"},
     {Type::Float8_e8m0fnu, "float8_e8m0fnu"},
+    {Type::Float4_e2m1fn_x2, "float4_e2m1fn_x2"},
 });
 
 }  // namespace
@@ -67,6 +68,10 @@ absl::Status CheckBatchSize(c10::IntArrayRef batch_size) {
 
 bool StartsWith(c10::IntArrayRef shape, c10::IntArrayRef prefix) {
   return shape.size() >= prefix.size() && shape.slice(0, prefix.size()) == prefix;
+}
+
+size_t CountCommonDims(c10::IntArrayRef a, c10::IntArrayRef b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
 void MergeShape(Shape& merged, c10::IntArrayRef other) {

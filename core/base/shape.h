@@ -25,7 +25,15 @@ inline Shape WithRows(Shape shape, int64_t rows) {
   return shape;
 }
 
+inline Shape WithSize(Shape shape, int64_t dim, int64_t size) {
+  shape[dim] = size;
+  return shape;
+}
+
 bool StartsWith(c10::IntArrayRef shape, c10::IntArrayRef prefix);
+
+// The number of leading dimensions in which the two agree.
+size_t CountCommonDims(c10::IntArrayRef a, c10::IntArrayRef b);
 
 // Marks as kRagged the dimensions of `merged` in which `other` differs; all, if the ranks do.
 void MergeShape(Shape& merged, c10::IntArrayRef other);

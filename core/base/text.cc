@@ -1,5 +1,6 @@
 #include "core/base/text.h"
 
+#include <algorithm>
 #include <array>
 
 #include <absl/strings/str_format.h>
@@ -16,6 +17,22 @@ constexpr size_t kMaxQuotedBytes = 200;
 
 bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
+// For one character beyond ASCII. UTF-8 sorts as its code points do.
+bool IsControl(std::string_view character) {
+  // NOLINTBEGIN(misc-misleading-bidirectional)
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kRanges = {{
+      {"\xC2\x80", "\xC2\x9F"},          // U+0080 to U+009F, the C1 controls.
+      {"\xD8\x9C", "\xD8\x9C"},          // U+061C, the Arabic letter mark.
+      {"\xE2\x80\x8E", "\xE2\x80\x8F"},  // U+200E and U+200F, the other direction marks.
+      {"\xE2\x80\xA8", "\xE2\x80\xAE"},  // U+2028 to U+202E, which break or reverse a line.
+      {"\xE2\x81\xA6", "\xE2\x81\xA9"},  // U+2066 to U+2069, the direction isolates.
+  }};
+  // NOLINTEND(misc-misleading-bidirectional)
+  return std::ranges::any_of(kRanges, [&](const auto& range) {
+    return range.first <= character && character <= range.second;
+  });
+}
+
 // The length of the printable character that starts `text`, or 0.
 size_t PrintableLength(std::string_view text) {
   const auto first = static_cast<unsigned char>(text[0]);
@@ -23,8 +40,7 @@ size_t PrintableLength(std::string_view text) {
   size_t length = 1;
   while (length < std::min<size_t>(text.size(), 4) && IsContinuation(text[length])) ++length;
   if (!IsUtf8(text.substr(0, length))) return 0;
-  const bool c1_control = first == 0xC2 && static_cast<unsigned char>(text[1]) < 0xA0;
-  return c1_control ? 0 : length;
+  return IsControl(text.substr(0, length)) ? 0 : length;
 }
 
 }  // namespace

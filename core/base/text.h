@@ -17,7 +17,8 @@ bool IsUtf8(std::string_view text);
 // The lines of a text file, without a byte order mark and the space around each.
 std::vector<std::string_view> TrimmedLines(std::string_view text);
 
-// Replaces control characters and invalid UTF-8 with \xNN.
+// Replaces with \xNN the bytes of invalid UTF-8, of control characters, and of those that break a
+// line or change its direction.
 std::string Escape(std::string_view text);
 
 // At most the first `max_bytes` of `text`, cut between characters, and "..." if any are left out.

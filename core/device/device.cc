@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -11,6 +10,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/base/backends.h"
+#include "core/base/cgroup.h"
 #include "core/base/errors.h"
 #include "core/base/text.h"
 
@@ -73,12 +73,7 @@ int64_t MemoryOf(c10::Device device) {
     return static_cast<int64_t>(
         c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second);
   }
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+  return std::min(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), CgroupMemoryLimit("/"));
 }
 
 AllocatorUsage UsageOf(c10::Device device) {

@@ -190,8 +190,12 @@ bool HasLazyStack(const TensorDict& td) {
 }
 
 at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows) {
-  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(),
-                WithRows(tensor.sizes().vec(), rows), Shape(tensor.dim(), 0));
+  return Placeholder(tensor, WithRows(tensor.sizes().vec(), rows));
+}
+
+at::Tensor Placeholder(const at::Tensor& tensor, const Shape& shape) {
+  return ViewOf(tensor.storage(), tensor.scalar_type(), tensor.storage_offset(), shape,
+                Shape(shape.size(), 0));
 }
 
 }  // namespace tdserve

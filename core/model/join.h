@@ -19,6 +19,8 @@ using LeafFilter = std::function<bool(Path)>;
 
 // Like `tensor` with `rows` rows, whose values must not be read.
 at::Tensor Placeholder(const at::Tensor& tensor, int64_t rows);
+// Likewise with any shape, which has elements only if `tensor` has.
+at::Tensor Placeholder(const at::Tensor& tensor, const Shape& shape);
 
 // Consecutive rows of one source.
 struct RowRun {

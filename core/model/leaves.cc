@@ -5,6 +5,7 @@
 #include <bit>
 #include <charconv>
 
+#include <ATen/EmptyTensor.h>
 #include <absl/functional/overload.h>
 #include <absl/strings/escaping.h>
 #include <absl/strings/str_format.h>
@@ -54,7 +55,7 @@ struct ValueOwner {
 };
 
 bool AreSame(const NonTensorValue& a, const NonTensorValue& b) {
-  if (a.variant().index() != b.variant().index()) return false;
+  if (a.variant().index() != b.variant().index() || a.tag() != b.tag()) return false;
   if (const auto* number = a.get_if<double>())
     return std::bit_cast<uint64_t>(*number) == std::bit_cast<uint64_t>(*b.get_if<double>());
   if (const auto* list = a.get_if<NonTensorValue::List>())
@@ -68,6 +69,13 @@ bool AreSame(const NonTensorValue& a, const NonTensorValue& b) {
 }
 
 }  // namespace
+
+absl::Status CheckNonTensorLevel(int64_t level) {
+  // Stock protobuf parsers stop at 100 nested messages, and each level takes two.
+  constexpr int kMaxLevels = 30;
+  if (level <= kMaxLevels) return absl::OkStatus();
+  return Error(Reason::kLimitExceeded, "non-tensor data nests more than ", kMaxLevels, " deep");
+}
 
 bool IsOneSharedValue(const Value& a, const Value& b) {
   return a.kind() == Kind::kNonTensorData && b.kind() == Kind::kNonTensorData &&
@@ -92,10 +100,22 @@ absl::Status CheckTensor(const at::Tensor& tensor) {
     return Error(Reason::kWrongType, "dtype ", c10::toString(tensor.scalar_type()),
                  " is not supported");
   }
-  return CountElements(tensor.sizes()).status();
+  TD_ASSIGN_OR_RETURN(const int64_t elements, CountElements(tensor.sizes()));
+  // Autograd's zero gradients have no memory, and FSDP frees or shrinks that of its parameters.
+  if (elements > 0 &&
+      (tensor._is_zerotensor() || tensor.storage().data() == nullptr ||
+       tensor.storage().nbytes() <
+           at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                            tensor.storage_offset()))) {
+    return Error(Reason::kWrongType, "the tensor of shape ", FormatShape(tensor.sizes()),
+                 " has no memory behind it");
+  }
+  return absl::OkStatus();
 }
 
-bool NonTensorValue::operator==(const NonTensorValue& other) const { return data_ == other.data_; }
+bool NonTensorValue::operator==(const NonTensorValue& other) const {
+  return tag_ == other.tag_ && data_ == other.data_;
+}
 
 std::string NonTensorValue::ToString() const {
   const auto append_value = [](std::string* out, const NonTensorValue& value) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/shape.h"
+#include "core/base/text.h"
 
 namespace tdserve {
 namespace {
@@ -42,11 +43,11 @@ bool AreAlike(const TensorDict& a, const TensorDict& b) {
   });
 }
 
-// torch cannot promote the wide unsigned and float8 dtypes.
+// torch cannot promote the wide unsigned, float8 and float4 dtypes.
 c10::ScalarType PromoteIfPossible(c10::ScalarType a, c10::ScalarType b) {
   const auto promotes = [](c10::ScalarType dtype) {
     return dtype != c10::ScalarType::Undefined && !c10::isFloat8Type(dtype) &&
-           !c10::isBarebonesUnsignedType(dtype);
+           dtype != c10::ScalarType::Float4_e2m1fn_x2 && !c10::isBarebonesUnsignedType(dtype);
   };
   return a != b && promotes(a) && promotes(b) ? c10::promoteTypes(a, b) : a;
 }
@@ -78,6 +79,29 @@ std::optional<Found> Find(const TensorDict& td, Path path, size_t* names_left) {
   }
   if (names_left != nullptr && IsTensor(value->kind())) *names_left = path.size() - 1;
   return std::nullopt;
+}
+
+absl::Status KeyNotFound(const NestedKey& key, const TensorDict& td, size_t skipped) {
+  if (skipped + 1 < key.size()) {
+    const std::optional<Found> found = Find(td, Path(key.parts()).subspan(skipped, 1));
+    if (found && found->All(IsTensorDict)) {
+      if (const auto nested = AsTensorDict(*found); nested.ok())
+        return KeyNotFound(key, *nested, skipped + 1);
+    }
+  }
+  const std::vector<std::string> names = SharedNames(td);
+  // A status travels in a header, which has room for a few KiB.
+  constexpr size_t kMaxListBytes = 400;
+  std::string list;
+  size_t listed = 0;
+  for (; listed < names.size() && list.size() < kMaxListBytes; ++listed)
+    absl::StrAppend(&list, listed > 0 ? ", " : "", Quote(names[listed]));
+  if (listed < names.size()) absl::StrAppend(&list, " and ", names.size() - listed, " more");
+  const std::string place =
+      skipped > 0 ? absl::StrCat(" under ", KeyOf(Path(key.parts()).first(skipped))) : "";
+  return Error(
+      Reason::kKeyNotFound, "key ", key, " not found; ",
+      names.empty() ? "there are no keys" + place : absl::StrCat("the keys", place, " are ", list));
 }
 
 absl::Status RunsThroughTensor(const NestedKey& key, size_t names_left) {

@@ -34,6 +34,10 @@ struct Found {
 // way, `names_left` is set to the number of names after it.
 std::optional<Found> Find(const TensorDict& td, Path path, size_t* names_left = nullptr);
 
+// kKeyNotFound, listing the names that `td` has where the key's path ends. The first `skipped`
+// names of the key lead to `td`.
+absl::Status KeyNotFound(const NestedKey& key, const TensorDict& td, size_t skipped = 0);
+
 // kInvalidValue, for a key of which Find has left that many names.
 absl::Status RunsThroughTensor(const NestedKey& key, size_t names_left);
 

@@ -106,6 +106,12 @@ const at::Tensor& DataOf(const Value& entry) {
   return jagged != nullptr ? JaggedAccess::Packed(*jagged) : entry.get<at::Tensor>();
 }
 
+Value WithData(const Value& entry, at::Tensor data) {
+  const auto* jagged = entry.get_if<JaggedTensor>();
+  if (jagged == nullptr) return data;
+  return JaggedAccess::Make(std::move(data), jagged->offsets(), jagged->ragged_dim());
+}
+
 int64_t TensorBytes(const TensorDict& td) {
   int64_t bytes = 0;
   for (const TensorDict& member : td.members()) bytes += TensorBytes(member);
@@ -191,10 +197,6 @@ size_t DepthOf(const TensorDict& td) {
     if (const auto* nested = value.get_if<TensorDict>()) below = std::max(below, DepthOf(*nested));
   }
   return below + 1;
-}
-
-absl::Status KeyNotFound(const NestedKey& key) {
-  return Error(Reason::kKeyNotFound, "key ", key, " not found");
 }
 
 TensorDict::TensorDict() {

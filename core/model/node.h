@@ -129,6 +129,9 @@ struct NonTensorAccess {
   static void Overwrite(const NonTensor& target, int64_t first, const NonTensor& source);
 };
 
+// kLimitExceeded if a value inside this many lists and maps could not be sent or saved.
+absl::Status CheckNonTensorLevel(int64_t level);
+
 // Whether both are shared non-tensor data with the very same value. Unlike for ==, a NaN is itself.
 bool IsOneSharedValue(const Value& a, const Value& b);
 
@@ -160,6 +163,9 @@ Shape ShapeOf(const Value& entry);
 
 // The tensor, or a jagged tensor's values with the ragged dimension first.
 const at::Tensor& DataOf(const Value& entry);
+
+// A tensor or a jagged tensor with other such data, which has the same shape.
+Value WithData(const Value& entry, at::Tensor data);
 
 // The size of all the tensors in `td`, whether or not they share storage.
 int64_t TensorBytes(const TensorDict& td);
@@ -202,6 +208,5 @@ absl::Status CheckDepth(size_t levels);
 
 // Levels of nesting and stacking inside `td`, itself included.
 size_t DepthOf(const TensorDict& td);
-absl::Status KeyNotFound(const NestedKey& key);
 
 }  // namespace tdserve

@@ -32,9 +32,15 @@ void CopyRows(const at::Tensor& source, c10::IntArrayRef rows, const at::Tensor&
   }
 }
 
-absl::StatusOr<int64_t> ResolveRow(int64_t row, int64_t rows) {
+std::string DescribeExtent(int64_t size, int64_t dim) {
+  return dim == 0 ? absl::StrCat(size, " rows")
+                  : absl::StrCat("dimension ", dim, " of size ", size);
+}
+
+absl::StatusOr<int64_t> ResolveRow(int64_t row, int64_t rows, int64_t dim = 0) {
   if (row >= -rows && row < rows) return row < 0 ? row + rows : row;
-  return Error(Reason::kIndexOutOfRange, "row ", row, " is out of range for ", rows, " rows");
+  return Error(Reason::kIndexOutOfRange, dim == 0 ? "row " : "position ", row,
+               " is out of range for ", DescribeExtent(rows, dim));
 }
 
 absl::StatusOr<Rows> ResolveSlice(const Slice& slice, int64_t rows) {
@@ -68,68 +74,54 @@ absl::StatusOr<Value> SliceLeaf(const Value& leaf, int64_t start, int64_t count)
                             std::move(offsets), jagged.ragged_dim());
 }
 
-Shape WithNoRows(Shape shape) {
+Shape Emptied(Shape shape, int64_t dim) {
   std::ranges::replace(shape, kRagged, 0);
-  return WithRows(std::move(shape), 0);
+  return WithSize(std::move(shape), dim, 0);
 }
 
-// A lazy stack without members could show no keys. So this is a dense tensordict of no rows, with
-// the keys and shapes of `model`.
-absl::StatusOr<TensorDict> WithoutRows(const TensorDict& model) {
-  Node node{.batch_size = WithNoRows(model.batch_size()), .device = model.device()};
-  if (DimNames names = model.names(); names != DimNames(names.size())) node.names = names;
-  for (const std::string& name : SharedNames(model)) {
-    const std::optional<Found> found = Find(model, {&name, 1});
-    if (!found) continue;
-    const EntryInfo entry = InfoOf(*found);
-    Value value;
-    if (IsTensor(entry.kind)) {
-      TD_ASSIGN_OR_RETURN(value, Allocate(WithNoRows(entry.shape), entry.dtype, entry.device));
-    } else if (IsNonTensor(entry.kind)) {
-      TD_ASSIGN_OR_RETURN(value, NonTensor::Stack({}, WithNoRows(entry.shape)));
-    } else if (const absl::StatusOr<TensorDict> nested = AsTensorDict(*found); nested.ok()) {
-      TD_ASSIGN_OR_RETURN(value, WithoutRows(*nested));
-    } else {
-      value = Access::Make({.batch_size = WithNoRows(entry.shape), .device = node.device});
-    }
-    node.entries.Put(name, std::move(value));
-  }
-  return Access::Make(std::move(node));
+// The dimension of a lazy stack's members that is the stack's `dim`, which is not its own.
+int64_t MemberDim(const TensorDict& stack, int64_t dim) {
+  return dim < stack.stack_dim() ? dim : dim - 1;
 }
 
+// Takes the same positions along one batch dimension of each entry.
 class RowTaker {
  public:
   RowTaker(Rows& rows, const LeafFilter& wanted) : rows_(rows), wanted_(wanted) {}
 
-  absl::StatusOr<TensorDict> Take(const TensorDict& td) {
-    if (!td.members().empty() && td.stack_dim() == 0) {
-      if (rows_.size() == 0) return WithoutRows(Restack(td, {td.members().front()}, 0));
+  absl::StatusOr<TensorDict> Take(const TensorDict& td, int64_t dim) {
+    if (!td.members().empty() && td.stack_dim() == dim) {
+      if (rows_.size() == 0) return DenseAndEmpty(Restack(td, {td.members().front()}, dim), dim);
       std::vector<TensorDict> members;
       members.reserve(rows_.size());
       for (const int64_t row : rows_.OnHost()) members.push_back(td.members()[row]);
-      return Restack(td, std::move(members), 0);
+      return Restack(td, std::move(members), dim);
     }
     if (!td.members().empty()) {
-      return MapMembers(td, [&](const TensorDict& member) { return Take(member); });
+      return MapMembers(td,
+                        [&](const TensorDict& member) { return Take(member, MemberDim(td, dim)); });
     }
     Node node = HeaderOf(td);
-    node.batch_size[0] = rows_.size();
+    node.batch_size[dim] = rows_.size();
     TD_RETURN_IF_ERROR(CountElements(node.batch_size).status());
     for (const auto& [name, value] : EntriesOf(td).items()) {
       path_.push_back(name);
-      TD_ASSIGN_OR_RETURN(Value taken, Take(value));
+      TD_ASSIGN_OR_RETURN(Value taken, Take(value, dim));
       path_.pop_back();
       node.entries.Put(name, std::move(taken));
     }
     return Access::Make(std::move(node));
   }
 
-  absl::StatusOr<Value> Take(const Value& entry) {
-    if (const auto* td = entry.get_if<TensorDict>()) return Take(*td);
+  absl::StatusOr<Value> Take(const Value& entry, int64_t dim) {
+    if (const auto* td = entry.get_if<TensorDict>()) return Take(*td, dim);
     const bool wanted = !wanted_ || wanted_(path_);
-    if (const auto* tensor = entry.get_if<at::Tensor>()) {
-      return wanted || rows_.range() ? TakeRows(*tensor, rows_)
-                                     : Placeholder(*tensor, rows_.size());
+    if (const auto* tensor = entry.get_if<at::Tensor>()) return Take(*tensor, dim, wanted);
+    if (dim > 0) {
+      const auto* jagged = entry.get_if<JaggedTensor>();
+      if (jagged == nullptr) return TakeInEachRow(entry.get<NonTensor>(), dim, wanted);
+      TD_ASSIGN_OR_RETURN(at::Tensor packed, Take(DataOf(entry), dim, wanted));
+      return JaggedAccess::Make(std::move(packed), jagged->offsets(), jagged->ragged_dim());
     }
     if (const auto& range = rows_.range(); range && range->step == 1)
       return SliceLeaf(entry, range->start, range->count);
@@ -141,6 +133,32 @@ class RowTaker {
   }
 
  private:
+  absl::StatusOr<at::Tensor> Take(const at::Tensor& tensor, int64_t dim, bool wanted) {
+    if (wanted || rows_.range()) return TakeRows(tensor, rows_, dim);
+    const Shape shape = WithSize(tensor.sizes().vec(), dim, rows_.size());
+    TD_RETURN_IF_ERROR(CountElements(shape).status());
+    return Placeholder(tensor, shape);
+  }
+
+  absl::StatusOr<Value> TakeInEachRow(const NonTensor& data, int64_t dim, bool wanted) {
+    const c10::IntArrayRef sizes = data.batch_size();
+    Shape shape = WithSize(sizes.vec(), dim, rows_.size());
+    TD_ASSIGN_OR_RETURN(const int64_t count,
+                        data.is_stack() ? CountNonTensorValues(shape) : CountElements(shape));
+    if (!data.is_stack()) return NonTensorAccess::Part(data, 0, std::move(shape), false);
+    std::vector<NonTensorValue> values(count);
+    const int64_t width = c10::multiply_integers(sizes.slice(dim + 1));
+    const c10::IntArrayRef positions = rows_.OnHost();
+    double bytes = 0;
+    for (int64_t run = 0; wanted && run * width < count; ++run) {
+      const int64_t first =
+          ((run / rows_.size() * sizes[dim]) + positions[run % rows_.size()]) * width;
+      TD_RETURN_IF_ERROR(CheckMetadataRoom(bytes += CopiedBytes(data, first, width)));
+      std::ranges::copy(data.values().subspan(first, width), values.begin() + (run * width));
+    }
+    return NonTensor::Stack(std::move(values), std::move(shape));
+  }
+
   Rows& rows_;
   const LeafFilter& wanted_;
   std::vector<RowRun> runs_;
@@ -168,8 +186,8 @@ absl::StatusOr<TensorDict> SelectTensorDict(const TensorDict& td, int64_t dim, i
   Node node = HeaderOf(td);
   const int64_t new_stack_dim = dim < stack_dim ? stack_dim - 1 : stack_dim;
   for (const TensorDict& member : td.members()) {
-    const int64_t member_dim = dim < stack_dim ? dim : dim - 1;
-    TD_RETURN_IF_ERROR(ResolveRow(index, member.batch_size()[member_dim]).status());
+    const int64_t member_dim = MemberDim(td, dim);
+    TD_RETURN_IF_ERROR(ResolveRow(index, member.batch_size()[member_dim], dim).status());
     TD_ASSIGN_OR_RETURN(node.members.emplace_back(), SelectTensorDict(member, member_dim, index));
   }
   if (!node.members.empty()) return Restack(td, std::move(node.members), new_stack_dim);
@@ -201,9 +219,9 @@ absl::StatusOr<RowIndex> RowIndex::FromTensor(const at::Tensor& index) {
   });
 }
 
-absl::StatusOr<Rows> Rows::Resolve(const RowIndex& index, int64_t rows) {
+absl::StatusOr<Rows> Rows::Resolve(const RowIndex& index, int64_t rows, int64_t dim) {
   if (const auto* row = std::get_if<int64_t>(&index.variant())) {
-    TD_ASSIGN_OR_RETURN(const int64_t start, ResolveRow(*row, rows));
+    TD_ASSIGN_OR_RETURN(const int64_t start, ResolveRow(*row, rows, dim));
     return Rows(Range{start, 1, 1});
   }
   if (const auto* slice = std::get_if<Slice>(&index.variant())) return ResolveSlice(*slice, rows);
@@ -211,7 +229,7 @@ absl::StatusOr<Rows> Rows::Resolve(const RowIndex& index, int64_t rows) {
   if (const auto* mask = std::get_if<std::vector<bool>>(&index.variant())) {
     if (std::ssize(*mask) != rows) {
       return Error(Reason::kIndexOutOfRange, "a mask of ", mask->size(), " elements cannot index ",
-                   rows, " rows");
+                   DescribeExtent(rows, dim));
     }
     for (int64_t row = 0; row < rows; ++row) {
       if ((*mask)[row]) list.push_back(row);
@@ -219,7 +237,7 @@ absl::StatusOr<Rows> Rows::Resolve(const RowIndex& index, int64_t rows) {
   } else {
     list = std::get<std::vector<int64_t>>(index.variant());
     for (int64_t& row : list) {
-      TD_ASSIGN_OR_RETURN(row, ResolveRow(row, rows));
+      TD_ASSIGN_OR_RETURN(row, ResolveRow(row, rows, dim));
     }
   }
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(list), "rows in an index"));
@@ -240,33 +258,34 @@ at::Tensor Rows::On(c10::Device device) {
                                         range_->step, at::TensorOptions(at::kLong).device(device)));
 }
 
-absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows) {
+absl::StatusOr<at::Tensor> TakeRows(const at::Tensor& tensor, Rows& rows, int64_t dim) {
   if (const auto& range = rows.range()) {
     const int64_t stop = range->start + (range->count * range->step);
-    const at::Tensor slice = tensor.slice(0, range->start, stop, range->step);
+    const at::Tensor slice = tensor.slice(dim, range->start, stop, range->step);
     if (slice.requires_grad() || slice.is_conj() || slice.is_neg()) return slice;
     // Unlike torch's views, this does not hold its base, so a sole holder can be told by the count.
     return ViewOf(slice.storage(), slice.scalar_type(), slice.storage_offset(), slice.sizes(),
                   slice.strides());
   }
-  TD_ASSIGN_OR_RETURN(at::Tensor gathered, Allocate(WithRows(tensor.sizes().vec(), rows.size()),
-                                                    tensor.scalar_type(), tensor.device()));
-  if (tensor.is_cpu() && IsPlain(tensor) && gathered.nbytes() <= kMaxSerialBytes) {
+  TD_ASSIGN_OR_RETURN(at::Tensor gathered,
+                      Allocate(WithSize(tensor.sizes().vec(), dim, rows.size()),
+                               tensor.scalar_type(), tensor.device()));
+  if (dim == 0 && tensor.is_cpu() && IsPlain(tensor) && gathered.nbytes() <= kMaxSerialBytes) {
     CopyRows(tensor, rows.OnHost(), gathered);
   } else if (gathered.numel() > 0) {
     at::Tensor bits = AsBits(gathered);
-    at::index_select_out(bits, AsBits(tensor), 0, rows.On(tensor.device()));
+    at::index_select_out(bits, AsBits(tensor), dim, rows.On(tensor.device()));
   }
   return gathered;
 }
 
 absl::StatusOr<TensorDict> TakeRows(const TensorDict& td, Rows& rows, const LeafFilter& wanted) {
-  return CatchErrors([&] { return RowTaker(rows, wanted).Take(td); });
+  return CatchErrors([&] { return RowTaker(rows, wanted).Take(td, 0); });
 }
 
 absl::StatusOr<Value> SliceEntry(const Value& entry, int64_t start, int64_t count) {
   Rows rows(Rows::Range{start, count, 1});
-  return CatchErrors([&] { return RowTaker(rows, {}).Take(entry); });
+  return CatchErrors([&] { return RowTaker(rows, {}).Take(entry, 0); });
 }
 
 absl::StatusOr<Value> SelectAlong(const Value& entry, int64_t dim, int64_t index) {
@@ -284,21 +303,51 @@ absl::StatusOr<Value> SelectAlong(const Value& entry, int64_t dim, int64_t index
 }
 
 absl::StatusOr<TensorDict> IndexRows(const TensorDict& td, const RowIndex& index,
-                                     const LeafFilter& wanted) {
+                                     const LeafFilter& wanted, int64_t dim) {
   if (td.batch_dims() == 0) {
     return Error(Reason::kIncompatible, "cannot index a tensordict without a batch dimension");
   }
   const bool one_row = std::holds_alternative<int64_t>(index.variant());
-  if (td.batch_size()[0] == kRagged) {
+  if (td.batch_size()[dim] == kRagged) {
     std::vector<TensorDict> members;
     for (const TensorDict& member : td.members()) {
-      TD_ASSIGN_OR_RETURN(members.emplace_back(), IndexRows(member, index, wanted));
+      absl::StatusOr<TensorDict> part = IndexRows(member, index, wanted, MemberDim(td, dim));
+      if (!part.ok()) return WithContext(part.status(), absl::StrCat("member ", members.size()));
+      members.push_back(*std::move(part));
     }
-    return Restack(td, std::move(members), td.stack_dim() - (one_row ? 1 : 0));
+    return Restack(td, std::move(members),
+                   td.stack_dim() - (one_row && dim < td.stack_dim() ? 1 : 0));
   }
-  TD_ASSIGN_OR_RETURN(Rows rows, Rows::Resolve(index, td.batch_size()[0]));
-  if (!one_row) return TakeRows(td, rows, wanted);
-  return CatchErrors([&] { return SelectTensorDict(td, 0, rows.OnHost()[0]); });
+  TD_ASSIGN_OR_RETURN(Rows rows, Rows::Resolve(index, td.batch_size()[dim], dim));
+  return CatchErrors([&] {
+    return one_row ? SelectTensorDict(td, dim, rows.OnHost()[0])
+                   : RowTaker(rows, wanted).Take(td, dim);
+  });
+}
+
+absl::StatusOr<TensorDict> DenseAndEmpty(const TensorDict& model, int64_t dim) {
+  Node node{.batch_size = Emptied(model.batch_size(), dim), .device = model.device()};
+  if (DimNames names = model.names(); names != DimNames(names.size())) node.names = names;
+  for (const std::string& name : SharedNames(model)) {
+    const std::optional<Found> found = Find(model, {&name, 1});
+    if (!found) continue;
+    const EntryInfo entry = InfoOf(*found);
+    // Members whose entries differ in rank give no sizes at all.
+    Shape shape = Emptied(entry.shape, dim);
+    std::ranges::copy(node.batch_size, shape.begin());
+    Value value;
+    if (IsTensor(entry.kind)) {
+      TD_ASSIGN_OR_RETURN(value, Allocate(shape, entry.dtype, entry.device));
+    } else if (IsNonTensor(entry.kind)) {
+      TD_ASSIGN_OR_RETURN(value, NonTensor::Stack({}, std::move(shape)));
+    } else if (const absl::StatusOr<TensorDict> nested = AsTensorDict(*found); nested.ok()) {
+      TD_ASSIGN_OR_RETURN(value, DenseAndEmpty(*nested, dim));
+    } else {
+      value = Access::Make({.batch_size = std::move(shape), .device = node.device});
+    }
+    node.entries.Put(name, std::move(value));
+  }
+  return Access::Make(std::move(node));
 }
 
 absl::StatusOr<TensorDict> TensorDict::Index(const RowIndex& index) const {

@@ -11,6 +11,7 @@
 #include "core/base/shape.h"
 #include "core/base/text.h"
 #include "core/device/bulk_copy.h"
+#include "core/model/recast.h"
 
 namespace tdserve {
 namespace {
@@ -95,23 +96,33 @@ absl::StatusOr<Value> StackTensors(const Found& found) {
   return result;
 }
 
+absl::StatusOr<Value> StackNonTensors(const Found& found);
+
+// For members of different shapes, such as chats. Their values become lists from the first
+// dimension on in which they differ.
+absl::StatusOr<Value> StackAsLists(const Found& found) {
+  Value::List parts;
+  size_t dims = SIZE_MAX;
+  for (const Found& member : found.members) {
+    TD_ASSIGN_OR_RETURN(parts.emplace_back(), Materialize(member));
+    dims = std::min(dims, CountCommonDims(ShapeOf(parts.front()), ShapeOf(parts.back())));
+  }
+  // If they differ before the stack's own dimension, the members can only come first.
+  const TensorDict stacked_by_row;
+  const bool keeps_place = std::cmp_less_equal(found.stack->stack_dim(), dims);
+  Found folded{.stack = keeps_place ? found.stack : &stacked_by_row};
+  for (Value& part : parts) {
+    TD_ASSIGN_OR_RETURN(part, FoldIntoLists(part.get<NonTensor>(), keeps_place ? dims : 0));
+    folded.members.push_back({.entry = &part});
+  }
+  return StackNonTensors(folded);
+}
+
 absl::StatusOr<Value> StackNonTensors(const Found& found) {
   absl::StatusOr<Shape> shape = StackedShape(found);
+  if (!shape.ok()) return StackAsLists(found);
   std::vector<NonTensorValue> values;
   double bytes = 0;
-  if (!shape.ok()) {
-    // Members of different batch sizes, such as episodes, may still each hold a single value.
-    for (const Found& member : found.members) {
-      if (member.entry == nullptr || member.entry->kind() != Kind::kNonTensorData) {
-        return Error(Reason::kIncompatible,
-                     "cannot stack non-tensor stacks of different batch sizes; index the members");
-      }
-      TD_RETURN_IF_ERROR(
-          CheckMetadataRoom(bytes += CopiedBytes(member.entry->get<NonTensor>(), 0, 1)));
-      values.push_back(member.entry->get<NonTensor>()[0]);
-    }
-    return NonTensor::Stack(std::move(values));
-  }
   TD_ASSIGN_OR_RETURN(const int64_t count, CountNonTensorValues(*shape));
   found.ForEachEntry([&](const Value& entry) {
     bytes += CopiedBytes(entry.get<NonTensor>(), 0, c10::multiply_integers(ShapeOf(entry)));
@@ -208,8 +219,28 @@ void AddPadded(const Found& found, const Region& slot, PaddingSide side, BulkCop
   }
 }
 
+// `bytes` adds up what the copies take.
+absl::Status AddPadded(const Found& found, const Region& slot, PaddingSide side,
+                       std::vector<NonTensorValue>& values, double& bytes) {
+  const int64_t count = std::ssize(found.members);
+  for (int64_t i = 0; i < count; ++i) {
+    TD_RETURN_IF_ERROR(
+        AddPadded(found.members[i], SlotOf(slot, i, count, side), side, values, bytes));
+  }
+  if (found.entry == nullptr) return absl::OkStatus();
+  TD_ASSIGN_OR_RETURN(const NonTensor data,
+                      FoldIntoLists(found.entry->get<NonTensor>(), slot.sizes.size()));
+  const Region to = data.is_stack() ? Filled(slot, data.batch_size(), side) : slot;
+  const int64_t elements = c10::multiply_integers(to.sizes);
+  TD_RETURN_IF_ERROR(CheckMetadataRoom(bytes += CopiedBytes(data, 0, elements)));
+  for (int64_t i = 0; i < elements; ++i) values[to.OffsetOf(i, std::ssize(to.sizes))] = data[i];
+  return absl::OkStatus();
+}
+
 // `value` as a host scalar of `dtype`.
 absl::StatusOr<at::Tensor> PaddingScalar(double value, c10::ScalarType dtype) {
+  // torch cannot make a 4-bit number, but zero has no bits set.
+  if (dtype == at::kFloat4_e2m1fn_x2 && value == 0) return at::scalar_tensor(0, at::kByte);
   // torch lets some integers wrap around, and skips the check for small floats.
   const bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false);
   const int value_bits =
@@ -226,7 +257,7 @@ absl::StatusOr<at::Tensor> PaddingScalar(double value, c10::ScalarType dtype) {
   return Error(Reason::kIncompatible, "padding value ", value, " does not fit ", DtypeName(dtype));
 }
 
-absl::StatusOr<Value> PadTensors(const Found& found, PadOptions padding) {
+absl::StatusOr<Value> PadTensors(const Found& found, const PadOptions& padding) {
   TD_ASSIGN_OR_RETURN(const at::DimVector shape, PaddedShape(found));
   TD_RETURN_IF_ERROR(CheckOneDtype(found));
   const at::Tensor& first = DataOf(found.first());
@@ -323,7 +354,7 @@ absl::StatusOr<JaggedTensor> JaggedTensor::FromRows(const std::vector<at::Tensor
   });
 }
 
-absl::StatusOr<Value> Materialize(const Found& found, GetAs as, PadOptions padding) {
+absl::StatusOr<Value> Materialize(const Found& found, GetAs as, const PadOptions& padding) {
   if (found.entry != nullptr &&
       (as == GetAs::kStored || found.entry->kind() != Kind::kJaggedTensor)) {
     return *found.entry;
@@ -331,13 +362,22 @@ absl::StatusOr<Value> Materialize(const Found& found, GetAs as, PadOptions paddi
   return CatchErrors([&]() -> absl::StatusOr<Value> {
     if (found.All(IsTensorDict)) return AsTensorDict(found);
     if (found.All(IsNonTensor)) return StackNonTensors(found);
+    if (as == GetAs::kList) return AsList(found);
     if (!found.All(IsTensor)) {
-      return Error(Reason::kIncompatible, "the members hold different kinds of entry");
+      return Error(Reason::kIncompatible,
+                   "the members hold different kinds of entry; get them as a list");
     }
     if (as == GetAs::kStored) return StackTensors(found);
-    if (as == GetAs::kList) return AsList(found);
     return as == GetAs::kPaddedTensor ? PadTensors(found, padding) : NestTensors(found, as);
   });
+}
+
+absl::StatusOr<Value> PadNonTensors(const Found& found, const Shape& batch_size, PaddingSide side) {
+  TD_ASSIGN_OR_RETURN(const int64_t count, CountNonTensorValues(batch_size));
+  std::vector<NonTensorValue> values(count);
+  double bytes = 0;
+  TD_RETURN_IF_ERROR(AddPadded(found, Region::Contiguous(batch_size), side, values, bytes));
+  return NonTensor::Stack(std::move(values), batch_size);
 }
 
 bool CanStack(const Found& found) {

@@ -6,9 +6,14 @@
 
 namespace tdserve {
 
-// The entry in the form that `as` asks for. kIncompatible if it cannot take that form.
+// The entry in the form that `as` asks for. kIncompatible if it cannot take that form. It ignores
+// `padding.by_key`.
 absl::StatusOr<Value> Materialize(const Found& found, GetAs as = GetAs::kStored,
-                                  PadOptions padding = {});
+                                  const PadOptions& padding = {});
+
+// The non-tensor entries of members that differ in their batch sizes, as one stack of the padded
+// `batch_size`. A stack is padded with null, and a shared value is repeated.
+absl::StatusOr<Value> PadNonTensors(const Found& found, const Shape& batch_size, PaddingSide side);
 
 // Whether GetAs::kStored would give an entry that keeps every member's shape.
 bool CanStack(const Found& found);

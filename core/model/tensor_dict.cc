@@ -311,7 +311,7 @@ absl::Status TensorDict::Delete(const NestedKey& key) {
   if (PresenceOf(*this, key.parts()) == Presence::kNowhere) {
     size_t names_left = 0;
     Find(*this, key.parts(), &names_left);
-    return names_left > 0 ? RunsThroughTensor(key, names_left) : KeyNotFound(key);
+    return names_left > 0 ? RunsThroughTensor(key, names_left) : KeyNotFound(key, *this);
   }
   EraseEntry(*this, key.parts());
   return absl::OkStatus();

@@ -27,10 +27,11 @@ absl::Status CheckMembersShareTensors(const TensorDict& td) {
 }
 
 // `order` lists the names to move first, which keeps the members of a stack in one order.
-absl::StatusOr<TensorDict> Unflatten(const TensorDict& td, std::string_view separator,
-                                     const Names& order) {
+absl::StatusOr<TensorDict> Unflattened(const TensorDict& td, std::string_view separator,
+                                       const Names& order) {
   if (td.is_lazy_stack()) {
-    return MapMembers(td, [&](const TensorDict& one) { return Unflatten(one, separator, order); });
+    return MapMembers(td,
+                      [&](const TensorDict& one) { return Unflattened(one, separator, order); });
   }
   if (separator.empty() && !EntriesOf(td).empty()) {
     return Error(Reason::kInvalidValue, "the separator is empty");
@@ -93,15 +94,15 @@ absl::StatusOr<TensorDict> StackLike(const TensorDict& td, const TensorDict& nes
   return Restack(nested, std::move(members), dim);
 }
 
-absl::StatusOr<TensorDict> Flatten(const TensorDict& td, std::string_view separator,
-                                   bool top_first) {
+absl::StatusOr<TensorDict> Flattened(const TensorDict& td, std::string_view separator,
+                                     bool top_first) {
   if (td.is_lazy_stack()) {
     return MapMembers(
-        td, [&](const TensorDict& member) { return Flatten(member, separator, top_first); });
+        td, [&](const TensorDict& member) { return Flattened(member, separator, top_first); });
   }
   if (const TensorDict* ragged = FindRaggedStack(td)) {
     TD_ASSIGN_OR_RETURN(const TensorDict stack, StackLike(td, *ragged));
-    return Flatten(stack, separator, top_first);
+    return Flattened(stack, separator, top_first);
   }
   TensorDict result = EmptyLike(td);
   for (const NestedKey& key : LeafKeys(td, top_first)) {
@@ -118,7 +119,7 @@ absl::StatusOr<TensorDict> Flatten(const TensorDict& td, std::string_view separa
 absl::StatusOr<TensorDict> FlattenRoot(const TensorDict& td, std::string_view separator,
                                        bool top_first) {
   TD_RETURN_IF_ERROR(CheckMembersShareTensors(td));
-  return Flatten(td, separator, top_first);
+  return Flattened(td, separator, top_first);
 }
 
 // Moves the entry at `from` in `edited` to `to` in `result`, or deletes `to` if there is none.
@@ -260,9 +261,9 @@ absl::StatusOr<TensorDict> WriteBackFlattened(const TensorDict& source, const Te
 }
 
 absl::StatusOr<TensorDict> TensorDict::UnflattenKeys(std::string_view separator) const {
-  if (!is_lazy_stack()) return Unflatten(*this, separator, {});
+  if (!is_lazy_stack()) return Unflattened(*this, separator, {});
   TD_RETURN_IF_ERROR(CheckMembersShareTensors(*this));
-  return Unflatten(*this, separator, SharedNames(*this));
+  return Unflattened(*this, separator, SharedNames(*this));
 }
 
 absl::Status TensorDict::UnflattenKeysInPlace(std::string_view separator) {

@@ -7,18 +7,17 @@
 namespace tdserve {
 
 // For the typed getters: a path through a tensor is simply missing.
-inline GetOptions TypedGetOptions(GetAs as = GetAs::kStored, PadOptions padding = {}) {
+inline GetOptions TypedGetOptions(GetAs as = GetAs::kStored, const PadOptions& padding = {}) {
   return {.default_value = Value(), .as = as, .padding = padding};
 }
 
-// What a typed getter returns for a result of Get.
-absl::Status CheckKind(const Value& value, const NestedKey& key, bool matches, Kind expected);
+absl::Status WrongKind(const Value& value, const NestedKey& key, Kind expected);
 
+// What a typed getter returns for an entry that Get has found.
 template <typename T>
-absl::StatusOr<T> Expect(const absl::StatusOr<Value>& result, const NestedKey& key, Kind expected) {
-  TD_RETURN_IF_ERROR(result.status());
-  TD_RETURN_IF_ERROR(CheckKind(*result, key, result->get_if<T>() != nullptr, expected));
-  return result->get<T>();
+absl::StatusOr<T> Expect(const Value& value, const NestedKey& key, Kind expected) {
+  if (const T* typed = value.get_if<T>()) return *typed;
+  return WrongKind(value, key, expected);
 }
 
 // "right" or "left", as Python spells them; otherwise kIncompatible.

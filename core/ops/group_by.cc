@@ -11,6 +11,7 @@
 
 #include "core/base/shape.h"
 #include "core/base/text.h"
+#include "core/model/lookup.h"
 #include "core/ops/get.h"
 
 namespace tdserve {
@@ -105,6 +106,8 @@ absl::StatusOr<at::Tensor> OrderByCounting(const at::Tensor& ranks, const at::Te
 absl::StatusOr<Grouping> GroupTensor(const at::Tensor& key) {
   const int64_t rows = key.size(0);
   if (key.is_complex()) return Error(Reason::kIncompatible, "complex values cannot be sorted");
+  if (key.scalar_type() == at::kFloat4_e2m1fn_x2)
+    return Error(Reason::kIncompatible, "pairs of 4-bit numbers cannot be sorted");
   if (c10::multiply_integers(key.sizes().slice(1)) == 0) {
     return Error(Reason::kIncompatible, "rows of shape ", FormatShape(key.sizes().slice(1)),
                  " hold nothing to group by");
@@ -266,7 +269,7 @@ absl::StatusOr<Grouped> GroupWith(const TensorDict& td, const NestedKey& key,
     return Error(Reason::kInvalidValue, "cannot group a tensordict without a batch dimension");
   }
   TD_ASSIGN_OR_RETURN(const Value column, td.Get(key, TypedGetOptions()));
-  if (column.is_none()) return KeyNotFound(key);
+  if (column.is_none()) return KeyNotFound(key, td);
   if (td.batch_size()[0] == kRagged) {
     return Error(Reason::kIncompatible, "cannot group members that differ in their number of rows");
   }

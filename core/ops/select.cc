@@ -1,5 +1,6 @@
 // Select and Exclude, and the KeyTree that they walk.
 
+#include "core/model/lookup.h"
 #include "core/ops/key_tree.h"
 
 namespace tdserve {
@@ -18,8 +19,9 @@ absl::StatusOr<TensorDict> SelectTree(const TensorDict& td, const KeyTree& keys,
     const auto* nested = value != nullptr ? value->get_if<TensorDict>() : nullptr;
     const bool deeper = !below.branches().empty();
     if (strict && (value == nullptr || (deeper && nested == nullptr))) {
+      const size_t depth = path.size() - 1;
       if (value != nullptr) path.push_back(below.branches().front().name);
-      return KeyNotFound(KeyOf(path));
+      return KeyNotFound(KeyOf(path), td, depth);
     }
     if (nested != nullptr && deeper) {
       TD_ASSIGN_OR_RETURN(TensorDict part, SelectTree(*nested, below, strict, path));

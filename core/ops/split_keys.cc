@@ -166,7 +166,7 @@ absl::Status TakeSet(const KeySet& set, const SplitKeysOptions& options, TensorD
       const absl::Status status = mover.Move(rest, from.parts(), part, to.parts());
       if (!status.ok()) return WithContext(status, absl::StrCat("key ", from));
     } else if (options.strict) {
-      return KeyNotFound(from);
+      return KeyNotFound(from, rest);
     } else if (!options.default_value.is_none() &&
                PresenceOf(part, to.parts()) == Presence::kNowhere) {
       TD_RETURN_IF_ERROR(part.Set(to, options.default_value));

@@ -38,6 +38,7 @@ class DemandTracer {
           std::visit(absl::Overload{
                          [&](const DescendStep& step) { return ConsumePrefix(path, step.key); },
                          [&](const RowIndex&) { return true; },
+                         [&](const BatchStep&) { return true; },
                          [&](const SelectStep&) { return trees_[i].Covers(path); },
                          [&](const ExcludeStep&) { return !trees_[i].Covers(path); },
                      },
@@ -67,8 +68,8 @@ absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> s
                                      const Demand& demand) {
   // A step on keys takes time for each member of a lazy stack, so the members are picked first.
   const size_t pick = std::ranges::find_if(steps, PicksRows) - steps.begin();
-  if (pick > 0 && pick < steps.size() && !td.members().empty() && td.stack_dim() == 0 &&
-      MembersAreAlike(td)) {
+  if (pick > 0 && pick < steps.size() && std::holds_alternative<RowIndex>(steps[pick]) &&
+      !td.members().empty() && td.stack_dim() == 0 && MembersAreAlike(td)) {
     // A bad row, or none, takes the plain way, which reports a bad key first.
     const auto picked = IndexRows(td, std::get<RowIndex>(steps[pick]), {});
     if (picked.ok() && (picked->is_lazy_stack() || picked->batch_dims() < td.batch_dims())) {
@@ -84,6 +85,7 @@ absl::StatusOr<TensorDict> ApplyView(TensorDict td, absl::Span<const ViewStep> s
         std::visit(absl::Overload{
                        [&](const DescendStep& step) { return td.At(step.key); },
                        [&](const RowIndex& index) { return IndexRows(td, index, is_read); },
+                       [&](const BatchStep& step) { return ApplyBatchStep(td, step, is_read); },
                        [&](const SelectStep& step) { return td.Select(step.keys, step.options); },
                        [&](const ExcludeStep& step) { return td.Exclude(step.keys); },
                    },

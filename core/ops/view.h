@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/model/rows.h"
+#include "core/ops/reshape.h"
 
 namespace tdserve {
 
@@ -20,9 +21,12 @@ struct ExcludeStep {
 };
 
 // One step from a tensordict to the part of it that a caller wants.
-using ViewStep = std::variant<DescendStep, RowIndex, SelectStep, ExcludeStep>;
+using ViewStep = std::variant<DescendStep, RowIndex, SelectStep, ExcludeStep, BatchStep>;
 
-inline bool PicksRows(const ViewStep& step) { return std::holds_alternative<RowIndex>(step); }
+// Whether the outcome's rows are other than the source's, and so have no ids.
+inline bool PicksRows(const ViewStep& step) {
+  return std::holds_alternative<RowIndex>(step) || std::holds_alternative<BatchStep>(step);
+}
 
 // What the caller will read of a view's result. Other leaves keep their keys, dtypes and shapes,
 // but are not gathered, and their values must not be used.

@@ -42,12 +42,6 @@ int64_t Sum(const TensorDict& td, int64_t begin, int64_t end, OfMember of_member
 }
 
 // `chunk` with other data: a tensor, or a jagged tensor's packed values.
-Value WithData(const Value& chunk, at::Tensor data) {
-  const auto* jagged = chunk.get_if<JaggedTensor>();
-  if (jagged == nullptr) return data;
-  return JaggedAccess::Make(std::move(data), jagged->offsets(), jagged->ragged_dim());
-}
-
 }  // namespace
 
 int64_t RowCount(const TensorDict& td) {

@@ -141,7 +141,22 @@ absl::Status ColumnSet::UpdateSchema() {
   const auto agree = [](const Value* model, const Column& column) {
     return model->kind() == column.model().kind();
   };
-  if (std::ranges::equal(ColumnsOf(schema), columns, agree)) return absl::OkStatus();
+  return std::ranges::equal(ColumnsOf(schema), columns, agree) ? absl::OkStatus() : RebuildSchema();
+}
+
+absl::flat_hash_map<const Value*, size_t> ColumnSet::NumberColumns() const {
+  absl::flat_hash_map<const Value*, size_t> numbers;
+  for (const Value* model : ColumnsOf(schema)) numbers.emplace(model, numbers.size());
+  return numbers;
+}
+
+int64_t ColumnSet::Weigh(int64_t start, int64_t count) const {
+  int64_t weight = 0;
+  for (const Column& column : columns) weight += column.Slice(start, count).Weigh();
+  return weight;
+}
+
+absl::Status ColumnSet::RebuildSchema() {
   TD_ASSIGN_OR_RETURN(schema,
                       Assemble(0, [](const Column& column, Path) { return column.model(); }));
   return absl::OkStatus();

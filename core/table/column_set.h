@@ -38,6 +38,13 @@ struct ColumnSet {
 
   // To be called after a change, which may have given a uniform column a new model.
   absl::Status UpdateSchema();
+  // Likewise after a column has been replaced. It takes an allocation for each column.
+  absl::Status RebuildSchema();
+
+  // The position in `columns` of each entry of the schema.
+  absl::flat_hash_map<const Value*, size_t> NumberColumns() const;
+
+  int64_t Weigh(int64_t start, int64_t count) const;
 
   // Runs an operation that only moves entries between keys, without touching a row. `operand`, if
   // any, has as many rows on the same device. Neither has a lazy stack.

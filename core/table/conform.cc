@@ -29,8 +29,18 @@ absl::Status Mismatch(Path path, std::string_view expected, std::string_view act
   return Error(Reason::kIncompatible, subject, "expected ", expected, ", got ", actual);
 }
 
+// What a member holds for an optional field that is not set: None, or an empty list.
+bool IsAbsent(const Value& entry) {
+  if (entry.kind() == Kind::kNonTensorData) return entry.get<NonTensor>()[0].is_null();
+  const auto* tensor = entry.get_if<at::Tensor>();
+  return tensor != nullptr && tensor->scalar_type() == at::kFloat && tensor->dim() == 1 &&
+         tensor->numel() == 0;
+}
+
 class Conformer {
  public:
+  explicit Conformer(const AdaptLeaf& adapt) : adapt_(adapt) {}
+
   absl::StatusOr<TensorDict> Conform(const TensorDict& more, const TensorDict& model) {
     const bool lazy = model.is_lazy_stack();
     TD_RETURN_IF_ERROR(CheckForm(more, model, /*row_dims=*/1, /*with_sizes=*/!lazy));
@@ -41,8 +51,8 @@ class Conformer {
     node.batch_size[0] = RowCount(more);
     TD_RETURN_IF_ERROR(
         ForEachPair(more, model, [&](const Found& found, const Value& stored) -> absl::Status {
-          const bool nest = stored.kind() == Kind::kJaggedTensor && found.entry == nullptr &&
-                            found.stack->stack_dim() == 0;
+          const bool nest = found.entry == nullptr && found.stack->stack_dim() == 0 &&
+                            (stored.kind() == Kind::kJaggedTensor || !CanStack(found));
           TD_ASSIGN_OR_RETURN(
               Value value,
               WithContext(Materialize(found, nest ? GetAs::kJaggedTensor : GetAs::kStored),
@@ -50,7 +60,7 @@ class Conformer {
           if (IsTensorDict(value.kind()) && IsTensorDict(stored.kind())) {
             TD_ASSIGN_OR_RETURN(value, Conform(value.get<TensorDict>(), stored.get<TensorDict>()));
           } else {
-            TD_RETURN_IF_ERROR(CheckForm(value, stored, /*row_dims=*/1, /*with_sizes=*/true));
+            TD_ASSIGN_OR_RETURN(value, ConformLeaf(value, stored, model.batch_dims()));
           }
           if (const auto* data = value.get_if<NonTensor>()) {
             TD_RETURN_IF_ERROR(CheckMetadataRoom(
@@ -63,6 +73,17 @@ class Conformer {
   }
 
  private:
+  absl::StatusOr<Value> ConformLeaf(const Value& value, const Value& stored,
+                                    int64_t batch_dims) const {
+    const absl::Status mismatch = CheckForm(value, stored, /*row_dims=*/1, /*with_sizes=*/true);
+    if (mismatch.ok()) return value;
+    if (!adapt_) return mismatch;
+    TD_ASSIGN_OR_RETURN(Value adapted, WithContext(adapt_(value, path_, batch_dims),
+                                                   absl::StrCat("key ", KeyOf(path_))));
+    if (adapted.is_none()) return mismatch;
+    return adapted;
+  }
+
   absl::Status CheckForm(const Value& value, const Value& stored, size_t row_dims,
                          bool with_sizes) const {
     const std::string expected = FormOf(InfoOf({.entry = &stored}), row_dims, with_sizes);
@@ -96,6 +117,10 @@ class Conformer {
       if (IsTensorDict(found.entry->kind()) && IsTensorDict(stored.kind())) {
         return CheckMember(found.entry->get<TensorDict>(), stored.get<TensorDict>());
       }
+      if (IsAbsent(*found.entry) || IsAbsent(stored) ||
+          (IsNonTensor(found.entry->kind()) && IsNonTensor(stored.kind()))) {
+        return absl::OkStatus();
+      }
       return CheckForm(*found.entry, stored, /*row_dims=*/0, /*with_sizes=*/false);
     });
   }
@@ -110,6 +135,7 @@ class Conformer {
     return members.empty() ? JoinRows({model}, {}) : Restack(model, std::move(members), 0);
   }
 
+  const AdaptLeaf& adapt_;
   std::vector<std::string> path_;
 };
 
@@ -128,9 +154,10 @@ absl::Status CheckStackedByRow(const TensorDict& td) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorDict> Conform(const TensorDict& more, const TensorDict& model) {
+absl::StatusOr<TensorDict> Conform(const TensorDict& more, const TensorDict& model,
+                                   const AdaptLeaf& adapt) {
   TD_ASSIGN_OR_RETURN(const TensorDict moved, model.device() ? more.To(*model.device()) : more);
-  return Conformer().Conform(moved, model);
+  return Conformer(adapt).Conform(moved, model);
 }
 
 }  // namespace tdserve

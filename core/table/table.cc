@@ -200,12 +200,13 @@ absl::StatusOr<Table> Table::PickRows(const RowIndex& index, const LeafFilter& w
   return Table(std::move(row));
 }
 
-// For steps that start with one on keys. Which keys a stack has depends on all its members, so
-// they are joined, unless they are known to be alike and the rows can be picked first.
+// For steps that do not start with a RowIndex. Which keys a stack has depends on all its members,
+// so they are joined, unless they are known to be alike and the rows can be picked first.
 absl::StatusOr<Table> Table::ViewOfLazy(absl::Span<const ViewStep> steps,
                                         const Demand& demand) const {
   const auto* pick = std::ranges::find_if(steps, PicksRows);
-  if (pick != steps.end() && std::ranges::all_of(columns().columns, &Column::members_are_alike)) {
+  if (pick != steps.end() && std::holds_alternative<RowIndex>(*pick) &&
+      std::ranges::all_of(columns().columns, &Column::members_are_alike)) {
     std::vector<ViewStep> others(steps.begin(), steps.end());
     others.erase(others.begin() + (pick - steps.begin()));
     const auto& index = std::get<RowIndex>(*pick);
@@ -218,6 +219,27 @@ absl::StatusOr<Table> Table::ViewOfLazy(absl::Span<const ViewStep> steps,
   TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, demand));
   TD_ASSIGN_OR_RETURN(TensorDict joined, JoinWanted(wanted));
   return Table(std::move(joined)).View(steps, demand);
+}
+
+// For a table that is kept by column, and has no lazy stack.
+absl::StatusOr<TensorDict> Table::Rearrange(const BatchStep& step, const LeafFilter& wanted) const {
+  const auto* along = std::get_if<AlongStep>(&step);
+  if (along == nullptr || along->dim == 0 || along->dim == -form().batch_dims()) {
+    TD_ASSIGN_OR_RETURN(const TensorDict joined, JoinWanted(wanted));
+    return ApplyBatchStep(joined, step, wanted);
+  }
+  // Section by section, so that the last step of each episode needs no room for a copy of them all.
+  std::vector<TensorDict> parts;
+  std::vector<RowRun> runs;
+  const Sections& sections = by_column_->sections;
+  for (int64_t i = 0, start = 0; i < sections.size(); start += sections[i++].rows()) {
+    const int64_t count = sections[i].rows();
+    TD_ASSIGN_OR_RETURN(TensorDict part, Sliced(start, count).JoinWanted(wanted));
+    TD_ASSIGN_OR_RETURN(part, ApplyBatchStep(part, step, wanted));
+    TD_ASSIGN_OR_RETURN(parts.emplace_back(), JoinRows({part}, {{0, 0, count}}, {wanted}));
+    runs.push_back({runs.size(), 0, count});
+  }
+  return parts.size() == 1 ? parts[0] : JoinRows(parts, runs, {wanted});
 }
 
 absl::StatusOr<Table> Table::View(absl::Span<const ViewStep> steps, const Demand& demand) const {
@@ -233,6 +255,11 @@ absl::StatusOr<Table> Table::View(absl::Span<const ViewStep> steps, const Demand
       TD_ASSIGN_OR_RETURN(view, view.PickRows(*index, wanted));
     } else if (view.columns().has_lazy_stack) {
       TD_ASSIGN_OR_RETURN(view, view.ViewOfLazy(std::exchange(steps, {}), demand));
+    } else if (const auto* batch_step = std::get_if<BatchStep>(&steps.front())) {
+      steps.remove_prefix(1);
+      TD_ASSIGN_OR_RETURN(const LeafFilter wanted, FilterFor(steps, demand));
+      TD_ASSIGN_OR_RETURN(TensorDict td, view.Rearrange(*batch_step, wanted));
+      view = Table(std::move(td));
     } else {
       const auto step = [&](TensorDict schema,
                             const TensorDict&) -> absl::StatusOr<std::vector<TensorDict>> {

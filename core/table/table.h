@@ -9,10 +9,18 @@
 
 #include "core/ops/view.h"
 #include "core/table/column_set.h"
+#include "core/table/reconcile.h"
 #include "core/table/row_ids.h"
 #include "core/table/sections.h"
 
 namespace tdserve {
+
+// What a client says about the rows that it appends.
+struct AppendHints {
+  InferredKeys inferred;
+  // Whether a non-tensor value that the first rows share stays one value.
+  bool keep_shared = false;
+};
 
 // A tensordict whose rows can be added, dropped and overwritten at the cost of those rows alone:
 // what a server keeps under a name.
@@ -119,17 +127,20 @@ class Table {
 
   // Adds rows, whose storage it may keep, and then drops the oldest down to the bound, which stays
   // until another is given. kIncompatible, naming the key, unless they have the stored keys,
-  // dtypes and trailing shapes.
-  absl::Status Append(const TensorDict& more, std::optional<int64_t> max_rows);
+  // dtypes and trailing shapes, or can be reconciled with those.
+  absl::Status Append(const TensorDict& more, std::optional<int64_t> max_rows,
+                      const AppendHints& hints = {});
 
   // Removes and returns the first `count` rows, which must exist.
   absl::StatusOr<Table> TakeFront(int64_t count);
 
   // Overwrites, in these rows, the entries that `values` has, whose storage it may keep.
-  absl::Status SetRows(const RowIndex& index, const TensorDict& values);
+  absl::Status SetRows(const RowIndex& index, const TensorDict& values,
+                       const InferredKeys& inferred = {});
 
   // Likewise by id. Returns the number of ids whose rows have gone.
-  absl::StatusOr<int64_t> UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values);
+  absl::StatusOr<int64_t> UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values,
+                                     const InferredKeys& inferred = {});
 
   // Takes one step towards freeing what dropped and overwritten rows hold, and returns whether to
   // call it again. The rows stay the same. Call it after each change, once the table from before is
@@ -156,10 +167,12 @@ class Table {
   absl::StatusOr<TensorDict> Gather(Rows& rows, const LeafFilter& wanted) const;
   absl::StatusOr<Table> PickRows(const RowIndex& index, const LeafFilter& wanted) const;
   absl::StatusOr<Table> ViewOfLazy(absl::Span<const ViewStep> steps, const Demand& demand) const;
+  absl::StatusOr<TensorDict> Rearrange(const BatchStep& step, const LeafFilter& wanted) const;
   void Replace(ByColumn content);
 
   // In table_write.cc.
-  absl::Status WriteRows(std::vector<RowMove> moves, int64_t value_rows, const TensorDict& values);
+  absl::Status WriteRows(std::vector<RowMove> moves, int64_t value_rows, const TensorDict& values,
+                         const InferredKeys& inferred);
 
   // Exactly one of these two holds the rows. A table without rows is whole.
   TensorDict whole_;

@@ -8,6 +8,7 @@
 
 #include "core/base/limits.h"
 #include "core/base/shape.h"
+#include "core/model/lookup.h"
 #include "core/table/conform.h"
 #include "core/table/table.h"
 
@@ -39,18 +40,77 @@ void DropFront(int64_t count, ColumnSet& set, Sections& sections) {
   sections.DropFront(count);
 }
 
+// The keys and forms of a new table. An empty list says nothing about the rows to come, so it is
+// kept as an empty non-tensor stack, which Reconcile lets the first rows replace.
+absl::StatusOr<TensorDict> SchemaOfFirst(const TensorDict& more, const InferredKeys& inferred) {
+  TD_RETURN_IF_ERROR(CheckStackedByRow(more));
+  if (RowCount(more) > 0 || more.batch_dims() > 1) return JoinRows({more}, {});
+  TD_ASSIGN_OR_RETURN(const ColumnSet set, ColumnSet::Like(more));
+  return set.Assemble(0, [&](const Column& column, Path path) -> Value {
+    const bool is_list =
+        IsLeafNonTensor(column.model().kind()) && ShapeOf(column.model()).size() == 1;
+    return is_list && inferred.Find(path) ? NonTensor::Stack({}) : column.model();
+  });
+}
+
+// As Conform, and changes the form of any column that the rows need changed.
+absl::StatusOr<TensorDict> ConformBoth(const TensorDict& more, const TensorDict& model,
+                                       const InferredKeys& inferred, bool has_had_rows,
+                                       ColumnSet& set, Sections& sections) {
+  absl::flat_hash_map<const Value*, size_t> numbers;
+  bool has_changed = false;
+  const auto adapt = [&](const Value& rows, Path path, int64_t dims) -> absl::StatusOr<Value> {
+    if (numbers.empty()) numbers = set.NumberColumns();
+    const auto number = numbers.find(Find(set.schema.get<TensorDict>(), path)->entry);
+    if (number == numbers.end()) return Value();
+    Column& column = set.columns[number->second];
+    TD_ASSIGN_OR_RETURN(Reconciled reconciled, Reconcile(rows, column,
+                                                         {.inferred = inferred.Find(path),
+                                                          .batch_dims = dims,
+                                                          .may_change_column = RowCount(more) > 0,
+                                                          .has_had_rows = has_had_rows}));
+    has_changed |= reconciled.column.has_value();
+    if (reconciled.column) column = *std::move(reconciled.column);
+    return std::move(reconciled.rows);
+  };
+  TD_ASSIGN_OR_RETURN(TensorDict conformed,
+                      CatchErrors([&] { return Conform(more, model, adapt); }));
+  if (!has_changed) return conformed;
+  TD_RETURN_IF_ERROR(set.RebuildSchema());
+  if (set.rows > 0) sections.CutAgain(set.Weigh(0, set.rows));
+  return conformed;
+}
+
+// For a table without rows: decides which non-tensor columns are one shared value.
+absl::Status StartColumns(absl::Span<const Value* const> added, const AppendHints& hints,
+                          ColumnSet& set) {
+  if (std::ranges::none_of(added, IsNonTensor, &Value::kind)) return absl::OkStatus();
+  size_t next = 0;
+  const auto start = [&](const Column&, Path path) -> absl::StatusOr<Value> {
+    const Value& rows = *added[next];
+    Column& column = set.columns[next++];
+    if (rows.kind() == Kind::kNonTensorData && hints.keep_shared && !hints.inferred.Find(path)) {
+      column = Column::Uniform(rows.get<NonTensor>(), 0);
+    } else if (IsNonTensor(rows.kind())) {
+      column = Column(NonTensor::Stack({}, ShapeOf(column.model())).value());
+    }
+    return column.model();
+  };
+  TD_ASSIGN_OR_RETURN(set.schema, set.Assemble(0, start));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_rows) {
+absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_rows,
+                           const AppendHints& hints) {
   if (max_rows && *max_rows < 1)
     return Error(Reason::kInvalidValue, "max_rows must be positive, got ", *max_rows);
   TD_RETURN_IF_ERROR(Table(more).CheckHasRows("append"));
   Table next = *this;
   if (max_rows) next.max_rows_ = max_rows;
   if (rows() == 0 && !form().is_lazy_stack() && EntriesOf(form()).empty()) {
-    // The first rows decide the keys.
-    TD_RETURN_IF_ERROR(CheckStackedByRow(more));
-    TD_ASSIGN_OR_RETURN(next.whole_, JoinRows({more}, {}));
+    TD_ASSIGN_OR_RETURN(next.whole_, SchemaOfFirst(more, hints.inferred));
   }
   TD_RETURN_IF_ERROR(next.CheckHasRows("append to"));
   TD_RETURN_IF_ERROR(CheckStackedByRow(next.form()));
@@ -58,26 +118,24 @@ absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_ro
   TD_ASSIGN_OR_RETURN(const TensorDict model, !is_whole() && columns().has_lazy_stack
                                                   ? ReadRows(rows() - 1, 1)
                                                   : next.form());
-  TD_ASSIGN_OR_RETURN(const TensorDict conformed, Conform(more, model));
+  TD_ASSIGN_OR_RETURN(ByColumn content, next.ToColumns());
+  TD_ASSIGN_OR_RETURN(
+      const TensorDict conformed,
+      ConformBoth(more, model, hints.inferred, next_id() > 0, content.set, content.sections));
   const int64_t count = RowCount(more);
   const int64_t kept_rows = std::min(rows() + count, next.max_rows_.value_or(INT64_MAX));
   TD_RETURN_IF_ERROR(CheckBatchSize(WithRows(conformed.batch_size(), kept_rows)));
   TD_RETURN_IF_ERROR(CountElements({next_id() + count}).status());
 
-  TD_ASSIGN_OR_RETURN(ByColumn content, next.ToColumns());
   if (count > 0) {
     const Value whole = conformed;
     const std::vector<const Value*> added = ColumnsOf(whole);
     const int64_t uniform_count = content.set.CountUniform();
     const int64_t planned_rows = PlannedRows(conformed, rows(), next.max_rows_);
     TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::Status {
-      for (size_t i = 0; i < added.size(); ++i) {
-        Column& column = content.set.columns[i];
-        // Appended rows come back as a list, whether or not those at hand have one value.
-        if (rows() == 0 && IsNonTensor(column.model().kind()))
-          column = Column(NonTensor::Stack({}, ShapeOf(column.model())).value());
-        TD_RETURN_IF_ERROR(column.Append(*added[i], planned_rows));
-      }
+      if (rows() == 0) TD_RETURN_IF_ERROR(StartColumns(added, hints, content.set));
+      for (size_t i = 0; i < added.size(); ++i)
+        TD_RETURN_IF_ERROR(content.set.columns[i].Append(*added[i], planned_rows));
       return content.set.UpdateSchema();
     }));
     content.set.rows += count;

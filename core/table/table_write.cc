@@ -44,11 +44,14 @@ size_t DenseDepth(const TensorDict& td, Path path) {
 class RowWriter {
  public:
   RowWriter(ColumnSet& set, absl::Span<const RowMove> moves, const TensorDict& values,
-            int64_t value_rows, int64_t weight)
-      : set_(set), moves_(moves), values_(values), value_rows_(value_rows), weight_(weight) {
-    for (const Value* model : ColumnsOf(set.schema))
-      column_numbers_.emplace(model, column_numbers_.size());
-  }
+            const InferredKeys& inferred, int64_t value_rows, int64_t weight)
+      : set_(set),
+        moves_(moves),
+        values_(values),
+        inferred_(inferred),
+        value_rows_(value_rows),
+        weight_(weight),
+        column_numbers_(set.NumberColumns()) {}
 
   absl::Status Write(const NestedKey& key) {
     const TensorDict& schema = set_.schema.get<TensorDict>();
@@ -65,8 +68,9 @@ class RowWriter {
     const bool nest = stored->kind() == Kind::kJaggedTensor && ComesByRow(key);
     TD_ASSIGN_OR_RETURN(Value value,
                         values_.Get(key, {.as = nest ? GetAs::kJaggedTensor : GetAs::kStored}));
-    TD_ASSIGN_OR_RETURN(value, Matching(value, *stored, WithRows(ShapeOf(*stored), value_rows_)));
-    return set_.columns[column_numbers_.at(stored)].Overwrite(moves_, value, weight_);
+    Column& column = set_.columns[column_numbers_.at(stored)];
+    TD_ASSIGN_OR_RETURN(value, Fit(std::move(value), column, path));
+    return column.Overwrite(moves_, value, weight_);
   }
 
   // A member of a lazy stack is replaced as a whole, once all its keys have been written.
@@ -82,6 +86,25 @@ class RowWriter {
   }
 
  private:
+  // An overwrite never changes a column's form: a row of the wrong length is more likely a mistake.
+  absl::StatusOr<Value> Fit(Value value, const Column& column, Path path) const {
+    const Shape shape = WithRows(ShapeOf(column.model()), value_rows_);
+    const absl::StatusOr<Value> matching = Matching(value, column.model(), shape);
+    if (matching.ok() || !IsLeafNonTensor(value.kind())) return matching;
+    const std::optional<ListItems> inferred = inferred_.Find(path);
+    if (inferred && ShapeOf(value).empty() && value.kind() == Kind::kTensor)
+      value = DataOf(value).expand({value_rows_});
+    TD_ASSIGN_OR_RETURN(const TensorDict holder,
+                        path.size() == 1
+                            ? set_.schema.get<TensorDict>()
+                            : set_.schema.get<TensorDict>().At(KeyOf(path.first(path.size() - 1))));
+    if (!StartsWith(ShapeOf(value), WithRows(holder.batch_size(), value_rows_))) return matching;
+    TD_ASSIGN_OR_RETURN(
+        Reconciled reconciled,
+        Reconcile(value, column, {.inferred = inferred, .batch_dims = holder.batch_dims()}));
+    return reconciled.rows.is_none() ? matching : std::move(reconciled.rows);
+  }
+
   // False if the new values' members, which lists and nesting follow, are not their rows.
   bool ComesByRow(const NestedKey& key) const {
     const std::optional<Found> found = Find(values_, key.parts());
@@ -118,6 +141,10 @@ class RowWriter {
                                                          : SelectAlong(column, 0, from));
       if (value.kind() == Kind::kList)
         return Error(Reason::kIncompatible, "expected one tensor for each row");
+      if (IsTensor(value.kind()) && IsTensor(stored.kind()) && inferred_.Find(key.parts())) {
+        TD_ASSIGN_OR_RETURN(Value cast, CastIfLossless(value, DataOf(stored).scalar_type()));
+        if (!cast.is_none()) value = std::move(cast);
+      }
       TD_ASSIGN_OR_RETURN(value, Matching(value, stored, ShapeOf(stored)));
       TD_RETURN_IF_ERROR(members[i].Set(inner, std::move(value)));
     }
@@ -127,8 +154,9 @@ class RowWriter {
   ColumnSet& set_;
   absl::Span<const RowMove> moves_;
   const TensorDict& values_;
+  const InferredKeys& inferred_;
   int64_t value_rows_;
-  int64_t weight_;  // Of `values_`.
+  int64_t weight_;                                                   // Of `values_`.
   absl::flat_hash_map<const Value*, size_t> column_numbers_;         // By the schema's entry.
   absl::btree_map<size_t, std::vector<TensorDict>> edited_members_;  // One for each move.
 };
@@ -136,7 +164,7 @@ class RowWriter {
 }  // namespace
 
 absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
-                              const TensorDict& values) {
+                              const TensorDict& values, const InferredKeys& inferred) {
   TD_RETURN_IF_ERROR(CheckStackedByRow(form()));
   if (!MembersShareKeys(values)) return Error(Reason::kIncompatible, "the new rows' keys differ");
   TD_ASSIGN_OR_RETURN(const TensorDict moved, device() ? values.To(*device()) : values);
@@ -154,18 +182,14 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   };
   const int64_t shared_count = count_shared();
   const int64_t write_weight = tdserve::TensorBytes(values) + tdserve::NonTensorBytes(values);
-  RowWriter writer(content.set, moves, moved, value_rows, write_weight);
+  RowWriter writer(content.set, moves, moved, inferred, value_rows, write_weight);
   for (const NestedKey& key : keys) {
     const absl::Status status = CatchErrors([&] { return writer.Write(key); });
     if (!status.ok()) return WithContext(status, absl::StrCat("key ", key));
   }
   if (moves.empty()) return absl::OkStatus();
   TD_RETURN_IF_ERROR(CatchErrors([&] { return writer.Finish(); }));
-  const auto weigh = [&](int64_t start, int64_t count) {
-    int64_t weight = 0;
-    for (const Column& column : content.set.columns) weight += column.Slice(start, count).Weigh();
-    return weight;
-  };
+  const auto weigh = [&](int64_t start, int64_t count) { return content.set.Weigh(start, count); };
   if (count_shared() != shared_count) {
     content.sections.CutAgain(weigh(0, rows()));  // Every row now has a value of its own.
   } else {
@@ -175,19 +199,21 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   return absl::OkStatus();
 }
 
-absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values) {
+absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values,
+                            const InferredKeys& inferred) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
   TD_ASSIGN_OR_RETURN(Rows picked, Rows::Resolve(index, rows()));
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, picked.size(), "rows to write"));
   std::vector<RowMove> moves;
   for (const int64_t row : picked.OnHost()) moves.push_back({std::ssize(moves), row});
   if (!std::holds_alternative<int64_t>(index.variant()))
-    return WriteRows(std::move(moves), picked.size(), values);
+    return WriteRows(std::move(moves), picked.size(), values, inferred);
   TD_ASSIGN_OR_RETURN(const TensorDict one_row, TensorDict::LazyStack({values}));
-  return WriteRows(std::move(moves), 1, one_row);
+  return WriteRows(std::move(moves), 1, one_row, inferred);
 }
 
-absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values) {
+absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const TensorDict& values,
+                                          const InferredKeys& inferred) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(ids), "rows to write"));
   const RowIds own = ids_.value_or(RowIds());
@@ -200,7 +226,7 @@ absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const T
     if (const std::optional<int64_t> row = own.RowOf(ids[i], rows())) moves.push_back({i, *row});
   }
   const int64_t skipped = std::ssize(ids) - std::ssize(moves);
-  TD_RETURN_IF_ERROR(WriteRows(std::move(moves), std::ssize(ids), values));
+  TD_RETURN_IF_ERROR(WriteRows(std::move(moves), std::ssize(ids), values, inferred));
   return skipped;
 }
 

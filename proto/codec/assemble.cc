@@ -160,6 +160,7 @@ absl::Status Assembler::PlanData(int index) {
   } else {
     TD_RETURN_IF_ERROR(CheckBatchSize(DeclaredShape(entry)));
   }
+  if (entry.has_same_data_as()) return PlanTie(index);
   if (plan.kind == Kind::kJaggedTensor) {
     TD_RETURN_IF_ERROR(RaggedDim(entry).status());
     TD_RETURN_IF_ERROR(WithContext(
@@ -174,6 +175,22 @@ absl::Status Assembler::PlanData(int index) {
     return length == 0 ? absl::OkStatus() : Malformed("a ", KindName(plan.kind), " has no data");
   }
   buffers_.push_back({.entry = index, .is_tensor_data = IsTensor(plan.kind), .bytes = length});
+  return absl::OkStatus();
+}
+
+absl::Status Assembler::PlanTie(int index) {
+  const v1::Entry& entry = entries_[index];
+  const uint32_t other = entry.same_data_as();
+  const auto is_one_tensor = [&](size_t at) {
+    return plans_[at].kind == Kind::kTensor && plans_[at].instances == 1 &&
+           entries_[at].varying_sizes().empty();
+  };
+  if (std::cmp_greater_equal(other, index) || !is_one_tensor(index) || !is_one_tensor(other) ||
+      entries_[other].dtype() != entry.dtype() || entry.data().length() != 0 ||
+      DeclaredShape(entries_[other]) != DeclaredShape(entry)) {
+    return Malformed("it can share only the data of an earlier tensor of its dtype and shape");
+  }
+  plans_[index].first_buffer = plans_[other].first_buffer;
   return absl::OkStatus();
 }
 

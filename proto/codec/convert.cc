@@ -4,7 +4,6 @@
 #include <array>
 #include <bitset>
 
-#include <absl/functional/overload.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>
 
@@ -14,9 +13,10 @@
 namespace tdserve {
 namespace {
 
-// Core's Kind and GetAs list their values in the wire's order; Kind has no "unspecified".
+// Core's Kind, GetAs and Tag list their values in the wire's order; Kind has no "unspecified".
 static_assert(static_cast<int>(Kind::kStridedNestedTensor) + 1 == v1::Kind_MAX);
 static_assert(static_cast<int>(GetAs::kStridedNestedTensor) == v1::Form_MAX);
+static_assert(static_cast<int>(NonTensorValue::Tag::kArray) == v1::NonTensorValue::Tag_MAX);
 
 // Indexed by the wire's number. Its names are torch's.
 const std::array<c10::ScalarType, v1::Dtype_ARRAYSIZE>& Dtypes() {
@@ -31,33 +31,6 @@ const std::array<c10::ScalarType, v1::Dtype_ARRAYSIZE>& Dtypes() {
     return table;
   }();
   return dtypes;
-}
-
-void SetRows(const RowIndex& index, v1::Step& step) {
-  std::visit(absl::Overload{
-                 [&](int64_t row) { step.set_row(row); },
-                 [&](const Slice& slice) {
-                   v1::Step::Slice& message = *step.mutable_slice();
-                   if (slice.start) message.set_start(*slice.start);
-                   if (slice.stop) message.set_stop(*slice.stop);
-                   message.set_step(slice.step);
-                 },
-                 [&](const std::vector<int64_t>& rows) {
-                   step.mutable_rows()->mutable_rows()->Assign(rows.begin(), rows.end());
-                 },
-                 [&](const std::vector<bool>& mask) {
-                   step.mutable_mask()->mutable_keep()->Assign(mask.begin(), mask.end());
-                 },
-             },
-             index.variant());
-}
-
-Slice SliceOf(const v1::Step::Slice& message) {
-  Slice slice;
-  if (message.has_start()) slice.start = message.start();
-  if (message.has_stop()) slice.stop = message.stop();
-  if (message.has_step()) slice.step = message.step();
-  return slice;
 }
 
 }  // namespace
@@ -125,16 +98,29 @@ absl::StatusOr<GetAs> FromProto(v1::Form form) {
   return Malformed("unknown form ", static_cast<int>(form));
 }
 
+NonTensorValue::Tag FromProto(v1::NonTensorValue::Tag tag) {
+  return v1::NonTensorValue::Tag_IsValid(tag) ? static_cast<NonTensorValue::Tag>(tag)
+                                              : NonTensorValue::Tag::kNone;
+}
+
 v1::Padding ToProto(const PadOptions& padding) {
   v1::Padding message;
   message.set_left(padding.side == PaddingSide::kLeft);
   message.set_value(padding.value);
+  for (const auto& [key, value] : padding.by_key) {
+    v1::Padding::ForKey& item = *message.add_by_key();
+    *item.mutable_key() = ToProto(key);
+    item.set_value(value);
+  }
   return message;
 }
 
 PadOptions FromProto(const v1::Padding& padding) {
-  return {.side = padding.left() ? PaddingSide::kLeft : PaddingSide::kRight,
-          .value = padding.value()};
+  PadOptions options{.side = padding.left() ? PaddingSide::kLeft : PaddingSide::kRight,
+                     .value = padding.value()};
+  for (const v1::Padding::ForKey& item : padding.by_key())
+    options.by_key.emplace_back(FromProto(item.key()), item.value());
+  return options;
 }
 
 v1::KeyFilter ToProto(const KeysOptions& options) {
@@ -184,52 +170,6 @@ absl::StatusOr<KeySet> FromProto(const v1::KeySet& set) {
     moves.push_back({FromProto(set.keys(i)), FromProto(set.renamed_to(i))});
   }
   return KeySet::Rename(std::move(moves));
-}
-
-v1::Step ToProto(const ViewStep& step) {
-  v1::Step message;
-  std::visit(absl::Overload{
-                 [&](const DescendStep& at) { *message.mutable_at() = ToProto(at.key); },
-                 [&](const RowIndex& index) { SetRows(index, message); },
-                 [&](const SelectStep& select) {
-                   *message.mutable_select()->mutable_keys() = ToProto(select.keys);
-                   message.mutable_select()->set_allow_missing(!select.options.strict);
-                 },
-                 [&](const ExcludeStep& exclude) {
-                   *message.mutable_exclude()->mutable_keys() = ToProto(exclude.keys);
-                 },
-             },
-             step);
-  return message;
-}
-
-absl::StatusOr<ViewStep> FromProto(const v1::Step& step) {
-  switch (step.step_case()) {
-    case v1::Step::kAt:
-      return DescendStep{FromProto(step.at())};
-    case v1::Step::kRow:
-      return RowIndex(step.row());
-    case v1::Step::kSlice:
-      return RowIndex(SliceOf(step.slice()));
-    case v1::Step::kRows:
-      return RowIndex::Rows({step.rows().rows().begin(), step.rows().rows().end()});
-    case v1::Step::kMask:
-      return RowIndex::Mask(
-          std::vector<bool>(step.mask().keep().begin(), step.mask().keep().end()));
-    case v1::Step::kSelect:
-      return SelectStep{FromProto(step.select().keys()),
-                        {.strict = !step.select().allow_missing()}};
-    case v1::Step::kExclude:
-      return ExcludeStep{FromProto(step.exclude().keys())};
-    case v1::Step::STEP_NOT_SET:
-      break;
-  }
-  return Malformed("a step of the view is empty or unknown");
-}
-
-absl::Status CheckWritable(const v1::View& view) {
-  if (view.steps().empty()) return absl::OkStatus();
-  return Error(Reason::kReadOnly, "a view is read-only; write to the name, or to a snapshot");
 }
 
 v1::EntryInfo ToProto(const EntryInfo& info) {

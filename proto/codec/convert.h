@@ -35,6 +35,9 @@ absl::StatusOr<c10::ScalarType> FromProto(v1::Dtype dtype);
 v1::Form ToProto(GetAs as);
 absl::StatusOr<GetAs> FromProto(v1::Form form);
 
+// A tag from a later release is dropped, which loses no data.
+NonTensorValue::Tag FromProto(v1::NonTensorValue::Tag tag);
+
 v1::Padding ToProto(const PadOptions& padding);
 PadOptions FromProto(const v1::Padding& padding);
 

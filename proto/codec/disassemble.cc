@@ -13,6 +13,9 @@ namespace {
 // Bounds an entry's varying sizes, and so the message that carries it, to about 2 MiB.
 constexpr int64_t kMaxVaryingSizes = int64_t{1} << 18;
 
+// Smaller tensors share blocks of memory on the server, where tying them would save little.
+constexpr size_t kMinTiedBytes = size_t{1} << 20;
+
 // The instances of one entry.
 template <typename T>
 using Column = std::vector<const T*>;
@@ -79,6 +82,8 @@ void SetShape(const Column<T>& column, v1::Entry& entry) {
 // Each Add fills in the last entry, and appends those below it.
 class Disassembler {
  public:
+  explicit Disassembler(bool ties) : ties_(ties) {}
+
   absl::StatusOr<Disassembled> Run(const Value& value) && {
     out_.entries.emplace_back();
     TD_RETURN_IF_ERROR(Add(Column<Value>{&value}));
@@ -130,17 +135,36 @@ class Disassembler {
   absl::Status Add(const Column<at::Tensor>& column) {
     std::vector<at::Tensor> tensors;
     tensors.reserve(column.size());
-    for (const at::Tensor* tensor : column) tensors.push_back(*tensor);
-    TD_RETURN_IF_ERROR(CheckTensor(tensors.front()));
+    for (const at::Tensor* tensor : column)
+      TD_RETURN_IF_ERROR(InContext(CheckTensor(tensors.emplace_back(*tensor))));
     v1::Entry& entry = out_.entries.back();
     entry.set_kind(v1::KIND_TENSOR);
     entry.set_dtype(ToProto(tensors.front().scalar_type()));
     SetShape(column, entry);
+    if (Tie(tensors.front())) return absl::OkStatus();
     return AddBuffer(std::move(tensors), {.is_tensor_data = true});
+  }
+
+  // Points the last entry at an earlier one that is the same view of the same memory, if any is.
+  bool Tie(const at::Tensor& tensor) {
+    if (!ties_ || tensor.nbytes() < kMinTiedBytes) return false;
+    const auto [first, is_new] = large_tensors_.try_emplace(
+        std::tuple(tensor.const_data_ptr(), tensor.device().str(), tensor.scalar_type(),
+                   tensor.sizes().vec(), tensor.strides().vec(), tensor.is_conj(), tensor.is_neg()),
+        Last());
+    if (!is_new) out_.entries.back().set_same_data_as(first->second);
+    return !is_new;
+  }
+
+  absl::Status InContext(const absl::Status& status) const {
+    if (status.ok()) return status;
+    const NestedKey key = KeyOfEntry(out_.entries, Last());
+    return key.empty() ? status : WithContext(status, absl::StrCat("key ", key));
   }
 
   absl::Status Add(const JaggedTensor& jagged) {
     const at::Tensor& packed = JaggedAccess::Packed(jagged);
+    TD_RETURN_IF_ERROR(InContext(CheckTensor(packed)));
     const Shape shape = jagged.shape();
     out_.entries.back().set_dtype(ToProto(packed.scalar_type()));
     out_.entries.back().mutable_shape()->Assign(shape.begin(), shape.end());
@@ -151,9 +175,7 @@ class Disassembler {
   absl::Status Add(const Column<NonTensor>& column) {
     SetShape(column, out_.entries.back());
     const absl::StatusOr<at::Tensor> bytes = EncodeNonTensors(column);
-    if (bytes.ok()) return AddBuffer({*bytes}, {});
-    const NestedKey key = KeyOfEntry(out_.entries, Last());
-    return key.empty() ? bytes.status() : WithContext(bytes.status(), absl::StrCat("key ", key));
+    return bytes.ok() ? AddBuffer({*bytes}, {}) : InContext(bytes.status());
   }
 
   absl::Status Add(const Column<TensorDict>& column) {
@@ -182,6 +204,7 @@ class Disassembler {
   template <typename T>
   absl::Status AddItems(absl::Span<const T> items) {
     const int parent = Last();
+    const bool tied_outside = std::exchange(ties_, false);
     while (!items.empty()) {
       const size_t longest = std::min<size_t>(
           items.size(), kMaxVaryingSizes / std::max<int64_t>(1, MaxRank(items.front())));
@@ -193,21 +216,31 @@ class Disassembler {
       TD_RETURN_IF_ERROR(Add(run));
       items.remove_prefix(run.size());
     }
+    ties_ = tied_outside;
     return absl::OkStatus();
   }
 
+  using Layout = std::tuple<const void*, std::string, c10::ScalarType, Shape, Shape, bool, bool>;
+
+  bool ties_;
+  absl::flat_hash_map<Layout, int> large_tensors_;  // With their entries.
   Disassembled out_;
 };
 
 }  // namespace
 
 absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces) {
-  TD_ASSIGN_OR_RETURN(Disassembled parts, CatchErrors([&] { return Disassembler().Run(value); }));
+  TD_ASSIGN_OR_RETURN(Disassembled parts,
+                      CatchErrors([&] { return Disassembler(/*ties=*/false).Run(value); }));
   for (Disassembled::Buffer& buffer : parts.buffers) {
     const auto found = pieces.find(buffer.tensors.front().unsafeGetTensorImpl());
     if (found != pieces.end()) buffer.tensors = found->second;
   }
   return parts;
+}
+
+absl::StatusOr<Disassembled> DisassembleUpload(const Value& value) {
+  return CatchErrors([&] { return Disassembler(/*ties=*/true).Run(value); });
 }
 
 }  // namespace tdserve

@@ -38,6 +38,10 @@ struct Disassembled {
 // Shares the storage of `value`, and of the `pieces` that its placeholders stand for.
 absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces = {});
 
+// Likewise, but large tensors that are the same view of the same memory get one buffer. Only a
+// server reads that.
+absl::StatusOr<Disassembled> DisassembleUpload(const Value& value);
+
 // Rebuilds a Value from entries that nobody has checked yet.
 class Assembler {
  public:
@@ -65,6 +69,7 @@ class Assembler {
   Assembler() = default;
   absl::Status PlanPlace(int index);
   absl::Status PlanData(int index);
+  absl::Status PlanTie(int index);
   absl::Status InContext(const absl::Status& status, int index) const;
 
   std::vector<v1::Entry> entries_;

@@ -11,13 +11,11 @@
 #include "core/base/limits.h"
 #include "core/base/text.h"
 #include "core/model/node.h"
-#include "tdserve/v1/value.pb.h"
+#include "proto/codec/convert.h"
 
 namespace tdserve {
 namespace {
 
-// Stock protobuf parsers stop at 100 nested messages, and each level here takes two.
-constexpr int kMaxLevels = 30;
 constexpr size_t kMaxBytes = std::numeric_limits<int32_t>::max();
 
 absl::Status TooLarge() {
@@ -29,13 +27,9 @@ absl::Status CheckText(const std::string& text) {
   return Error(Reason::kInvalidValue, "text ", Quote(text), " is not UTF-8; send it as bytes");
 }
 
-absl::Status CheckLevel(int level) {
-  if (level <= kMaxLevels) return absl::OkStatus();
-  return Error(Reason::kLimitExceeded, "non-tensor data nests more than ", kMaxLevels, " deep");
-}
-
 absl::Status Encode(const NonTensorValue& value, v1::NonTensorValue& message, int level) {
-  TD_RETURN_IF_ERROR(CheckLevel(level));
+  TD_RETURN_IF_ERROR(CheckNonTensorLevel(level));
+  message.set_tag(static_cast<v1::NonTensorValue::Tag>(value.tag()));
   if (const auto* text = value.get_if<std::string>()) {
     TD_RETURN_IF_ERROR(CheckText(*text));
     message.set_string_value(*text);
@@ -88,8 +82,14 @@ absl::StatusOr<NonTensorValue::Map> DecodeMap(const v1::NonTensorMap& message, i
   return map;
 }
 
+absl::StatusOr<NonTensorValue> WithTag(const v1::NonTensorValue& message,
+                                       absl::StatusOr<NonTensorValue> value) {
+  TD_RETURN_IF_ERROR(value.status());
+  return NonTensorValue(FromProto(message.tag()), *std::move(value));
+}
+
 absl::StatusOr<NonTensorValue> Decode(const v1::NonTensorValue& message, int level) {
-  TD_RETURN_IF_ERROR(CheckLevel(level));
+  TD_RETURN_IF_ERROR(CheckNonTensorLevel(level));
   switch (message.value_case()) {
     case v1::NonTensorValue::kBoolValue:
       return NonTensorValue(message.bool_value());
@@ -102,9 +102,9 @@ absl::StatusOr<NonTensorValue> Decode(const v1::NonTensorValue& message, int lev
     case v1::NonTensorValue::kBytesValue:
       return NonTensorValue(NonTensorValue::Bytes{message.bytes_value()});
     case v1::NonTensorValue::kListValue:
-      return DecodeList(message.list_value(), level + 1);
+      return WithTag(message, DecodeList(message.list_value(), level + 1));
     case v1::NonTensorValue::kMapValue:
-      return DecodeMap(message.map_value(), level + 1);
+      return WithTag(message, DecodeMap(message.map_value(), level + 1));
     case v1::NonTensorValue::VALUE_NOT_SET:
       break;
   }

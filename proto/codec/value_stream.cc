@@ -20,6 +20,10 @@ constexpr int64_t kMaxBlockBytes = int64_t{16} << 20;
 absl::StatusOr<std::unique_ptr<ValueWriter>> ValueWriter::Create(const Value& value,
                                                                  const Pieces& pieces) {
   TD_ASSIGN_OR_RETURN(Disassembled parts, Disassemble(value, pieces));
+  return Of(std::move(parts));
+}
+
+absl::StatusOr<std::unique_ptr<ValueWriter>> ValueWriter::Of(Disassembled parts) {
   std::unique_ptr<ValueWriter> writer(new ValueWriter);
   for (const Disassembled::Buffer& buffer : parts.buffers) {
     TD_RETURN_IF_ERROR(

@@ -18,6 +18,7 @@ class ValueWriter {
  public:
   static absl::StatusOr<std::unique_ptr<ValueWriter>> Create(const Value& value,
                                                              const Pieces& pieces = {});
+  static absl::StatusOr<std::unique_ptr<ValueWriter>> Of(Disassembled parts);
 
   // Fills the empty `chunk`. There is always a first one.
   absl::Status Next(v1::ValueChunk& chunk);

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/base/file.h"
-#include "tdserve/tensor_dict.h"
+#include "tdserve/safetensors.h"
 
 // SaveSafetensors and LoadSafetensors, for a caller that must know that it gets the same file back.
 // A file's seal is the checksum of its manifest, which holds the checksums of all else.
@@ -14,9 +14,12 @@
 namespace tdserve {
 
 absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path,
-                                       File::Durable durable);
+                                       File::Durable durable, const FileMetadata& metadata = {});
 
 absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::Device device,
                                       std::optional<std::string_view> seal);
+
+// LoadSafetensorsMetadata for a single file.
+absl::StatusOr<FileMetadata> LoadMetadataOfFile(const std::filesystem::path& path);
 
 }  // namespace tdserve

@@ -28,6 +28,7 @@ template <typename Response>
 struct Upload {
   c10::Device device;
   absl::AnyInvocable<absl::StatusOr<Response>(Value) &&> commit;
+  Value source;  // Unless it is none, the value itself, which the request found on this server.
 };
 
 // What a call waits for, and what it then does.
@@ -101,6 +102,8 @@ absl::StatusOr<Upload<v1::UpdateResponse>> Update(const Context& context,
                                                   const v1::UpdateRequest& request);
 absl::StatusOr<v1::DeleteKeyResponse> DeleteKey(const Context& context,
                                                 const v1::DeleteKeyRequest& request);
+absl::StatusOr<v1::EditKeysResponse> EditKeys(const Context& context,
+                                              const v1::EditKeysRequest& request);
 absl::StatusOr<v1::WriteBackResponse> WriteBack(const Context& context,
                                                 const v1::WriteBackRequest& request);
 // For a caller that may not write: it succeeds if there is nothing to write back.

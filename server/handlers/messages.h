@@ -46,6 +46,17 @@ absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& valu
       [writer] { writer->Pause(); }};
 }
 
+// The content of the view as one tensordict on `device`, for a write to keep.
+absl::StatusOr<Value> ReadSource(const Context& context, const v1::View& view, c10::Device device);
+
+// What an upload has in place of a value; none if a value follows.
+template <typename Request>
+absl::StatusOr<Value> SourceOf(const Context& context, const Request& request, c10::Device device) {
+  if (!request.has_source()) return Value();
+  if (request.has_value()) return Malformed("an upload has both a source and a value");
+  return ReadSource(context, request.source(), device);
+}
+
 // An upload that commits with `edit(table, value, response)`.
 template <typename Response, typename Request, typename Edit>
 absl::StatusOr<Upload<Response>> Updating(const Context& context, const Request& request,
@@ -53,6 +64,7 @@ absl::StatusOr<Upload<Response>> Updating(const Context& context, const Request&
   const std::optional<uint64_t> expected = ExpectedVersion(request);
   TD_ASSIGN_OR_RETURN(const auto device,
                       context.store.CheckUpdate(request.name(), change, expected));
+  TD_ASSIGN_OR_RETURN(Value source, SourceOf(context, request, device.value_or(context.device)));
   return Upload<Response>{device.value_or(context.device),
                           [&context, name = request.name(), change, expected,
                            edit = std::move(edit)](const Value& value) -> absl::StatusOr<Response> {
@@ -64,7 +76,8 @@ absl::StatusOr<Upload<Response>> Updating(const Context& context, const Request&
                                 }));
                             response.set_version(version);
                             return response;
-                          }};
+                          },
+                          std::move(source)};
 }
 
 }  // namespace tdserve::handlers

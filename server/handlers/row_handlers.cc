@@ -18,6 +18,21 @@ absl::Status CheckWaitable(const Request& request, Store& store) {
                                   : CheckStoredName(request.name());
 }
 
+// A wait for more rows than the name keeps would never end.
+absl::Status CheckCanHaveRows(const Table& table, std::string_view verb, int64_t count) {
+  if (count <= table.max_rows().value_or(count)) return absl::OkStatus();
+  return Error(Reason::kInvalidValue, "cannot ", verb, " ", count, " rows: max_rows is ",
+               *table.max_rows());
+}
+
+template <typename Request>
+InferredKeys InferredKeysOf(const Request& request) {
+  InferredKeys keys;
+  for (const v1::Inferred& entry : request.inferred())
+    keys.Add(FromProto(entry.key()), {FromProto(entry.item_tag()), entry.item_dims()});
+  return keys;
+}
+
 uint64_t RandomSeed() {
   thread_local std::mt19937_64 seeds(std::random_device{}());
   return seeds();
@@ -59,10 +74,11 @@ absl::StatusOr<Upload<v1::AppendResponse>> Append(const Context& context,
   const auto max_rows = request.has_max_rows() ? std::optional(request.max_rows()) : std::nullopt;
   return Updating<v1::AppendResponse>(
       context, request, Store::Change::kAppend,
-      [max_rows](Table& table, const Value& value, v1::AppendResponse& response) -> absl::Status {
+      [max_rows, hints = AppendHints{InferredKeysOf(request), request.keep_shared()}](
+          Table& table, const Value& value, v1::AppendResponse& response) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict more, AsTensorDict(value));
         response.set_first_row_id(table.next_id());
-        TD_RETURN_IF_ERROR(table.Append(more, max_rows));
+        TD_RETURN_IF_ERROR(table.Append(more, max_rows, hints));
         response.set_row_count(table.rows());
         return absl::OkStatus();
       });
@@ -75,9 +91,10 @@ absl::StatusOr<Upload<v1::SetRowsResponse>> SetRows(const Context& context,
   if (index == nullptr) return Malformed("the step does not pick rows");
   return Updating<v1::SetRowsResponse>(
       context, request, Store::Change::kOverwriteRows,
-      [index = *index](Table& table, const Value& value, v1::SetRowsResponse&) -> absl::Status {
+      [index = *index, inferred = InferredKeysOf(request)](Table& table, const Value& value,
+                                                           v1::SetRowsResponse&) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
-        return table.SetRows(index, values);
+        return table.SetRows(index, values, inferred);
       });
 }
 
@@ -85,10 +102,10 @@ absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const Context& context
                                                           const v1::UpdateRowsRequest& request) {
   return Updating<v1::UpdateRowsResponse>(
       context, request, Store::Change::kOverwriteRows,
-      [ids = request.ids()](Table& table, const Value& value,
-                            v1::UpdateRowsResponse& response) -> absl::Status {
+      [ids = request.ids(), inferred = InferredKeysOf(request)](
+          Table& table, const Value& value, v1::UpdateRowsResponse& response) -> absl::Status {
         TD_ASSIGN_OR_RETURN(const TensorDict values, AsTensorDict(value));
-        TD_ASSIGN_OR_RETURN(const int64_t skipped, table.UpdateRows(ids, values));
+        TD_ASSIGN_OR_RETURN(const int64_t skipped, table.UpdateRows(ids, values, inferred));
         response.set_skipped_count(skipped);
         return absl::OkStatus();
       });
@@ -109,13 +126,20 @@ absl::StatusOr<Producer<v1::SampleResponse>> Sample(const Context& context,
                              steps));
   v1::SampleResponse first;
   first.set_version(version.number);
-  if (!request.with_ids()) return StreamValue(std::move(first), sampled.rows);
-  return StreamValue(std::move(first), Value(Value::List{sampled.rows, HostTensor(sampled.ids)}));
+  Value::List parts = {sampled.rows};
+  if (request.has_padding()) {
+    TD_ASSIGN_OR_RETURN(const Padded padded, sampled.rows.Pad(FromProto(request.padding())));
+    parts = {padded.values, padded.lengths};
+  }
+  if (request.with_ids()) parts.emplace_back(HostTensor(sampled.ids));
+  return StreamValue(std::move(first), parts.size() == 1 ? parts[0] : Value(parts));
 }
 
 absl::StatusOr<Awaited<v1::WaitResponse>> Wait(const Context& context,
                                                const v1::WaitRequest& request) {
   TD_RETURN_IF_ERROR(CheckWaitable(request, context.store));
+  if (const auto version = context.store.Read(request.name()); version.ok())
+    TD_RETURN_IF_ERROR(CheckCanHaveRows(version->content, "wait for", request.min_rows()));
   std::string goal = request.newer_than() > 0
                          ? absl::StrCat("a version after ", request.newer_than())
                          : "it to exist";
@@ -143,9 +167,7 @@ absl::StatusOr<Awaited<v1::TakeResponse>> Take(const Context& context,
   }
   if (const auto version = context.store.Read(request.name()); version.ok()) {
     TD_RETURN_IF_ERROR(version->content.CheckHasRows("take from"));
-    if (request.count() > version->content.max_rows().value_or(request.count()))
-      return Error(Reason::kInvalidValue, "cannot take ", request.count(),
-                   " rows: max_rows is smaller");
+    TD_RETURN_IF_ERROR(CheckCanHaveRows(version->content, "take", request.count()));
   }
   return Awaited<v1::TakeResponse>{
       {.min_rows = request.count(), .takes_rows = true},

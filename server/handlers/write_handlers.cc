@@ -99,7 +99,43 @@ absl::StatusOr<Response> Rename(const Context& context, const Request& request, 
   return response;
 }
 
+absl::StatusOr<Table> ResolveToKeep(const Context& context, const v1::View& view) {
+  TD_ASSIGN_OR_RETURN(Version version, Resolve(context, view, Demand::Everything()));
+  // A result may lie in the headroom that is kept for reads, which a lasting name must not fill.
+  if (IsResult(view.name()))
+    TD_RETURN_IF_ERROR(
+        context.budget.CheckWithinWriteShare(version.content.device().value_or(context.device)));
+  return std::move(version.content);
+}
+
+absl::StatusOr<TensorDict> Edited(TensorDict td, const v1::EditKeysRequest& request) {
+  switch (request.edit_case()) {
+    case v1::EditKeysRequest::kSelect:
+      return td.Select(FromProto(request.select().keys()),
+                       {.strict = !request.select().allow_missing()});
+    case v1::EditKeysRequest::kExclude:
+      return td.Exclude(FromProto(request.exclude().keys()));
+    case v1::EditKeysRequest::kRename:
+      TD_RETURN_IF_ERROR(td.RenameKey(FromProto(request.rename().old_key()),
+                                      FromProto(request.rename().new_key()),
+                                      {.safe = request.rename().safe()}));
+      return td;
+    case v1::EditKeysRequest::EDIT_NOT_SET:
+      break;
+  }
+  return Malformed("the edit is empty or unknown");
+}
+
 }  // namespace
+
+absl::StatusOr<Value> ReadSource(const Context& context, const v1::View& view, c10::Device device) {
+  const auto read = [&]() -> absl::StatusOr<Value> {
+    TD_ASSIGN_OR_RETURN(const Table content, ResolveToKeep(context, view));
+    TD_ASSIGN_OR_RETURN(const TensorDict td, content.Join(Demand::Everything()));
+    return td.To(device);
+  };
+  return WithContext(read(), "reading " + Quote(view.name()));
+}
 
 absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::PutRequest& request) {
   if (!v1::Placement_IsValid(request.placement())) {
@@ -107,24 +143,24 @@ absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::Pu
   }
   const Store::PutOptions options = PutOptionsOf(request);
   TD_RETURN_IF_ERROR(context.store.CheckPut(request.name(), options));
+  const c10::Device device =
+      request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : context.device;
+  TD_ASSIGN_OR_RETURN(Value source, SourceOf(context, request, device));
   return Upload<v1::PutResponse>{
-      request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : context.device,
+      device,
       [&context, name = request.name(),
        options](const Value& value) -> absl::StatusOr<v1::PutResponse> {
         TD_ASSIGN_OR_RETURN(TensorDict td, AsTensorDict(value));
         return WithVersion<v1::PutResponse>(context.store.Put(name, Table(std::move(td)), options));
-      }};
+      },
+      std::move(source)};
 }
 
 absl::StatusOr<v1::SaveAsResponse> SaveAs(const Context& context,
                                           const v1::SaveAsRequest& request) {
-  TD_ASSIGN_OR_RETURN(Version version, Resolve(context, request.view(), Demand::Everything()));
-  // A result may lie in the headroom that is kept for reads, which a lasting name must not fill.
-  if (IsResult(request.view().name()))
-    TD_RETURN_IF_ERROR(
-        context.budget.CheckWithinWriteShare(version.content.device().value_or(context.device)));
+  TD_ASSIGN_OR_RETURN(const Table content, ResolveToKeep(context, request.view()));
   return WithVersion<v1::SaveAsResponse>(
-      WithContext(context.store.Put(request.name(), version.content, PutOptionsOf(request)),
+      WithContext(context.store.Put(request.name(), content, PutOptionsOf(request)),
                   "saving as " + Quote(request.name())));
 }
 
@@ -205,6 +241,17 @@ absl::StatusOr<v1::DeleteKeyResponse> DeleteKey(const Context& context,
   return WithVersion<v1::DeleteKeyResponse>(
       context.store.Update(request.name(), Store::Change::kKeys, ExpectedVersion(request),
                            [&](Table& table) { return table.MapInPlace(erase).status(); }));
+}
+
+absl::StatusOr<v1::EditKeysResponse> EditKeys(const Context& context,
+                                              const v1::EditKeysRequest& request) {
+  const auto edit = [&](TensorDict td, const TensorDict&) -> TensorDicts {
+    TD_ASSIGN_OR_RETURN(td, Edited(std::move(td), request));
+    return std::vector{td};
+  };
+  return WithVersion<v1::EditKeysResponse>(
+      context.store.Update(request.name(), Store::Change::kKeys, ExpectedVersion(request),
+                           [&](Table& table) { return table.MapInPlace(edit).status(); }));
 }
 
 absl::StatusOr<v1::WriteBackResponse> WriteBack(const Context& context,

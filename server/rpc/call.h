@@ -46,10 +46,10 @@ template <typename Request>
 std::string_view SubjectOf(const Request& request) {
   if constexpr (requires { request.view(); }) {
     return request.view().name();
-  } else if constexpr (requires { request.source(); }) {
-    return request.source().name();
   } else if constexpr (requires { request.name(); }) {
     return request.name();
+  } else if constexpr (requires { request.source(); }) {
+    return request.source().name();
   } else {
     return {};
   }

@@ -176,7 +176,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   // A broken stream ends just as a finished one does; the reader knows the declared length.
   void OnReadDone(bool ok) override {
     PostStep([this, ok] {
-      if (!reader_ && Recall(response_)) return End(absl::OkStatus());
+      if (!commit_ && Recall(response_)) return End(absl::OkStatus());
       const absl::Status status = Run([&] { return ok ? Consume() : Assemble(); });
       if (status.ok()) return ok ? this->StartRead(&request_) : CommitInTurn();
       RefuseInTurn(status);
@@ -196,11 +196,14 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     const size_t bytes = request_.ByteSizeLong();
     NoteProgress(bytes);
     method().CountReceived(bytes);
+    if (!value_.is_none()) return Malformed("an upload with a source has only one message");
     if (!reader_) {
       subject_ = SubjectOf(request_);
       TD_ASSIGN_OR_RETURN(Upload<Response> upload, handler_(runtime().context, request_));
-      reader_ = std::make_unique<ValueReader>(upload.device);
       commit_ = std::move(upload.commit);
+      value_ = std::move(upload.source);
+      if (!value_.is_none()) return absl::OkStatus();
+      reader_ = std::make_unique<ValueReader>(upload.device);
     }
     const absl::Status status = reader_->Add(*request_.mutable_value());
     request_.Clear();
@@ -208,6 +211,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   }
 
   absl::Status Assemble() {
+    if (!value_.is_none()) return absl::OkStatus();
     if (!reader_) return Malformed("the upload has no messages");
     TD_ASSIGN_OR_RETURN(value_, reader_->Finish());
     reader_.reset();

@@ -88,7 +88,11 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
     // Before it has first parked, a worker may still be parsing the request.
     if (ended_ || wait_id_ == 0 || !runtime().store.CancelWait(request_.name(), wait_id_)) return;
     Post([this, cause = given_up_] {
-      End(cause.ok() ? absl::AbortedError("its outcome has expired") : cause);
+      if (!absl::IsDeadlineExceeded(cause))
+        return End(cause.ok() ? absl::AbortedError("its outcome has expired") : cause);
+      End(absl::DeadlineExceededError(
+          absl::StrCat(cause.message(), "; ",
+                       runtime().store.DescribeShortfall(request_.name(), awaited_.condition))));
     });
   }
 

@@ -1,18 +1,31 @@
 #include "server/runtime/worker_pool.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tdserve {
 
+int CountWorkers(int requested) {
+  return requested > 0 ? requested
+                       : std::max(4, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
 WorkerPool::WorkerPool(int threads, size_t max_queued) : max_queued_(max_queued) {
-  for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this] {
-      while (Task task = Take()) std::move(task)();
-    });
+  try {
+    for (int i = 0; i < threads; ++i) {
+      threads_.emplace_back([this] {
+        while (Task task = Take()) std::move(task)();
+      });
+    }
+  } catch (...) {
+    RequestStop();  // Or joining those that have started would never end.
+    throw;
   }
 }
 
-WorkerPool::~WorkerPool() {
+WorkerPool::~WorkerPool() { RequestStop(); }
+
+void WorkerPool::RequestStop() {
   const absl::MutexLock lock(mu_);
   stopping_ = true;
   changed_.SignalAll();

@@ -10,6 +10,9 @@
 
 namespace tdserve {
 
+// The threads that ServerOptions::workers stands for.
+int CountWorkers(int requested);
+
 // A fixed number of threads that run tasks in order of arrival. gRPC's reactions must not block, so
 // all work that can goes here. Thread-safe. The destructor runs the tasks that are left.
 class WorkerPool {
@@ -28,6 +31,8 @@ class WorkerPool {
   void Post(Task task) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
+  void RequestStop() ABSL_LOCKS_EXCLUDED(mu_);
+
   // Empty when it is time to stop.
   Task Take() ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -171,6 +171,16 @@ uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter)
   return last_wait_id_;
 }
 
+std::string Store::DescribeShortfall(std::string_view name, const Condition& condition) {
+  const absl::StatusOr<Version> version = Read(name);
+  if (!version.ok()) return std::string(version.status().message());
+  if (version->number <= condition.newer_than)
+    return absl::StrCat("it is at version ", version->number);
+  const int64_t rows = version->content.rows();
+  if (rows >= condition.min_rows) return "other calls were ahead of this one";
+  return absl::StrCat("it has ", rows, " of ", condition.min_rows, " rows");
+}
+
 void Store::PassOn(std::string_view name) {
   const absl::MutexLock lock(mu_);
   if (const Record* record = Find(name)) Wake(name, *record);

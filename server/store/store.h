@@ -111,6 +111,10 @@ class Store {
       ABSL_LOCKS_EXCLUDED(mu_);
   bool CancelWait(std::string_view name, uint64_t id) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // What keeps the name from meeting `condition` now, such as "it has 3 of 8 rows".
+  std::string DescribeShortfall(std::string_view name, const Condition& condition)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // For a taker that was woken and has not taken its rows: offers them to the others.
   void PassOn(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -31,7 +31,10 @@ TensorDict EveryKind() {
           {2}, {.names = {"row"}})
           .value();
   for (const c10::ScalarType dtype : AllDtypes()) {
-    EXPECT_OK(td.Set({"dtypes", std::string(DtypeName(dtype))}, Floats({1, 4}).to(dtype)));
+    // Nothing can be cast to pairs of 4-bit numbers.
+    const c10::ScalarType castable = dtype == at::kFloat4_e2m1fn_x2 ? at::kByte : dtype;
+    EXPECT_OK(
+        td.Set({"dtypes", std::string(DtypeName(dtype))}, Floats({1, 4}).to(castable).view(dtype)));
   }
   const TensorDict dtypes = td.At("dtypes").value();
   EXPECT_OK(td.Set("dtypes", dtypes.Select(dtypes.Keys({.sort = true}).List()).value()));

@@ -113,7 +113,8 @@ TEST_P(RemoteRows, TakeMovesExactlyTheFirstRowsOrNone) {
   EXPECT_EQ(taken.Stat()->first_row_id, 2);
   EXPECT_EQ(
       td.Take(10, {.timeout = absl::Milliseconds(10)}).status(),
-      absl::DeadlineExceededError(R"(tensordict "td": timed out after 10ms waiting for 10 rows)"));
+      absl::DeadlineExceededError(
+          R"(tensordict "td": timed out after 10ms waiting for 10 rows; it has 9 of 10 rows)"));
   EXPECT_EQ(td.Take(9, {.save_as = "rest"})->name(), "rest");
   EXPECT_SAME(td.Fetch(), Numbered({}));
 }

@@ -136,7 +136,10 @@ class Session {
   template <typename Response, typename Request>
   absl::Status Finish(absl::StatusOr<Upload<Response>> upload, const Request& request) {
     TD_RETURN_IF_ERROR(upload.status());
-    TD_ASSIGN_OR_RETURN(Value value, DecodeWhole(request.value(), upload->device));
+    Value value = std::move(upload->source);
+    if (value.is_none()) {
+      TD_ASSIGN_OR_RETURN(value, DecodeWhole(request.value(), upload->device));
+    }
     return std::move(upload->commit)(std::move(value)).status();
   }
 
@@ -173,14 +176,24 @@ class Session {
       return;
     }
     const google::protobuf::Descriptor& type = *message.GetDescriptor();
-    if (type.real_oneof_decl_count() > 0)
-      return Add(message, *type.field(static_cast<int>(Below(type.field_count()))));
+    if (type.real_oneof_decl_count() > 0) {
+      const google::protobuf::OneofDescriptor& choices = *type.oneof_decl(0);
+      Add(message, *choices.field(static_cast<int>(Below(choices.field_count()))));
+    }
+    // An upload has either.
+    const bool has_source = type.FindFieldByName("value") == nullptr || Below(4) == 3;
     for (int i = 0; i < type.field_count(); ++i) {
       const FieldDescriptor& field = *type.field(i);
+      if (field.real_containing_oneof() != nullptr) continue;
+      if (type.FindFieldByName("source") != nullptr &&
+          field.name() == (has_source ? "value" : "source")) {
+        continue;
+      }
       const bool is_optional = field.has_presence() && field.message_type() == nullptr;
       size_t count = field.is_repeated() ? Below(4) : is_optional ? Below(4) / 3 : 1;
       if (field.name() == "parts") count = std::to_array({1, 1, 2, 0}).at(count);
-      if (field.name() == "renamed_to" || field.name() == "steps" || field.name() == "padding")
+      if (field.name() == "renamed_to" || field.name() == "steps" || field.name() == "padding" ||
+          field.name() == "by_key")
         count *= Below(2);
       while (count-- > 0) Add(message, field);
     }
@@ -210,6 +223,8 @@ class Session {
                                                   : static_cast<double>(Number()));
       case FieldDescriptor::CPPTYPE_INT32:
         return reflection.SetInt32(&message, &field, static_cast<int32_t>(Number()));
+      case FieldDescriptor::CPPTYPE_UINT32:
+        return reflection.SetUInt32(&message, &field, static_cast<uint32_t>(Number()));
       case FieldDescriptor::CPPTYPE_UINT64:
         return reflection.SetUInt64(
             &message, &field,

@@ -53,7 +53,7 @@ class SubjectOf final : public Subject {
   absl::StatusOr<Value> Get(const NestedKey& key, const GetOptions& options) override {
     return td_.Get(key, options);
   }
-  absl::StatusOr<Padded> Pad(PadOptions options) override {
+  absl::StatusOr<Padded> Pad(const PadOptions& options) override {
     if constexpr (kRemote) {
       return td_.FetchPadded(options);
     } else {

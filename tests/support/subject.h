@@ -29,7 +29,7 @@ class Subject {
   virtual std::function<std::vector<NestedKey>()> KeysView(const KeysOptions& options) = 0;
   virtual absl::StatusOr<bool> Contains(const NestedKey& key, const KeysOptions& options) = 0;
   virtual absl::StatusOr<Value> Get(const NestedKey& key, const GetOptions& options) = 0;
-  virtual absl::StatusOr<Padded> Pad(PadOptions options) = 0;
+  virtual absl::StatusOr<Padded> Pad(const PadOptions& options) = 0;
   virtual absl::Status Set(const NestedKey& key, const Value& value) = 0;
   virtual absl::Status Update(const TensorDict& other) = 0;
   virtual absl::Status Delete(const NestedKey& key) = 0;

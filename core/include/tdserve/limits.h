@@ -39,7 +39,7 @@ struct Limits {
 
   int64_t max_batch_size = int64_t{1} << 32;  // The product of a tensordict's batch sizes.
   int64_t max_index_rows = int64_t{1} << 26;  // Rows that one call lists, samples or writes.
-  int64_t max_view_steps = 64;                // Calls of At, Index, Select and Exclude in one view.
+  int64_t max_view_steps = 64;  // Calls of At, Index, Select and the like in one view.
 
   // Uploads, and streamed replies, that are under way at one time.
   int64_t max_uploads = 4096;

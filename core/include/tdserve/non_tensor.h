@@ -35,6 +35,10 @@ class NonTensorValue {
   using Variant =
       std::variant<std::monostate, bool, int64_t, double, std::string, Bytes, List, Map>;
 
+  // What a list or a map stands for in Python. value.proto describes the maps' items. A program
+  // that ignores the tag still sees all the data.
+  enum class Tag : uint8_t { kNone, kTuple, kTensor, kArray };
+
   NonTensorValue() = default;  // Null.
   NonTensorValue(std::same_as<bool> auto value) : data_(value) {}
   NonTensorValue(std::signed_integral auto value) : data_(int64_t{value}) {}
@@ -44,6 +48,7 @@ class NonTensorValue {
   NonTensorValue(Bytes bytes) : data_(std::move(bytes)) {}
   NonTensorValue(List list) : data_(std::move(list)) {}
   NonTensorValue(Map map) : data_(std::move(map)) {}
+  NonTensorValue(Tag tag, NonTensorValue value) : data_(std::move(value.data_)), tag_(tag) {}
 
   bool is_null() const { return data_.index() == 0; }
 
@@ -54,15 +59,18 @@ class NonTensorValue {
     return std::get_if<T>(&data_);
   }
   const Variant& variant() const { return data_; }
+  Tag tag() const { return tag_; }
 
   // Formats the value for a message, in Python-like syntax and with control characters escaped.
   std::string ToString() const;
 
-  // Equal values have the same type, so 1 differs from 1.0. The order of a map's items counts.
+  // Equal values have the same type and tag, so 1 differs from 1.0. The order of a map's items
+  // counts.
   bool operator==(const NonTensorValue& other) const;
 
  private:
   Variant data_;
+  Tag tag_ = Tag::kNone;
 };
 
 // An entry of a TensorDict that holds plain data instead of a tensor. It is either one value that

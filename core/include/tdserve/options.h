@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
 #include "tdserve/entry_info.h"
+#include "tdserve/nested_key.h"
 
 // Options that TensorDict and RemoteTensorDict share. Those that hold a Value are in value.h.
 
@@ -35,6 +38,11 @@ struct SelectOptions {
   bool strict = true;
 };
 
+struct RenameOptions {
+  // If true, an entry at the new key fails the call with kKeyConflict. If false, it is replaced.
+  bool safe = false;
+};
+
 // Where the padding goes, in every padded dimension: kRight is after the data, and kLeft before it.
 enum class PaddingSide : uint8_t { kRight, kLeft };
 
@@ -44,6 +52,9 @@ struct PadOptions {
   // The value to pad with. It is truncated for integer dtypes, and for bool any non-zero value is
   // true. A value that the dtype cannot hold fails with kIncompatible.
   double value = 0;
+  // Other values for some entries, such as {{"input_ids", 50256}}. A key may name a tensordict, for
+  // all that is under it, and the longest that fits counts. A missing one fails with kKeyNotFound.
+  std::vector<std::pair<NestedKey, double>> by_key;
 };
 
 // The form in which Get returns the tensors of a lazy stack's members, or the rows of a jagged

@@ -132,7 +132,7 @@ class TensorDict {
   // continues past a leaf, with kWrongType if the entry is of another kind, and otherwise as Get
   // does. At returns a copy, so use Set with a nested key to change a nested tensordict.
   absl::StatusOr<at::Tensor> GetTensor(const NestedKey& key) const;
-  absl::StatusOr<at::Tensor> GetPadded(const NestedKey& key, PadOptions options = {}) const;
+  absl::StatusOr<at::Tensor> GetPadded(const NestedKey& key, const PadOptions& options = {}) const;
   absl::StatusOr<JaggedTensor> GetJagged(const NestedKey& key) const;
   absl::StatusOr<NonTensor> GetNonTensor(const NestedKey& key) const;
   absl::StatusOr<TensorDict> At(const NestedKey& key) const;
@@ -159,6 +159,11 @@ class TensorDict {
   // with kKeyNotFound if it is missing, and with kInvalidValue if the key continues past a tensor.
   absl::Status Delete(const NestedKey& key);
 
+  // Moves the entry at `old_key` to `new_key`, as Set and Delete would. Fails as they do, and with
+  // kKeyConflict if `options.safe` is set and `new_key` exists.
+  absl::Status RenameKey(const NestedKey& old_key, const NestedKey& new_key,
+                         RenameOptions options = {});
+
   // Returns a tensordict with only these entries, in the order of `keys`, sharing their storage.
   // Fails with kKeyNotFound for a missing key, unless `options.strict` is false.
   absl::StatusOr<TensorDict> Select(const std::vector<NestedKey>& keys,
@@ -176,6 +181,37 @@ class TensorDict {
   // kInvalidValue if a slice's step is below 1, and with kIncompatible if there is no batch
   // dimension.
   absl::StatusOr<TensorDict> Index(const RowIndex& index) const;
+
+  // In the methods below, `dim` is a batch dimension, and counts from the end if it is negative.
+  // One that does not exist fails with kIndexOutOfRange. The results share storage wherever strides
+  // allow. If the rows of a jagged tensor or the members of a lazy stack have to be regrouped, the
+  // result is a lazy stack with a member for each part.
+
+  // As Index, along any batch dimension: IndexAlong(1, -1) is Python's td[:, -1].
+  absl::StatusOr<TensorDict> IndexAlong(int64_t dim, const RowIndex& index) const;
+
+  // Picks single elements: IndexPoints({0, 1}, {xs, ys}) is Python's td[xs, ys]. One unnamed
+  // dimension takes the place of `dims` if they are adjacent, and otherwise comes first. Fails with
+  // kInvalidValue unless `dims` rise and each has an equally long list of positions.
+  absl::StatusOr<TensorDict> IndexPoints(std::vector<int64_t> dims,
+                                         std::vector<std::vector<int64_t>> positions) const;
+
+  // Gives the batch these sizes, and no dimension names. One size may be -1, for whatever is left.
+  // Fails with kIncompatible if they do not fit the number of elements.
+  absl::StatusOr<TensorDict> Reshape(Shape sizes) const;
+
+  // Makes one unnamed dimension of those from `start_dim` to `end_dim`, both included. Fails with
+  // kInvalidValue if `end_dim` comes before `start_dim`.
+  absl::StatusOr<TensorDict> Flatten(int64_t start_dim = 0, int64_t end_dim = -1) const;
+
+  // Makes several dimensions of one, with sizes as for Reshape. The last gets its name.
+  absl::StatusOr<TensorDict> Unflatten(int64_t dim, Shape sizes) const;
+
+  // Removes the batch dimensions of size 1, or only `dim` if that is given and has size 1.
+  absl::StatusOr<TensorDict> Squeeze(std::optional<int64_t> dim = std::nullopt) const;
+
+  // Adds a batch dimension of size 1, which is dimension `dim` of the result.
+  absl::StatusOr<TensorDict> Unsqueeze(int64_t dim) const;
 
   // Divides the entries among sets.size() + 1 tensordicts: one for each set, and a last one with
   // the entries that no set took. Sets are applied in order, and an entry that one has taken is
@@ -244,9 +280,10 @@ class TensorDict {
 
   // Returns a dense tensordict in which every jagged tensor, and every tensor of a lazy stack, is
   // padded as by GetPadded, together with the lengths before padding. A lazy stack gives only the
-  // keys that all its members have. Fails with kIncompatible if a lazy stack's stack_dim() is not
-  // 0, or if an entry cannot be padded.
-  absl::StatusOr<Padded> Pad(PadOptions options = {}) const;
+  // keys that all its members have. Batch dimensions in which they differ are padded too: there a
+  // non-tensor stack is padded with null, and a shared value is repeated. Fails with kIncompatible
+  // if a lazy stack's stack_dim() is not 0, or if an entry cannot be padded.
+  absl::StatusOr<Padded> Pad(const PadOptions& options = {}) const;
 
   // Returns a tensordict whose device() is `device`. Tensors that are already there are shared, and
   // the others are copied. Jagged offsets and non-tensor data stay on the host.

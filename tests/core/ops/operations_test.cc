@@ -63,13 +63,18 @@ TEST_P(Operations, PaddingStacksScalarsAndRefusesMixedDtypes) {
 TEST_P(Operations, EveryDtypeCanBeStackedPaddedAndGathered) {
   for (const c10::ScalarType dtype : AllDtypes()) {
     SCOPED_TRACE(dtype);
-    const auto as = [&](const std::vector<double>& values) { return Floats(values).to(dtype); };
+    // Nothing can be cast to pairs of 4-bit numbers, so they are made from bytes and padded with 0.
+    const bool is_packed = dtype == at::kFloat4_e2m1fn_x2;
+    const auto as = [&](const std::vector<double>& values) {
+      return is_packed ? Floats(values).to(at::kByte).view(dtype) : Floats(values).to(dtype);
+    };
+    const double pad = is_packed ? 0 : 1;
     std::vector<TensorDict> members(6, Dict({{"x", as({2})}, {"y", as({4})}}));
     members.push_back(Dict({{"x", as({4, 8})}, {"y", as({2})}}));
     const auto stack = Make(Stack(members));
     EXPECT_SAME(stack->Get("y", {}), as({4, 4, 4, 4, 4, 4, 2}).view({7, 1}));
-    EXPECT_SAME(stack->Get("x", {.as = GetAs::kPaddedTensor, .padding = {PaddingSide::kLeft, 1}}),
-                as({1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 4, 8}).view({7, 2}));
+    EXPECT_SAME(stack->Get("x", {.as = GetAs::kPaddedTensor, .padding = {PaddingSide::kLeft, pad}}),
+                as({pad, 2, pad, 2, pad, 2, pad, 2, pad, 2, pad, 2, 4, 8}).view({7, 2}));
     EXPECT_SAME(Make(Dict({{"x", as({2, 4})}}, {2}))->Index(RowIndex::Rows({1, 1, 0})),
                 Dict({{"x", as({4, 4, 2})}}, {3}));
   }

@@ -157,7 +157,7 @@ TEST_P(TableTest, RowsThatDoNotFitAreRefusedByKey) {
                R"(key "x": expected int64 rows of shape [], got float32)");
   EXPECT_ERROR(append_with({"n", "wide"}, Counting({1, 4}, at::kUInt16)), kIncompatible,
                R"(("n", "wide"): expected uint16 rows of shape [3], got uint16 rows of shape [4])");
-  EXPECT_ERROR(append_with("j", Counting({1, 2})), kIncompatible, R"(key "j": expected jagged)");
+  EXPECT_ERROR(append_with("j", Counting({1, 2, 2})), kIncompatible, R"(key "j": expected jagged)");
   EXPECT_ERROR(append_with("s", Longs({1})), kIncompatible, R"(key "s": expected non-tensor)");
   EXPECT_ERROR(append_with("extra", Longs({1})), kIncompatible, R"("extra" is not among)");
   EXPECT_ERROR(append_with({"n", "wide"}, Value()), kIncompatible, R"(("n", "wide") is missing)");
@@ -317,7 +317,8 @@ TEST_P(TableTest, NewValuesStackedAlongALaterDimensionAreNotTakenForRows) {
   const TensorDict crosswise =
       Stack({Dict({{"j", Longs({1, 2})}}, {2}), Dict({{"j", Longs({3, 4})}}, {2})}, 1);
   Table jagged(OnDevice(Dict({{"j", Jagged({{0}, {0}})}}, {2})));
-  EXPECT_ERROR(jagged.SetRows(Slice{}, crosswise), kIncompatible, "expected jagged");
+  ASSERT_OK(jagged.SetRows(Slice{}, crosswise));
+  EXPECT_SAME(Whole(jagged).Get("j"), Jagged({{1, 3}, {2, 4}}));
   Table stack(OnDevice(Stack({Dict({{"j", Longs({0, 0})}}), Dict({{"j", Longs({0, 0})}})})));
   ASSERT_OK(stack.SetRows(Slice{}, crosswise));
   EXPECT_SAME(Whole(stack).Index(0)->Get("j"), Longs({1, 3}));

@@ -82,8 +82,11 @@ TEST_P(Safetensors, PlainFilesLoadFlatOrSayWhatIsWrong) {
   };
   EXPECT_SAME(LoadPlain(header("U8", "[2]", "[0,2]"), "\1\2"),
               Dict({{"a.b", Longs({1, 2}).to(at::kByte)}}));
-  EXPECT_ERROR(LoadPlain(header("F4", "[2]", "[0,2]"), "ab"), kMalformed,
-               R"(tensor "a.b": unknown dtype "F4")");
+  EXPECT_ERROR(LoadPlain(header("F2", "[2]", "[0,2]"), "ab"), kMalformed,
+               R"(tensor "a.b": unknown dtype "F2")");
+  EXPECT_ERROR(LoadPlain(header("F6_E2M3", "[4]", "[0,3]"), "abc"), kMalformed, "no 6-bit dtype");
+  EXPECT_ERROR(LoadPlain(header("F4", "[2,1]", "[0,1]"), "a"), kMalformed, "even last dimension");
+  EXPECT_EQ(LoadPlain(header("F4", "[4]", "[0,2]"), "ab")->Describe()[0].shape, Shape{2});
   EXPECT_ERROR(LoadPlain(header("U8", "[3]", "[0,2]"), "ab"), kMalformed, "needs 3 bytes");
   EXPECT_ERROR(LoadPlain(header("U8", "[-2]", "[0,2]"), "ab"), kMalformed, "-2 is not a size");
   EXPECT_ERROR(LoadPlain(header("U8", "[4294967296,4294967296]", "[0,0]"), ""), kInvalidValue,

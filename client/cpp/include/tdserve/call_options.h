@@ -64,6 +64,9 @@ struct AppendOptions {
   // As in SaveOptions.
   std::optional<uint64_t> expected_version;
   CallOptions call;
+  // If true, a NonTensor::Shared value stays one value for as long as all rows have it. If false,
+  // the entry is a stack from the first rows on.
+  bool keep_shared = false;
 };
 
 // For Client::Wait, which returns once the name exists and meets both conditions.

@@ -174,7 +174,8 @@ class Client {
   //
   // Fails with:
   //  - kIncompatible if the new rows do not have the stored keys, dtypes and shapes after the first
-  //    dimension; the message names the key. Members of a lazy stack may differ in size.
+  //    dimension; the message names the key. Members of a lazy stack may differ in size, a
+  //    tensor and a jagged tensor join as a jagged one, and non-tensor stacks join as lists.
   //  - kIncompatible if either tensordict has no batch dimension, or is a lazy stack whose
   //    stack_dim() is not 0.
   //  - kInvalidValue if `max_rows` is below 1, or for a name that Put would refuse.
@@ -182,9 +183,15 @@ class Client {
   absl::StatusOr<Appended> Append(std::string_view name, const TensorDict& td,
                                   const AppendOptions& options = {}) const;
 
+  // As Append, with the content of `source`. If that lies on the server of `name` and came from
+  // this client, it is copied there. Otherwise it passes through this process.
+  absl::StatusOr<Appended> AppendFrom(std::string_view name, const RemoteTensorDict& source,
+                                      const AppendOptions& options = {}) const;
+
   // Blocks until `name` exists and meets the conditions in `options`. Returns a snapshot of the
   // version that met them, which later writes to the name do not affect. Fails with
-  // DEADLINE_EXCEEDED after `options.timeout`.
+  // DEADLINE_EXCEEDED after `options.timeout`, and with kInvalidValue if `options.min_rows` is
+  // above the name's `max_rows`.
   //
   //   auto weights = client.Wait("policy", {.newer_than = seen, .timeout = absl::Seconds(30)});
   absl::StatusOr<RemoteTensorDict> Wait(std::string_view name,

@@ -53,6 +53,13 @@ struct Sampled {
   std::vector<int64_t> ids;
 };
 
+// The result of RemoteTensorDict::SamplePadded.
+struct PaddedSample {
+  TensorDict rows;
+  TensorDict lengths;        // As in Padded.
+  std::vector<int64_t> ids;  // As in Sampled.
+};
+
 // The result of RemoteTensorDict::UpdateRows.
 struct UpdatedRows {
   uint64_t version = 0;       // The version after the write.
@@ -76,7 +83,8 @@ struct UpdatedRows {
 //    This is a temporary tensordict on the server, which the client keeps alive while a handle to
 //    it or a view of it exists. Writes to a result and to its source never affect each other.
 //    Results do not survive a restart of the server.
-//  - A view of a name or a result, from At, Index, Select or Exclude. Making a view does not call
+//  - A view of a name or a result, from At, Index, Select, Reshape and the like. Making a view does
+//  not call
 //    the server, so a bad key or row is reported only when the view is read. Writing through a view
 //    fails with kReadOnly.
 //
@@ -113,6 +121,14 @@ class RemoteTensorDict {
   RemoteTensorDict Index(const RowIndex& index) const;
   RemoteTensorDict Select(const std::vector<NestedKey>& keys, SelectOptions options = {}) const;
   RemoteTensorDict Exclude(const std::vector<NestedKey>& keys) const;
+  RemoteTensorDict IndexAlong(int64_t dim, const RowIndex& index) const;
+  RemoteTensorDict IndexPoints(std::vector<int64_t> dims,
+                               std::vector<std::vector<int64_t>> positions) const;
+  RemoteTensorDict Reshape(Shape sizes) const;
+  RemoteTensorDict Flatten(int64_t start_dim = 0, int64_t end_dim = -1) const;
+  RemoteTensorDict Unflatten(int64_t dim, Shape sizes) const;
+  RemoteTensorDict Squeeze(std::optional<int64_t> dim = std::nullopt) const;
+  RemoteTensorDict Unsqueeze(int64_t dim) const;
 
   // These download one entry to `download.device`. Any stacking or padding is done on the server's
   // device. The tensors that they return are the caller's own, and writing to them does not affect
@@ -121,7 +137,7 @@ class RemoteTensorDict {
                             const DownloadOptions& download = {}) const;
   absl::StatusOr<at::Tensor> GetTensor(const NestedKey& key,
                                        const DownloadOptions& download = {}) const;
-  absl::StatusOr<at::Tensor> GetPadded(const NestedKey& key, PadOptions options = {},
+  absl::StatusOr<at::Tensor> GetPadded(const NestedKey& key, const PadOptions& options = {},
                                        const DownloadOptions& download = {}) const;
   absl::StatusOr<JaggedTensor> GetJagged(const NestedKey& key,
                                          const DownloadOptions& download = {}) const;
@@ -132,7 +148,7 @@ class RemoteTensorDict {
   absl::StatusOr<TensorDict> Fetch(const DownloadOptions& download = {}) const;
 
   // As Fetch, but the server first pads the content as TensorDict::Pad does.
-  absl::StatusOr<Padded> FetchPadded(PadOptions options = {},
+  absl::StatusOr<Padded> FetchPadded(const PadOptions& options = {},
                                      const DownloadOptions& download = {}) const;
 
   // Downloads `count` rows that are drawn uniformly at random.
@@ -141,6 +157,10 @@ class RemoteTensorDict {
   // `count` exceeds the number of rows and `options.replacement` is false. Fails with kIncompatible
   // if there is no batch dimension.
   absl::StatusOr<Sampled> Sample(int64_t count, const SampleOptions& options = {}) const;
+
+  // As Sample, but the server pads the drawn rows as TensorDict::Pad does.
+  absl::StatusOr<PaddedSample> SamplePadded(int64_t count, const PadOptions& padding = {},
+                                            const SampleOptions& options = {}) const;
 
   // Returns one result per set, and a last one with the remainder. The predicate of a KeySet::Where
   // runs in the calling thread, on the description of a snapshot, and that snapshot is then split.
@@ -177,10 +197,23 @@ class RemoteTensorDict {
                                const WriteOptions& write = {}) const;
   absl::StatusOr<uint64_t> Update(const TensorDict& other, const WriteOptions& write = {}) const;
   absl::StatusOr<uint64_t> Delete(const NestedKey& key, const WriteOptions& write = {}) const;
+  absl::StatusOr<uint64_t> RenameKey(const NestedKey& old_key, const NestedKey& new_key,
+                                     RenameOptions options = {},
+                                     const WriteOptions& write = {}) const;
+  absl::StatusOr<uint64_t> SelectInPlace(const std::vector<NestedKey>& keys,
+                                         SelectOptions options = {},
+                                         const WriteOptions& write = {}) const;
+  absl::StatusOr<uint64_t> ExcludeInPlace(const std::vector<NestedKey>& keys,
+                                          const WriteOptions& write = {}) const;
   absl::StatusOr<uint64_t> UnflattenKeysInPlace(std::string_view separator = ".",
                                                 const WriteOptions& write = {}) const;
   absl::StatusOr<uint64_t> FlattenKeysInPlace(std::string_view separator = ".",
                                               const WriteOptions& write = {}) const;
+
+  // As Update, with the content of `source`. If that lies on the same server it is copied there,
+  // and otherwise it passes through this process.
+  absl::StatusOr<uint64_t> UpdateFrom(const RemoteTensorDict& source,
+                                      const WriteOptions& write = {}) const;
 
   // Overwrites the rows that `rows` picks with those of `values`, atomically, and returns the new
   // version. Only the entries that `values` has are written. They must have the dtypes and shapes
@@ -267,6 +300,12 @@ class RemoteKeysView {
   KeysOptions options_;
 };
 
+// The result of RemoteGrouped::FetchPadded.
+struct PaddedGroups {
+  Groups<TensorDict> values;
+  Groups<TensorDict> lengths;  // As in Padded, for each group.
+};
+
 // The result of RemoteTensorDict::GroupBy. The grouped rows stay on the server while this object,
 // or a handle that came from its `groups`, exists. Many threads may read it at once.
 //
@@ -282,6 +321,10 @@ struct RemoteGrouped {
 
   // Downloads all the groups in one call.
   absl::StatusOr<Groups<TensorDict>> Fetch(const DownloadOptions& download = {}) const;
+
+  // Likewise, padded as by TensorDict::Pad. All groups get the same sizes.
+  absl::StatusOr<PaddedGroups> FetchPadded(const PadOptions& options = {},
+                                           const DownloadOptions& download = {}) const;
 
   // Downloads an int64 tensor that has, for each row of groups.rows(), its position in the source.
   absl::StatusOr<at::Tensor> FetchIndices(const DownloadOptions& download = {}) const;
