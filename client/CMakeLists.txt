@@ -17,7 +17,8 @@ target_precompile_headers(tdserve_client PRIVATE ${TDSERVE_RPC_HEADERS})
 
 if(TDSERVE_BUILD_TOOLS)
   add_executable(tdctl
-    cli/commands.cc cli/main.cc cli/progress_bar.cc cli/render.cc cli/server_commands.cc)
+    cli/commands.cc cli/files.cc cli/main.cc cli/progress_bar.cc cli/render.cc cli/render_values.cc
+    cli/server_commands.cc)
   tdserve_configure(tdctl)
   target_link_libraries(tdctl PRIVATE tdserve::client CLI11::CLI11 nlohmann_json::nlohmann_json)
 

@@ -1,19 +1,22 @@
 #include "client/cli/commands.h"
 
+#include <algorithm>
+#include <iostream>
 #include <map>
 
 #include <absl/container/flat_hash_set.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
+#include "client/cli/files.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/render.h"
 #include "core/base/names.h"
 #include "core/base/text.h"
 #include "core/model/node.h"
 #include "tdserve/client.h"
-#include "tdserve/safetensors.h"
 
 namespace tdserve::cli {
 namespace {
@@ -34,8 +37,9 @@ absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::s
                Quote(text));
 }
 
-absl::StatusOr<std::string> Save(const Arguments& arguments, const TensorDict& td) {
-  TD_RETURN_IF_ERROR(SaveSafetensors(td, arguments.file));
+absl::StatusOr<std::string> SaveAndReport(const Arguments& arguments, const TensorDict& td) {
+  TD_RETURN_IF_ERROR(Save(td, arguments.file));
+  if (IsStandardStream(arguments.file)) return "";
   const int64_t bytes = TensorBytes(td);
   return Output(arguments.json, {{"file", arguments.file}, {"tensor_bytes", bytes}},
                 absl::StrCat("wrote ", FormatBytes(bytes), " to ", Escape(arguments.file), "\n"));
@@ -91,12 +95,19 @@ std::string FormatList(const Arguments& arguments, const std::vector<TensorDictI
   Table table = {{"NAME", "BATCH", "SIZE", "DEVICE", "VERSION"}};
   const bool several_servers = arguments.address.find(',') != std::string::npos;
   if (several_servers) table[0].emplace_back("SERVER");
+  const bool has_bounds = std::ranges::any_of(infos, [](const TensorDictInfo& info) {
+    return info.max_rows || info.expires_in != absl::InfiniteDuration();
+  });
+  if (has_bounds) table[0].insert(table[0].end(), {"MAX_ROWS", "EXPIRES_IN"});
   for (const TensorDictInfo& info : infos) {
     json.push_back(ToJson(info));
     table.push_back({Escape(info.name), FormatShape(info.batch_size),
                      FormatBytes(info.tensor_bytes), Escape(info.device),
                      absl::StrCat(info.version)});
     if (several_servers) table.back().push_back(Escape(info.server));
+    if (!has_bounds) continue;
+    table.back().push_back(info.max_rows ? absl::StrCat(*info.max_rows) : "-");
+    table.back().push_back(FormatExpiry(info));
   }
   return Output(arguments.json, json, FormatTable(table));
 }
@@ -165,8 +176,15 @@ absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
 absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments) {
   PutOptions options{.placement = arguments.host ? Placement::kHost : Placement::kDevice};
   TD_ASSIGN_OR_RETURN(options.ttl, ParseDuration("--ttl", arguments.ttl));
-  TD_ASSIGN_OR_RETURN(TensorDict td, LoadSafetensors(arguments.file));
+  TD_ASSIGN_OR_RETURN(Loaded loaded, Load(arguments.file));
+  TensorDict& td = loaded.td;
   TD_ASSIGN_OR_RETURN(td, WithBatchDims(td, arguments.batch_dims));
+  // Every later append would need that entry too.
+  if (arguments.keep_metadata.value_or(td.batch_dims() == 0)) {
+    TD_RETURN_IF_ERROR(KeepMetadata(loaded));
+  } else if (!arguments.keep_metadata && !loaded.metadata.empty()) {
+    std::cerr << "tdctl: rows are stored without the file's metadata; --metadata keeps it\n";
+  }
   ProgressBar progress("put");
   options.call = progress.Attach();
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict stored, client.Put(arguments.name, td, options));
@@ -177,11 +195,12 @@ absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   ProgressBar progress("get");
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
-  return Save(arguments, td);
+  return SaveAndReport(arguments, td);
 }
 
 absl::StatusOr<std::string> Append(const Client& client, const Arguments& arguments) {
-  TD_ASSIGN_OR_RETURN(TensorDict td, LoadSafetensors(arguments.file));
+  TD_ASSIGN_OR_RETURN(Loaded loaded, Load(arguments.file));
+  TensorDict& td = loaded.td;
   TD_ASSIGN_OR_RETURN(
       td, WithBatchDims(
               td, arguments.batch_dims < 0 && td.batch_dims() == 0 ? 1 : arguments.batch_dims));
@@ -212,7 +231,7 @@ absl::StatusOr<std::string> Sample(const Client& client, const Arguments& argume
   TD_ASSIGN_OR_RETURN(const Sampled sampled,
                       view.Sample(arguments.count, {.replacement = !arguments.without_replacement,
                                                     .seed = arguments.seed}));
-  return Save(arguments, sampled.rows);
+  return SaveAndReport(arguments, sampled.rows);
 }
 
 absl::StatusOr<std::string> Take(const Client& client, const Arguments& arguments) {
@@ -235,6 +254,27 @@ absl::StatusOr<std::string> Show(const Client& client, const Arguments& argument
   Json& entries = json["entries"] = Json::array();
   for (const EntryInfo& entry : description.entries) entries.push_back(ToJson(entry));
   return Output(arguments.json, json, FormatTree(description));
+}
+
+absl::StatusOr<std::string> Head(const Client& client, const Arguments& arguments) {
+  constexpr int64_t kMaxBytes = int64_t{16} << 20;
+  TD_ASSIGN_OR_RETURN(RemoteTensorDict view, ViewOf(client, arguments));
+  TD_ASSIGN_OR_RETURN(const TensorDictInfo info, view.Stat());
+  TD_ASSIGN_OR_RETURN(const RowIndex picked,
+                      ParseRows(arguments.rows.empty() ? ":" : arguments.rows));
+  if (std::holds_alternative<int64_t>(picked.variant())) {
+    view = view.Unsqueeze(0);
+  } else if (!info.batch_size.empty()) {
+    view = view.Index(Slice{0, arguments.head_rows});
+  }
+  TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
+  if (description.info.tensor_bytes > kMaxBytes) {
+    return Error(Reason::kLimitExceeded, "that is ", FormatBytes(description.info.tensor_bytes),
+                 ", and head reads at most ", FormatBytes(kMaxBytes),
+                 "; narrow it with -n, --select or --exclude");
+  }
+  TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch());
+  return FormatRows(arguments.json, td);
 }
 
 absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments) {
@@ -320,8 +360,17 @@ absl::StatusOr<std::string> GroupBy(const Client& client, const Arguments& argum
 }
 
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments) {
-  TD_RETURN_IF_ERROR(client.Delete(arguments.name));
-  return Output(arguments.json, {{"removed", arguments.name}}, "");
+  // As with the shell's rm, one failure does not save the other names.
+  std::vector<std::string> failures;
+  for (const std::string& name : arguments.names) {
+    const absl::Status status = client.Delete(name);
+    if (absl::IsUnavailable(status)) return status;
+    if (!status.ok()) failures.emplace_back(status.message());
+  }
+  if (!failures.empty()) return absl::UnknownError(absl::StrJoin(failures, "; "));
+  const Json removed =
+      arguments.names.size() == 1 ? Json(arguments.names[0]) : Json(arguments.names);
+  return Output(arguments.json, {{"removed", removed}}, "");
 }
 
 }  // namespace tdserve::cli

@@ -39,6 +39,7 @@ struct Arguments {
   int batch_dims = -1;
   std::string ttl;
   bool host = false;
+  std::optional<bool> keep_metadata;
 
   // append, wait, sample and take
   std::optional<int64_t> max_rows;
@@ -47,6 +48,12 @@ struct Arguments {
   std::string timeout;
   std::optional<uint64_t> seed;
   bool without_replacement = false;
+
+  // rm
+  std::vector<std::string> names;
+
+  // head
+  int64_t head_rows = 5;
 
   // keys
   bool nested = false;
@@ -69,6 +76,7 @@ absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments
 absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> List(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Show(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Head(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> SplitKeys(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> UnflattenKeys(const Client& client, const Arguments& arguments);

@@ -11,6 +11,15 @@
 namespace tdserve::cli {
 namespace {
 
+// CLI11 reads a word in brackets as a list, so `rm [a,b]` would remove two other names. It undoes
+// the doubling of each character, and then leaves the word alone.
+std::string Verbatim(const std::string& word) {
+  if (!word.starts_with('[') || !word.ends_with(']')) return word;
+  std::string doubled;
+  for (const char character : word) doubled.append(2, character);
+  return doubled;
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -29,6 +38,9 @@ class CommandLine {
     app_.add_option("--cert-file", arguments_.cert_file, "This client's certificate");
     app_.add_option("--key-file", arguments_.key_file, "Its private key");
     app_.add_flag("--json", arguments_.json, "Print JSON");
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return Escape(error.what()) + "\nRun with --help for more information.\n";
+    });
     app_.require_subcommand(1)->fallthrough();
     AddTransfers();
     AddQueries();
@@ -38,7 +50,9 @@ class CommandLine {
   }
 
   int Run(int argc, char** argv) {
-    CLI11_PARSE(app_, argc, argv);
+    std::vector<std::string> words;  // CLI11 takes them last first.
+    for (int i = argc - 1; i > 0; --i) words.push_back(Verbatim(argv[i]));
+    CLI11_PARSE(app_, words);
     const absl::StatusOr<std::string> output = cli::Run(command_, arguments_);
     if (!output.ok()) {
       std::cerr << "tdctl: " << Escape(output.status().message()) << '\n';
@@ -77,7 +91,10 @@ class CommandLine {
   }
 
   void AddInputFile(CLI::App& command) {
-    command.add_option("FILE", arguments_.file, "The file to read")->required();
+    command
+        .add_option("FILE", arguments_.file,
+                    "The file, a sharded model's .index.json, or - for standard input")
+        ->required();
     command
         .add_option("--batch-dims", arguments_.batch_dims,
                     "How many leading dimensions of a plain file's tensors are its batch size")
@@ -95,7 +112,8 @@ class CommandLine {
 
     CLI::App& sample = AddOnView("sample", Sample, "Download random rows to a safetensors file");
     sample.add_option("COUNT", arguments_.count, "How many")->required();
-    sample.add_option("FILE", arguments_.file, "The file to write")->required();
+    sample.add_option("FILE", arguments_.file, "The file to write, or - for standard output")
+        ->required();
     sample.add_option("--seed", arguments_.seed, "Draw the same rows each time");
     sample.add_flag("--without-replacement", arguments_.without_replacement, "Draw no row twice");
 
@@ -112,17 +130,25 @@ class CommandLine {
     AddInputFile(put);
     put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
     put.add_flag("--on-host", arguments_.host, "Keep the tensors in the server's host memory");
+    put.add_flag("--metadata,!--no-metadata", arguments_.keep_metadata,
+                 "Keep the file's metadata as the entry __metadata__; the default without rows");
 
     AddOnView("get", Get, "Download to a safetensors file")
-        .add_option("FILE", arguments_.file, "The file to write")
+        .add_option("FILE", arguments_.file, "The file to write, or - for standard output")
         ->required();
 
-    AddOnName("rm", Remove, "Remove a name");
+    Add("rm", Remove, "Remove names")
+        .add_option("NAME", arguments_.names, "The tensordicts")
+        ->required();
   }
 
   void AddQueries() {
     Add("ls", List, "List the names");
     AddOnView("show", Show, "Show the tree of entries, with dtypes and shapes");
+    AddOnView("head", Head, "Print the values of the first rows")
+        .add_option("-n,--count", arguments_.head_rows, "How many rows")
+        ->check(CLI::NonNegativeNumber)
+        ->capture_default_str();
     CLI::App& keys = AddOnView("keys", Keys, "List keys");
     keys.add_flag("--nested", arguments_.nested, "Also those of nested tensordicts");
     keys.add_flag("--leaves", arguments_.leaves, "Only tensors and non-tensor data");

@@ -1,10 +1,7 @@
 #include "client/cli/render.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include <absl/functional/overload.h>
-#include <absl/strings/escaping.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
@@ -47,21 +44,6 @@ std::string FormatType(const EntryInfo& entry) {
   if (entry.kind == Kind::kTensor) return std::string(DtypeName(entry.dtype));
   if (entry.kind == Kind::kJaggedTensor) return absl::StrCat("jagged ", DtypeName(entry.dtype));
   return std::string(KindName(entry.kind));
-}
-
-NonTensorValue ToPlain(const at::Tensor& tensor) {
-  if (tensor.dim() > 0) {
-    NonTensorValue::List list;
-    for (const at::Tensor& row : tensor.unbind()) list.push_back(ToPlain(row));
-    return list;
-  }
-  const at::Scalar scalar = tensor.item();
-  if (scalar.isBoolean()) return scalar.toBool();
-  if (scalar.isFloatingPoint()) return scalar.toDouble();
-  if (tensor.scalar_type() == at::kUInt64 && !std::in_range<int64_t>(scalar.toUInt64())) {
-    return absl::StrCat(scalar.toUInt64());
-  }
-  return scalar.toLong();
 }
 
 }  // namespace
@@ -124,10 +106,19 @@ std::string FormatTree(const Description& description) {
     label += name.empty() ? "\"\"" : Escape(name);
     rows[i] = {label, FormatType(entry), FormatSizes(entry.shape)};
   }
+  std::string notes = info.is_locked ? ", locked" : "";
+  if (info.max_rows) absl::StrAppend(&notes, ", keeps at most ", *info.max_rows, " rows");
+  if (info.expires_in != absl::InfiniteDuration())
+    absl::StrAppend(&notes, ", expires in ", FormatExpiry(info));
   return absl::StrFormat("%s: %s %s, %s on %s, version %d%s\n%s", Escape(info.name),
                          info.is_lazy_stack ? "lazy stack" : "tensordict", FormatBatch(info),
-                         FormatBytes(info.tensor_bytes), Escape(info.device), info.version,
-                         info.is_locked ? ", locked" : "", FormatTable(rows));
+                         FormatBytes(info.tensor_bytes), Escape(info.device), info.version, notes,
+                         FormatTable(rows));
+}
+
+std::string FormatExpiry(const TensorDictInfo& info) {
+  if (info.expires_in == absl::InfiniteDuration()) return "-";
+  return absl::FormatDuration(absl::Ceil(info.expires_in, absl::Seconds(1)));
 }
 
 Json ToJson(const TensorDictInfo& info) {
@@ -143,6 +134,7 @@ Json ToJson(const TensorDictInfo& info) {
           {"device", info.device},
           {"tensor_bytes", info.tensor_bytes},
           {"locked", info.is_locked},
+          {"max_rows", info.max_rows ? Json(*info.max_rows) : Json()},
           {"expires_in_ms", expires ? Json(absl::ToInt64Milliseconds(info.expires_in)) : Json()}};
 }
 
@@ -151,36 +143,6 @@ Json ToJson(const EntryInfo& entry) {
           {"kind", KindToken(entry.kind)},
           {"shape", entry.shape},
           {"dtype", IsTensor(entry.kind) ? Json(DtypeName(entry.dtype)) : Json()}};
-}
-
-Json ToJson(const NonTensorValue& value) {
-  return std::visit(absl::Overload{
-                        [](std::monostate) { return Json(); },
-                        [&](double number) {
-                          return std::isfinite(number) ? Json(number) : Json(value.ToString());
-                        },
-                        [](const NonTensorValue::Bytes& bytes) {
-                          return Json({{"base64", absl::Base64Escape(bytes.data)}});
-                        },
-                        [](const NonTensorValue::List& list) {
-                          Json items = Json::array();
-                          for (const NonTensorValue& item : list) items.push_back(ToJson(item));
-                          return items;
-                        },
-                        [](const NonTensorValue::Map& map) {
-                          Json items = Json::object();
-                          for (const auto& [key, item] : map) items[key] = ToJson(item);
-                          return items;
-                        },
-                        [](const auto& scalar) { return Json(scalar); },
-                    },
-                    value.variant());
-}
-
-std::vector<NonTensorValue> GroupValues(const Value& values) {
-  if (const auto* data = values.get_if<NonTensor>())
-    return {data->values().begin(), data->values().end()};
-  return std::get<NonTensorValue::List>(ToPlain(values.get<at::Tensor>()).variant());
 }
 
 }  // namespace tdserve::cli

@@ -30,7 +30,16 @@ std::string FormatTree(const Description& description);
 
 Json ToJson(const TensorDictInfo& info);
 Json ToJson(const EntryInfo& entry);
+
+// "4m59s", or "-" for a name that does not expire.
+std::string FormatExpiry(const TensorDictInfo& info);
+
+// In render_values.cc.
+
 Json ToJson(const NonTensorValue& value);
+
+// What a command prints for the values of each row. A tensordict without rows counts as one.
+std::string FormatRows(bool as_json, const TensorDict& td);
 
 // The `values` of a GroupBy, one per group.
 std::vector<NonTensorValue> GroupValues(const Value& values);

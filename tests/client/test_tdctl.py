@@ -151,9 +151,12 @@ def test_rows_are_appended_awaited_sampled_and_taken(cpu_server, tmp_path):
     appended = cpu_server.tdctl("append", "queue", tmp_path / "rows").stdout
     assert appended == "added 3 rows from id 3; there are now 5\n"
     assert "[5]" in cpu_server.tdctl("wait", "queue", "--min-rows", "5").stdout
-    late = cpu_server.tdctl("wait", "queue", "--min-rows", "6", "--timeout", "10ms", check=False)
-    assert "timed out after 10ms" in late.stderr
+    never = cpu_server.tdctl("wait", "queue", "--min-rows", "6", check=False)
+    assert "cannot wait for 6 rows: max_rows is 5" in never.stderr
     cpu_server.tdctl("take", "queue", "2", "--save-as", "work")
+    late = cpu_server.tdctl("wait", "queue", "--min-rows", "5", "--timeout", "10ms", check=False)
+    assert "timed out after 10ms" in late.stderr
+    assert "it has 3 of 5 rows" in late.stderr
     cpu_server.tdctl("sample", "work", "2", tmp_path / "out", "--without-replacement")
     assert sorted(load_file(tmp_path / "out")["x"].tolist()) == [1, 2]
 

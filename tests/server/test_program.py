@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tdserve
-from tests.support.processes import ROOT, Server, run
+from tests.support.processes import ROOT, Server, free_port, run
 
 SERVICE = "tdserve.v1.TensorDictService"
 
@@ -118,3 +118,26 @@ def test_run_says_in_one_line_how_to_get_a_conda_tool(tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("run: micromamba, mamba or conda is needed; get one at")
     assert done.stderr.count("\n") == 1
+
+
+def test_a_thread_limit_is_explained():
+    # Root is exempt from the limit on processes, so here the threads' stacks are what runs out.
+    limited = ["prlimit", f"--stack={2**30}", f"--as={100 * 2**30}", "tdserve", "--device", "cpu"]
+    refused = run(*limited, "--listen", "127.0.0.1:0", "--workers", "200", check=False)
+    assert refused.returncode == 1
+    assert "can be started; lower --workers" in refused.stderr
+
+
+@pytest.mark.parametrize("program", ["tdserve", "tdctl"])
+def test_a_usage_error_shows_control_characters_as_bytes(program):
+    command = ["ls"] if program == "tdctl" else []
+    said = run(program, *command, "--\x1b[2J\u202e\u2028", check=False).stderr
+    assert r"--\x1b[2J\xe2\x80\xae\xe2\x80\xa8" in said
+
+
+def test_tdctl_reaches_a_local_server_whatever_proxy_is_set(cpu_server):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    port = cpu_server.address.rpartition(":")[2]
+    for address in [cpu_server.address, f"localhost:{port}", f"dns:///localhost:{port}"]:
+        run("tdctl", "--address", address, "health", env=env | {"https_proxy": proxy})

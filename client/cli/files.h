@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "tdserve/safetensors.h"
+
+// The FILE of a command: a path, or "-" for standard input or output.
+
+namespace tdserve::cli {
+
+inline bool IsStandardStream(const std::string& file) { return file == "-"; }
+
+struct Loaded {
+  TensorDict td;
+  FileMetadata metadata;
+};
+
+absl::StatusOr<Loaded> Load(const std::string& file);
+
+// Makes the metadata an entry of the tensordict, if there is any. Save turns it back.
+absl::Status KeepMetadata(Loaded& loaded);
+
+absl::Status Save(TensorDict td, const std::string& file);
+
+}  // namespace tdserve::cli
