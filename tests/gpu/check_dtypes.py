@@ -9,6 +9,7 @@ from tdserve._codec._encode import DTYPES
 from tests.support.values import assert_same, plain
 
 ROWS = 300
+PACKED = torch.float4_e2m1fn_x2  # torch can only move these, so they are padded with 0.
 
 
 def noise(dtype, *shape):
@@ -34,6 +35,7 @@ def rows_of(dtype):
 def outcomes(client, dtype):
     """Returns what each operation gives, or the words with which it is refused."""
     td = rows_of(dtype)
+    pad = 0 if dtype == PACKED else 1
     members = [TensorDict(x=noise(dtype, n, 2), same=noise(dtype, 4)) for n in (3, 1, 4, 2)]
     update = TensorDict({"a.dense": noise(dtype, 3, 3, 5)}, [3])
     remote, stack = client.put("td", td), client.put("stack", lazy_stack(members))
@@ -53,12 +55,13 @@ def outcomes(client, dtype):
         "one row": lambda: remote[7].fetch(),
         "a slice": lambda: remote[5:200:3].fetch(),
         "listed rows": lambda: remote[[9, 2, 9, 250, 0, 31]].fetch(),
-        "padded": lambda: remote.get("ragged", as_padded_tensor=True, padding_value=1),
+        "reshaped": lambda: remote.exclude("ragged").reshape(-1, 3)[:, [2, 0]].flatten().fetch(),
+        "padded": lambda: remote.get("ragged", as_padded_tensor=True, padding_value=pad),
         "padded on the left": lambda: remote.fetch(
-            as_padded_tensor=True, padding_side="left", padding_value=1
+            as_padded_tensor=True, padding_side="left", padding_value=pad
         ),
         "stacked": lambda: stack.get("same"),
-        "padded stack": lambda: stack.get("x", as_padded_tensor=True, padding_value=1),
+        "padded stack": lambda: stack.get("x", as_padded_tensor=True, padding_value=pad),
         "nested stack": lambda: stack.get("x", as_nested_tensor=True),
         "grouped by another": lambda: grouped("uid"),
         "grouped by it": lambda: grouped("key"),
@@ -78,8 +81,8 @@ def outcomes(client, dtype):
     return results
 
 
-def test_there_are_21():
-    assert len(DTYPES) == 21
+def test_there_are_22():
+    assert len(DTYPES) == 22
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -89,4 +92,5 @@ def test_the_device_agrees_with_the_cpu(client, cpu_server, dtype):
     actual = outcomes(client, dtype)
     assert [name for name in expected if actual[name] != expected[name]] == []
     refused = {name for name, result in actual.items() if isinstance(result, str)}
-    assert refused == ({"grouped by it", "grouped by rows of it"} if dtype.is_complex else set())
+    cannot_be_sorted = dtype.is_complex or dtype == PACKED
+    assert refused == ({"grouped by it", "grouped by rows of it"} if cannot_be_sorted else set())

@@ -1,5 +1,6 @@
 """Compares tensordicts, and whatever else a call can return, exactly."""
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
 
@@ -13,9 +14,9 @@ def plain(value):
         bits = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         return str(value.dtype), tuple(value.shape), bits.tobytes()
     if isinstance(value, NonTensorStack):
-        return "values", tuple(value.batch_size), repr(value.tolist())
+        return "values", tuple(value.batch_size), _exactly(value.tolist())
     if isinstance(value, NonTensorData):
-        return "shared", tuple(value.batch_size), repr(value.data)
+        return "shared", tuple(value.batch_size), _exactly(value.data)
     if isinstance(value, LazyStackedTensorDict):
         members = [plain(member) for member in value.tensordicts]
         return "stack", tuple(value.batch_size), members and value.names, value.stack_dim, members
@@ -25,6 +26,33 @@ def plain(value):
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
     return repr(value)
+
+
+def _exactly(data):
+    """As `repr`, which tells tuples from lists and 1 from 1.0, but with all of a tensor's bits."""
+    if isinstance(data, torch.Tensor):
+        return repr(plain(data))
+    if isinstance(data, np.ndarray):
+        return f"array({data.dtype.name}, {data.shape}, {_exactly(data.tolist())})"
+    if isinstance(data, dict):
+        return "{" + ", ".join(f"{key!r}: {_exactly(item)}" for key, item in data.items()) + "}"
+    if isinstance(data, (list, tuple)):
+        items = ", ".join(map(_exactly, data))
+        return f"[{items}]" if isinstance(data, list) else f"({items},)"
+    return repr(data)
+
+
+def as_lists(value):
+    """Returns tensors and arrays, at any depth, as lists."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return [row.tolist() for row in value.unbind()]
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: as_lists(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (tuple if isinstance(value, tuple) else list)(map(as_lists, value))
+    return value
 
 
 def assert_same(actual, expected):

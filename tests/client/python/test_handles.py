@@ -69,7 +69,7 @@ def test_brackets_unwrap_non_tensor_data_and_raise_for_a_missing_key(put):
     assert (remote["note"], remote["uid"]) == ("text", ["b", "a", "b"])
     assert isinstance(remote.get("note"), NonTensorData)
     assert (remote.get("z"), remote.get("z", 0)) == (None, 0)
-    with pytest.raises(KeyError, match="'z'"):
+    with pytest.raises(KeyError, match='"z".*uid.*next.*note.*tokens'):
         remote["z"]
     with pytest.raises(ValueError, match="through the tensor"):
         remote["next", "reward", "z"]
@@ -89,7 +89,7 @@ def test_rows_are_picked_as_the_library_picks_them(put, index):
 
 def test_other_indices_are_index_errors_and_iteration_ends(put):
     remote = put(rollouts())
-    for index in [1.0, None, ..., True, (0, 0), [[0]], [0.5], 1 << 63, torch.ones(3)]:
+    for index in [1.0, True, (..., ...), [[0], [1, 2]], [0.5], 1 << 63, torch.ones(3)]:
         with pytest.raises(IndexError):
             remote[index]
     assert [row["uid"] for row in remote] == ["b", "a", "b"]

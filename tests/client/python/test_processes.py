@@ -1,4 +1,4 @@
-"""Pickling, forking, interrupts, and servers that are down."""
+"""Pickling, interrupts, and servers that are down."""
 
 import pickle
 import signal
@@ -43,26 +43,6 @@ def test_handles_work_in_spawned_workers_and_in_forks_before_the_first_call(cpu_
                 print(pool.apply(operator.getitem, (client["shared"], "s")), client["shared"]["s"])
     """
     assert run(*script(tmp_path, cpu_server.address, body)).stdout == "text text\n" * 2
-
-
-def test_use_after_fork_names_the_cure_and_leaves_the_parent_alone(cpu_server, tmp_path):
-    body = """
-        result = client.put("forked", {"x": torch.arange(2)}, batch_size=[2]).snapshot()
-
-        class Rows(torch.utils.data.Dataset):
-            def __len__(self):
-                return 2
-
-            def __getitem__(self, row):
-                result.release()
-                return client["forked"][row]["x"]
-
-        try:
-            list(torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork"))
-        except tdserve.ForkError as error:
-            print("multiprocessing_context='spawn'" in str(error), result["x"].tolist())
-    """
-    assert run(*script(tmp_path, cpu_server.address, body)).stdout == "True [0, 1]\n"
 
 
 def test_ctrl_c_interrupts_each_shape_of_call(cpu_server, tmp_path):

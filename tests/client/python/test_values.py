@@ -28,7 +28,9 @@ DTYPES += [f"float8_{bits}" for bits in ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz
 def every_kind():
     """What tests/client/interop.cc builds."""
     across = [TensorDict({"a": torch.tensor([1, 2])}, [2]), TensorDict({"b": ["p", "q"]}, [2])]
-    dtypes = {name: torch.tensor([1.0, 4]).to(getattr(torch, name)) for name in sorted(DTYPES)}
+    dtypes = {name: torch.tensor([1.0, 4]).to(getattr(torch, name)) for name in DTYPES}
+    dtypes["float4_e2m1fn_x2"] = dtypes["uint8"].view(torch.float4_e2m1fn_x2)
+    dtypes = dict(sorted(dtypes.items()))
     entries = {
         "empty": torch.empty(2, 0),
         "jagged": jagged([1], [2, 3]),
@@ -135,7 +137,18 @@ class Color(enum.IntEnum):
         lambda: NonTensorData(data=1 << 64),
         lambda: NonTensorData(data="\ud800"),
         lambda: NonTensorData(data=Color.RED),
-        lambda: NonTensorData(data=torch.ones(1)),
+        lambda: NonTensorData(data={"t": torch.eye(2).to_sparse()}),
+        lambda: NonTensorData(data=[jagged([1], [2, 3])]),
+        lambda: NonTensorData(data=np.array(["2020-01-01"], dtype="datetime64[D]")),
+        lambda: 1 << 100,
+        lambda: [1, 1 << 100],
+        lambda: [[1], [2, 1 << 100]],
+        lambda: (1, 1 << 100),
+        lambda: [torch.ones(1), torch.ones(2, device="meta")],
+        lambda: [torch.ones(1).to(torch.float8_e5m2), torch.ones(1)],
+        lambda: [TensorDict(), None],
+        lambda: np.ones(1, np.clongdouble),
+        torch.nn.UninitializedParameter,
         lambda: UnbatchedTensor(torch.ones(2)),
     ],
 )

@@ -1,7 +1,8 @@
 """Client for tdserve, a server that keeps TensorDicts in GPU memory.
 
 Start with `connect`, or with `local_server` if you have no server yet. `get`, `remote[key]`,
-`fetch` and `sample` download data; every other read returns metadata or another handle.
+`fetch`, `to`, `items`, `values`, `pop` and `sample` download data; every other read returns
+metadata or another handle.
 
 The examples in this package assume `import tdserve, torch`, and a `client` of an empty server.
 

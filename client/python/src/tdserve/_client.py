@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdserve._codec._encode import Encoded
-from tdserve._codec._inputs import as_rows, as_tensordict
+from tdserve._codec._inputs import as_rows_and_inferred, as_tensordict, check_batch_size
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._handles._remote import RemoteTensorDict
@@ -108,7 +108,9 @@ class Client:
 
         Args:
             name: Any text that does not start with "~".
-            data: A tensordict, a tensorclass, or a dict of tensors, arrays and plain values.
+            data: A tensordict, a tensorclass, a dict or a handle. In a dict, numbers and lists of
+                numbers or tensors become tensors, jagged ones if need be, and Python floats become
+                float32. A handle's data is copied on the server, if `name` belongs on the same one.
             batch_size: The batch size of a dict. A tensordict has its own.
             expected_version: The version that the name must have; 0 means it must not exist.
             ttl: Seconds after which the name is removed.
@@ -125,15 +127,21 @@ class Client:
             >>> remote.batch_size
             torch.Size([4])
         """
+        connection = self._connection_of(name)
         request = pb.PutRequest(
             name=name,
-            expected_version=expected_version,
-            ttl_ms=to_ms(ttl),
+            expected_version=_plain(expected_version),
+            ttl_ms=to_ms(_plain(ttl)),
             placement=pb.PLACEMENT_HOST if on_host else None,
         )
-        reply = self._connection_of(name).upload(
-            request, Encoded(as_tensordict(data, batch_size)), pb.PutResponse
-        )
+        if _lies_on(data, connection):
+            if batch_size is not None:
+                check_batch_size(batch_size, data.batch_size)
+            request.source.CopyFrom(data._handle.view)
+            reply = connection.unary(request, pb.PutResponse)
+        else:
+            value = Encoded(as_tensordict(data, batch_size))
+            reply = connection.upload(request, value, pb.PutResponse)
         return RemoteTensorDict(self._handle(name), written_version=reply.version)
 
     def append(
@@ -148,9 +156,10 @@ class Client:
 
         Args:
             name: The name to add to.
-            data: As for `put`. It needs the stored keys, in any order, with the stored dtypes and
-                trailing shapes; nothing is cast. A dict has as many rows as its first tensor or
-                list.
+            data: As for `put`. It needs the stored keys, in any order. Tensors need the stored
+                dtypes and trailing shapes, while lists may differ in length from one append to the
+                next. A dict has as many rows as its first tensor or list, and a lone number or
+                string in it counts for each row.
             max_rows: Drop the oldest rows past this many, now and in later appends.
             expected_version: As for `put`.
 
@@ -165,10 +174,25 @@ class Client:
             >>> client["replay"]["step"]
             tensor([2, 3, 4])
         """
-        rows = as_rows(data)
-        request = pb.AppendRequest(name=name, max_rows=max_rows, expected_version=expected_version)
-        reply = self._connection_of(name).upload(request, Encoded(rows), pb.AppendResponse)
-        ids = range(reply.first_row_id, reply.first_row_id + len(rows))
+        connection = self._connection_of(name)
+        request = pb.AppendRequest(
+            name=name,
+            max_rows=_plain(max_rows),
+            expected_version=_plain(expected_version),
+            keep_shared=True,
+        )
+        if _lies_on(data, connection):
+            # The reply does not count the added rows, and others may write to a name meanwhile.
+            source = data.snapshot() if data._handle.lease is None else data
+            count = len(source)
+            request.source.CopyFrom(source._handle.view)
+            reply = connection.unary(request, pb.AppendResponse)
+        else:
+            rows, inferred = as_rows_and_inferred(data, for_append=True)
+            count = len(rows)
+            request.inferred.extend(inferred)
+            reply = connection.upload(request, Encoded(rows), pb.AppendResponse)
+        ids = range(reply.first_row_id, reply.first_row_id + count)
         return Appended(reply.version, reply.row_count, ids)
 
     def wait(
@@ -198,8 +222,10 @@ class Client:
             ...     weights["bias"]
             tensor([1., 1.])
         """
-        request = pb.WaitRequest(name=name, newer_than=newer_than, min_rows=min_rows)
-        reply = self._connection_of(name).wait(request, timeout, pb.WaitResponse)
+        request = pb.WaitRequest(
+            name=name, newer_than=_plain(newer_than), min_rows=_plain(min_rows)
+        )
+        reply = self._connection_of(name).wait(request, _plain(timeout), pb.WaitResponse)
         return RemoteTensorDict(self._handle(name).to_result(reply.result))
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
@@ -267,7 +293,7 @@ class Client:
             >>> "scratch" in client
             False
         """
-        request = pb.DeleteRequest(name=name, expected_version=expected_version)
+        request = pb.DeleteRequest(name=name, expected_version=_plain(expected_version))
         self._connection_of(name).unary(request, pb.DeleteResponse)
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
@@ -288,9 +314,8 @@ class Client:
         connection, *others = self._connections.values()
         if others:
             raise ValueError("this client has several servers; ask each of client.servers")
-        return status_of(
-            connection.unary(pb.GetStatusRequest(with_holders=with_holders), pb.GetStatusResponse)
-        )
+        request = pb.GetStatusRequest(with_holders=bool(with_holders))
+        return status_of(connection.unary(request, pb.GetStatusResponse))
 
     def checkpoint(self) -> Checkpointed:
         """Saves every name to disk, and returns once every earlier write is durable.
@@ -402,6 +427,7 @@ def connect(
         raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH, or a list of them")
     if len(set(servers)) < len(servers):
         raise ValueError(f"a server is listed twice in {address!r}")
+    timeout, idle_timeout, retry_for = _plain(timeout), _plain(idle_timeout), _plain(retry_for)
     if idle_timeout <= 0 or (timeout is not None and timeout <= 0):
         raise ValueError("timeouts must be positive")
     if retry_for > _MAX_RETRY_SECONDS:
@@ -414,3 +440,16 @@ def connect(
         )
         for server in servers
     )
+
+
+def _lies_on(data: Any, connection: Connection) -> bool:
+    """Whether `data` is a handle whose content need not leave the server."""
+    return (
+        isinstance(data, RemoteTensorDict)
+        and data._handle.connection.settings.address == connection.settings.address
+    )
+
+
+def _plain(number: Any) -> Any:
+    """Returns a NumPy or torch number as Python's, whose arithmetic neither wraps nor rounds."""
+    return number.item() if hasattr(number, "item") else number

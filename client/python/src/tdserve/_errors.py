@@ -145,18 +145,23 @@ class CheckpointError(Error):
 
 
 class ForkError(Error, RuntimeError):
-    """This process was forked from one that had already made a call. gRPC does not survive that.
+    """This process was forked while gRPC could not be stopped, so it cannot make calls.
 
-    Start workers with "spawn" or "forkserver", or fork before the first call.
+    A fork normally stops gRPC first. It cannot if another library in the parent keeps gRPC running,
+    if another thread's call goes on for five more seconds, or on a system other than Linux. The
+    message says which. Start workers with "spawn" or "forkserver" then.
 
     Example:
         >>> import multiprocessing
         >>> remote = client.put("batch", {"x": torch.zeros(3)}, batch_size=[3])
-        >>> with multiprocessing.get_context("spawn").Pool(1) as pool:  # Not "fork".
+        >>> with multiprocessing.get_context("spawn").Pool(1) as pool:
         ...     pool.apply(len, [remote])
         3
     """
 
+
+# Whatever a call may raise. Its first one reads the files of the credentials.
+CALL_FAILURES = (Error, LookupError, OSError, RuntimeError, TypeError, ValueError)
 
 _BY_REASON: dict[str, type[Exception]] = {
     "KEY_NOT_FOUND": KeyError,

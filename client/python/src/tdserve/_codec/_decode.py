@@ -1,16 +1,16 @@
 """Rebuilds a tensordict, or one entry, from the messages of a download."""
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
-from tdserve._codec import _non_tensor
+from tdserve._codec import _non_tensor, _stacks
 from tdserve._codec._buffers import Buffer, allocate
-from tdserve._codec._encode import DTYPES
+from tdserve._codec._dtypes import DTYPES
 from tdserve._codec._reply import Reply
 from tdserve._errors import Error
 from tdserve._proto import value as pb
@@ -75,28 +75,31 @@ class Received:
         count = extent.length // dtype.itemsize
         return torch.frombuffer(self._shared, dtype=dtype, count=count, offset=extent.offset)
 
+    def values(self, entry: pb.Entry) -> list[Any]:
+        """Returns the values of all instances of a non-tensor entry, in order."""
+        if not entry.data.length:
+            return []
+        try:
+            return _non_tensor.decode(self.tensor(entry.data, torch.uint8).numpy().tobytes())
+        except ValueError as error:
+            at = f"key {entry.key!r}: " if entry.key else ""
+            raise Error(f"{at}a stored tensor or array is malformed: {error}") from None
+
 
 class Builder:
-    """Makes the instances of each entry from those of its children.
-
-    The entries at the positions in `left_out` are treated as if they had not been sent.
-    """
+    """Makes the instances of each entry from those of its children."""
 
     def __init__(
-        self,
-        entries: Sequence[pb.Entry],
-        received: Received,
-        device: torch.device | None,
-        left_out: Container[int] = (),
+        self, entries: Sequence[pb.Entry], received: Received, device: torch.device | None
     ) -> None:
         self._entries = entries
         self._received = received
         self._device = device
         self._jagged = JaggedMaker()
-        self._children = children_by_parent(entries, left_out)
+        self._children = children_by_parent(entries)
 
-    def build(self) -> Any:
-        return self._column(0, 1)[0]
+    def build(self, root: int = 0) -> Any:
+        return self._column(root, 1)[0]
 
     def _column(self, index: int, count: int) -> list[Any]:
         entry = self._entries[index]
@@ -155,13 +158,12 @@ class Builder:
         return self._jagged.make(values, offsets, ragged_dim)
 
     def _non_tensors(self, entry: pb.Entry, count: int) -> list[Any]:
-        data = b""
-        if entry.data.length:
-            data = self._received.tensor(entry.data, torch.uint8).numpy().tobytes()
-        values = iter(_non_tensor.decode(data))
+        values = iter(self._received.values(entry))
         shapes = shapes_of(entry, count)
         if entry.kind == pb.KIND_NON_TENSOR_STACK:
-            return [_non_tensor.stack_of(values, shape) for shape in shapes]
+            return [_stacks.stack_of(values, shape) for shape in shapes]
+        if not entry.shape:
+            return _stacks.singles(values)
         return [NonTensorData(data=next(values), batch_size=shape) for shape in shapes]
 
     def _tensordicts(self, index: int, count: int) -> list[TensorDict]:
@@ -184,13 +186,10 @@ class Builder:
         ]
 
 
-def children_by_parent(
-    entries: Sequence[pb.Entry], left_out: Container[int] = ()
-) -> dict[int, list[int]]:
+def children_by_parent(entries: Sequence[pb.Entry]) -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for index in range(1, len(entries)):
-        if index not in left_out:
-            children.setdefault(entries[index].parent, []).append(index)
+        children.setdefault(entries[index].parent, []).append(index)
     return children
 
 

@@ -13,20 +13,20 @@ from tensordict import (
     UnbatchedTensor,
 )
 
-from tdserve._codec import _framing, _non_tensor
-from tdserve._codec._inputs import Path, key_of, unwrap
-from tdserve._codec._staging import Piece, on_host, piece_of, wait_for_devices
+from tdserve._codec import _framing, _non_tensor, _stacks
+from tdserve._codec._dtypes import DTYPES, number_of
+from tdserve._codec._inputs import Path, at_key
+from tdserve._codec._staging import Piece, on_host, piece_of, readable, wait_for_devices
+from tdserve._codec._tensorclasses import unwrap
 from tdserve._proto import value as pb
 
-DTYPES: dict[torch.dtype, Any] = {
-    dtype: number
-    for name, number in pb.Dtype.items()
-    if (dtype := getattr(torch, name.removeprefix("DTYPE_").lower(), None)) is not None
-}
+__all__ = ["DTYPES", "Encoded"]
 
 _CHUNK_BYTES = 2 << 20
 _ENTRIES_PER_MESSAGE = 4096
 _MAX_RUN = 16384
+# Smaller tensors are sent again, which costs little and suits servers that know no tied weights.
+_MIN_TIED_BYTES = 1 << 20
 _ZEROS = memoryview(bytes(16))
 
 
@@ -37,6 +37,8 @@ class Encoded:
         self._entries: list[pb.Entry] = []
         self._pieces: list[Piece] = []
         self._size = 0
+        self._large_tensors: dict[Hashable, int] = {}  # The position of each, by its memory.
+        self._stack_depth = 0  # The number of lazy stacks around the entry that is being added.
         self._add(pb.Entry(), [value], path)
         wait_for_devices(piece for piece in self._pieces if not isinstance(piece, memoryview))
 
@@ -90,8 +92,8 @@ class Encoded:
                 entry.kind = pb.KIND_TENSOR
                 self._add_data(entry, column)
                 _set_shape(entry, [tensor.shape for tensor in column])
-        except TypeError as error:
-            raise TypeError(f"key {key_of(path)!r}: {error}" if path else str(error)) from None
+        except (TypeError, ValueError) as error:  # The latter from a lazy module's parameter.
+            raise TypeError(at_key(path, error)) from None
 
     def _add_tensordicts(self, entry: pb.Entry, column: Sequence[Any], path: Path) -> None:
         index = len(self._entries) - 1
@@ -104,31 +106,39 @@ class Encoded:
             entry.kind = pb.KIND_LAZY_STACK
             entry.shape.extend(first.batch_size)
             entry.stack_dim = first.stack_dim
+            self._stack_depth += 1
             for _, alike in groupby(map(unwrap, first.tensordicts), _signature):
                 members = list(alike)
                 for start in range(0, len(members), _MAX_RUN):
                     run = members[start : start + _MAX_RUN]
                     self._add(pb.Entry(parent=index, repeat=len(run)), run, path)
+            self._stack_depth -= 1
             return
         entry.kind = pb.KIND_TENSORDICT
         _set_shape(entry, [td.batch_size for td in column])
         for items in zip(*(td.items() for td in column), strict=True):
             name = items[0][0]
             below = [unwrap(value) for _, value in items]
-            self._add(pb.Entry(parent=index, key=name), below, (*path, name))
+            try:
+                child = pb.Entry(parent=index, key=name)
+            except ValueError:
+                raise TypeError(at_key((*path, name), "a key must be valid Unicode")) from None
+            self._add(child, below, (*path, name))
 
     def _add_non_tensors(self, entry: pb.Entry, column: Sequence[Any]) -> None:
         if isinstance(column[0], NonTensorStack):
-            if -1 in column[0].batch_size:
-                raise TypeError("a non-tensor stack whose members differ in size cannot be sent")
+            shapes = [_stacks.regular_part(stack.batch_size) for stack in column]
+            if len(shapes[0]) <= column[0].stack_dim:
+                raise TypeError("ragged non-tensor data must be stacked along its first dimension")
             entry.kind = pb.KIND_NON_TENSOR_STACK
-            values = [value for stack in column for value in _non_tensor.elements(stack)]
+            values = _stacks.flattened([stack.tolist() for stack in column], 1 + len(shapes[0]))
         elif isinstance(column[0], NonTensorData):
             entry.kind = pb.KIND_NON_TENSOR_DATA
+            shapes = [shared.batch_size for shared in column]
             values = [shared.data for shared in column]
         else:
             raise TypeError(f"a {type(column[0]).__qualname__} cannot be sent")
-        _set_shape(entry, [data.batch_size for data in column])
+        _set_shape(entry, shapes)
         self._append(entry.data, [memoryview(_non_tensor.encode(values))])
 
     def _add_jagged(self, entry: pb.Entry, jagged: Any) -> None:
@@ -136,13 +146,13 @@ class Encoded:
             raise TypeError("a strided nested tensor cannot be sent; use layout=torch.jagged")
         entry.kind = pb.KIND_JAGGED_TENSOR
         entry.shape.extend(size if isinstance(size, int) else -1 for size in jagged.shape)
-        packed = jagged.values().detach().movedim(list(entry.shape).index(-1) - 1, 0)
-        offsets = jagged.offsets().to("cpu", torch.int64)
+        packed = readable(jagged._values).detach().movedim(list(entry.shape).index(-1) - 1, 0)
+        offsets = readable(jagged.offsets()).to("cpu", torch.int64)
         if jagged.lengths() is None:
             parts = [packed[offsets[0] : offsets[-1]]]
             offsets = offsets - offsets[0]
         else:  # The rows leave holes. Gathering them here would copy them all at once.
-            lengths = jagged.lengths().to("cpu", torch.int64)
+            lengths = readable(jagged.lengths()).to("cpu", torch.int64)
             rows = zip(offsets[:-1].tolist(), lengths.tolist(), strict=True)
             parts = [packed[start : start + length] for start, length in rows] or [packed[:0]]
             offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
@@ -150,10 +160,21 @@ class Encoded:
         self._add_data(entry, parts)
 
     def _add_data(self, entry: pb.Entry, tensors: Sequence[torch.Tensor]) -> None:
-        if tensors[0].dtype not in DTYPES:
-            raise TypeError(f"a tensor of {tensors[0].dtype} cannot be sent")
-        entry.dtype = DTYPES[tensors[0].dtype]
-        self._append(entry.data, [piece_of(tensor) for tensor in tensors])
+        entry.dtype = number_of(tensors[0].dtype)
+        pieces = [piece_of(tensor) for tensor in tensors]
+        if pieces[0].nbytes < _MIN_TIED_BYTES or not self._tie(entry, tensors[0]):
+            self._append(entry.data, pieces)
+
+    def _tie(self, entry: pb.Entry, tensor: torch.Tensor) -> bool:
+        """Points the newest entry at an earlier one that is the same view of the same memory."""
+        if entry.kind != pb.KIND_TENSOR or self._stack_depth:
+            return False
+        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        position = len(self._entries) - 1
+        first = self._large_tensors.setdefault((tensor.device, tensor.data_ptr(), layout), position)
+        if first != position:
+            entry.same_data_as = first
+        return first != position
 
     def _append(self, extent: pb.Extent, pieces: Sequence[Piece]) -> None:
         length = sum(piece.nbytes for piece in pieces)

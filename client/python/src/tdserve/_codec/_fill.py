@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tdserve._codec._decode import Builder, Received
+from tdserve._codec._decode import Builder, Received, children_by_parent
 from tdserve._codec._inputs import key_of
 from tdserve._codec._outline import outline_of
 from tdserve._codec._reply import Reply
 from tdserve._codec._scatter import Scatter
 from tdserve._codec._staging import WINDOW_BYTES
-from tdserve._codec._targets import Place, Target, set_non_tensors, targets_in
+from tdserve._codec._targets import Place, Plan, Target
 from tdserve._errors import VersionConflictError
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
@@ -32,7 +32,10 @@ class Filler:
         self._written: set[Place] = set()  # By any attempt.
         self._row_offsets = Received()
         self._row_offsets_version: int | None = None
-        self._rest: Builder | None = None  # Of what is not written as it arrives, if there is any.
+        # Of the attempt that succeeded.
+        self._plan = Plan()
+        self._values: dict[int, list[Any]] = {}  # Of each non-tensor entry, by its position.
+        self._lengths: Any = None
 
     def read(self, messages: Iterator[bytes]) -> bool:
         """Consumes one FetchResponse stream, and returns whether it has filled the tensors.
@@ -49,19 +52,16 @@ class Filler:
             return False
         # Padded content is the first item of a list, and the lengths are the second.
         root = int(reply.entries[0].kind == value_pb.KIND_LIST)
-        targets = list(targets_in(self._out, outline_of(reply.entries, root, self._row_offsets)))
-        self._check_overwrites_earlier_attempts(targets)
-        self._receive(reply, root, targets)
+        self._plan = Plan.of(self._out, outline_of(reply.entries, root, self._row_offsets))
+        self._check_overwrites_earlier_attempts(self._plan.targets)
+        self._receive(reply, root, self._plan.targets)
         return True
 
     def finish(self) -> Any:
-        """Sets the non-tensor entries. Returns the lengths of a padded fetch, or else None."""
-        if self._rest is None:
-            return None
-        rest = self._rest.build()
-        content, lengths = rest if isinstance(rest, list) else (rest, None)
-        set_non_tensors(self._out, content)
-        return lengths
+        """Sets all that is no tensor in `out`. Returns the lengths of a padded fetch, or None."""
+        for step in self._plan.last_steps:
+            step(self._values)
+        return self._lengths
 
     @contextlib.contextmanager
     def reporting_partial_writes(self) -> Iterator[None]:
@@ -100,7 +100,8 @@ class Filler:
         for target in targets:
             if target.tensor.numel():
                 blocks.setdefault(target.source.offset, []).append(target)
-        tensors = _tensors_below(reply.entries, root)
+        content = _entries_below(reply.entries, root)
+        tensors = {index for index in content if reply.entries[index].kind in _TENSOR_KINDS}
         kept = {
             entry.data.offset: entry.data
             for index, entry in enumerate(reply.entries)
@@ -115,13 +116,19 @@ class Filler:
                 scatter.write(blocks[offset])
         scatter.finish()
         reply.finish()
-        has_rest = root != 0 or any(entry.kind in _NON_TENSOR_KINDS for entry in reply.entries)
-        self._rest = Builder(reply.entries, received, None, tensors) if has_rest else None
+        self._values = {
+            index: received.values(reply.entries[index])
+            for index in content - tensors
+            if reply.entries[index].kind in _NON_TENSOR_KINDS
+        }
+        if root:
+            lengths = children_by_parent(reply.entries)[0][1]
+            self._lengths = Builder(reply.entries, received, None).build(lengths)
 
 
-def _tensors_below(entries: Sequence[value_pb.Entry], root: int) -> set[int]:
+def _entries_below(entries: Sequence[value_pb.Entry], root: int) -> set[int]:
     below = {root}
     for index in range(root + 1, len(entries)):
         if entries[index].parent in below:
             below.add(index)
-    return {index for index in below if entries[index].kind in _TENSOR_KINDS}
+    return below

@@ -1,6 +1,22 @@
-"""Turns what callers pass into tensordicts, entries and keys."""
+"""Turns what callers pass into tensordicts, entries and keys.
 
-from collections.abc import Mapping, Sequence
+What already has a form keeps it: tensors, arrays, tensordicts, tensorclasses and the library's
+non-tensor data. A dict becomes a tensordict. For all else the form is *inferred* from the content,
+and the first rule that fits decides:
+
+1. A number becomes a tensor without dimensions.
+2. A list or tuple of numbers, tensors or arrays becomes a tensor. It is jagged if its rows differ
+   in one dimension.
+3. A list or tuple of tensordicts becomes their stack. It is lazy if they differ.
+4. Any other list becomes a non-tensor stack, with a value for each item.
+5. Anything else is one non-tensor value.
+
+An inferred form is an accident of the rows at hand, so row writes tell the server which keys have
+one, and it reconciles them with what is stored. docs/inputs.md has the same for users.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +27,27 @@ from tensordict import (
     TensorDict,
     TensorDictBase,
     UnbatchedTensor,
-    is_leaf_nontensor,
-    is_non_tensor,
-    is_tensorclass,
+    lazy_stack,
 )
 
-from tdserve._codec import _non_tensor
+from tdserve._codec import _stacks
+from tdserve._codec._arrays import VALUE_KINDS, tensor_of_array
+from tdserve._codec._lists import entry_of_items, first_item, tensor_of_numbers
+from tdserve._codec._tensorclasses import has_fields, unwrap
+from tdserve._proto import service
 from tdserve._proto import value as pb
 
 NestedKey: TypeAlias = str | tuple["NestedKey", ...]
 Path: TypeAlias = tuple[str, ...]
+
+# A dict whose values are entries or further such dicts, and which has no batch size yet.
+_Tree: TypeAlias = dict[NestedKey, Any]
+
+# The paths whose form is inferred, each with the plain value that it was inferred from.
+_Inferred: TypeAlias = dict[Path, Any]
+
+_ENTRIES = (torch.Tensor, TensorDictBase, NonTensorData, UnbatchedTensor)
+_MISFITS = (RuntimeError, ValueError, KeyError)
 
 
 def is_key(key: object) -> bool:
@@ -44,83 +71,179 @@ def key_of(path: Sequence[str]) -> NestedKey:
     return path[0] if len(path) == 1 else tuple(path)
 
 
-def unwrap(value: Any) -> Any:
-    """Returns the tensordict inside a tensorclass, and anything else as it is."""
-    if isinstance(value, (torch.Tensor, TensorDictBase, NonTensorData)) or not is_tensorclass(
-        value
-    ):
-        return value
-    if is_non_tensor(value):  # MetaData.
-        return NonTensorData(data=value.data, batch_size=value.batch_size)
-    if isinstance(value, UnbatchedTensor):  # A tensorclass in some releases; refused later.
-        return value
-    # to_tensordict() would copy the tensors, and fail on a ragged stack.
-    inner = value._tensordict.copy()
-    stored = set(inner.keys())
-    for name in value.__dataclass_fields__:
-        if name not in stored:  # Such as None.
-            inner.set(name, NonTensorData(data=getattr(value, name), batch_size=inner.batch_size))
-    return inner
+def at_key(path: Path, problem: object) -> str:
+    """Returns the message of a refusal. A value without a key has the empty path."""
+    return f"key {key_of(path)!r}: {problem}" if path else str(problem)
 
 
 def as_entry(value: Any, path: Path = ()) -> Any:
-    """Converts `value` as TensorDict.set would."""
-    value = unwrap(value)
-    if isinstance(value, (torch.Tensor, TensorDictBase, NonTensorData)):
-        return value
-    if isinstance(value, Mapping):
-        return _from_mapping(value, (), path)
-    if isinstance(value, np.ndarray):
-        return _from_array(value, path)
-    return TensorDict({"value": value}).get("value")
+    """Converts a value that is to lie at `path`."""
+    entry = _convert(value, path, {})
+    return _assemble(entry, torch.Size(), path) if isinstance(entry, dict) else entry
 
 
-def as_tensordict(data: Any, batch_size: Sequence[int] | None = None) -> TensorDictBase:
-    data = unwrap(data)
-    if isinstance(data, TensorDictBase) and not isinstance(data, NonTensorStack):
-        if batch_size is None or tuple(batch_size) == data.batch_size:
-            return data
+def as_tensordict(data: Any, batch_size: Iterable[int] | int | None = None) -> TensorDictBase:
+    root = _convert_root(data, {})
+    if isinstance(root, dict):
+        return _assemble(root, _sizes_of(() if batch_size is None else batch_size), ())
+    if batch_size is not None:
+        check_batch_size(batch_size, root.batch_size)
+    return root
+
+
+def check_batch_size(given: Iterable[int] | int, own: torch.Size) -> None:
+    """Refuses a `batch_size` argument that contradicts that of a tensordict."""
+    if _sizes_of(given) != own:
         raise ValueError("batch_size is for dicts; a tensordict has its own")
-    if isinstance(data, Mapping):
-        return _from_mapping(data, batch_size or (), ())
-    raise TypeError(f"expected a tensordict, a tensorclass or a dict, got {type(data).__name__}")
 
 
 def as_rows(data: Any) -> TensorDictBase:
     """As `as_tensordict`; a dict has as many rows as its first tensor or list."""
-    rows = as_tensordict(data)
-    if not isinstance(data, TensorDictBase) and not rows.batch_dims:
-        leaves = rows.values(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
-        rows.batch_size = next((leaf.shape[:1] for leaf in leaves if leaf.shape), torch.Size())
-    return rows
+    return as_rows_and_inferred(data, for_append=True)[0]
 
 
-def _from_mapping(data: Mapping[Any, Any], batch_size: Sequence[int], path: Path) -> TensorDict:
-    entries = {}
+def as_rows_and_inferred(
+    data: Any, *, for_append: bool
+) -> tuple[TensorDictBase, list[service.Inferred]]:
+    """Converts the rows of an append or an overwrite, and lists the keys whose form is inferred.
+
+    An overwrite's dict gets no batch size, since the index says what its shapes mean.
+    """
+    inferred: _Inferred = {}
+    root = _convert_root(data, inferred)
+    if for_append and has_fields(data) and not root.batch_size:  # type: ignore[union-attr]
+        root = dict(root.items())
+    if isinstance(root, dict):
+        batch_size = _row_count_of(root) if for_append else torch.Size()
+        root = _assemble(root, batch_size, (), frozenset(inferred))
+        if for_append:
+            _stack_episodes_lazily(root, inferred)
+    try:
+        return root, [_inferred_message(path, value) for path, value in inferred.items()]
+    except ValueError:  # A key is no valid text. Encoding the rows will say which.
+        return root, []
+
+
+def _stack_episodes_lazily(rows: TensorDict, inferred: _Inferred) -> None:
+    """A dense stack of tensordicts that have a length would fix that length for later appends."""
+    for path, value in inferred.items():
+        entry = rows.get(path) if isinstance(value, (list, tuple)) else None
+        if isinstance(entry, TensorDict) and entry.batch_dims > 1 and len(entry):
+            rows.set(path, lazy_stack(entry.unbind(0)))
+
+
+def _inferred_message(path: Path, value: Any) -> service.Inferred:
+    message = service.Inferred(key=pb.Key(parts=path))
+    item = first_item(value)
+    if isinstance(item, (torch.Tensor, np.ndarray)):
+        tags = pb.NonTensorValue
+        message.item_tag = tags.TAG_TENSOR if isinstance(item, torch.Tensor) else tags.TAG_ARRAY
+        message.item_dims = item.ndim
+    return message
+
+
+def _sizes_of(batch_size: Any) -> torch.Size:
+    sizes = batch_size.tolist() if hasattr(batch_size, "tolist") else batch_size
+    try:
+        return torch.Size(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+    except TypeError:
+        raise TypeError(f"batch_size is a sequence of integers, got {batch_size!r}") from None
+
+
+def _convert_root(data: Any, inferred: _Inferred) -> TensorDictBase | _Tree:
+    data = _local(data)
+    if isinstance(data, TensorDictBase):
+        if not isinstance(data, NonTensorStack):
+            return data
+    elif isinstance(data, Mapping):
+        return _convert_mapping(data, (), inferred)
+    raise TypeError(f"expected a tensordict, a tensorclass or a dict, got {type(data).__name__}")
+
+
+def _local(value: Any) -> Any:
+    """Downloads a handle, which is known by its method `_as_data`."""
+    return value._as_data() if hasattr(type(value), "_as_data") else unwrap(value)
+
+
+def _convert_mapping(data: Mapping[Any, Any], path: Path, inferred: _Inferred) -> _Tree:
+    tree = {}
     for key, value in data.items():
         if not is_key(key):
             raise TypeError(f"key {(*path, key)!r}: a key is a string or a tuple of strings")
-        entries[key] = as_entry(value, path + path_of(key))
-    return TensorDict(entries, batch_size=batch_size)
+        is_tensor = isinstance(value, torch.Tensor)
+        tree[key] = value if is_tensor else _convert(value, path + path_of(key), inferred)
+    return tree
 
 
-def _from_array(array: np.ndarray[Any, Any], path: Path) -> Any:
-    if array.dtype.kind in "OSTU":
-        return _non_tensor.stack_of(iter(array.ravel().tolist()), array.shape)
-    if array.dtype.kind not in "biufc" or isinstance(array, np.ma.MaskedArray):
-        raise TypeError(
-            f"key {key_of(path)!r}: a {type(array).__name__} of {array.dtype} cannot be sent"
-        )
-    # torch takes neither another byte order, nor strides that are negative or split an element.
-    has_plain_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
-    if not (array.dtype.isnative and array.flags.aligned and has_plain_strides):
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+def _convert(value: Any, path: Path, inferred: _Inferred) -> Any:
+    """Returns an entry or a tree, and adds to `inferred`."""
+    value = _local(value)
+    if isinstance(value, _ENTRIES):
+        return value
+    if isinstance(value, Mapping):
+        return _convert_mapping(value, path, inferred)
+    try:
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind in VALUE_KINDS:
+                return _stacks.stack_of(iter(value.ravel().tolist()), value.shape)
+            return tensor_of_array(value)
+        if callable(getattr(value, "numpy", None)):  # Another framework's tensor.
+            return tensor_of_array(np.asarray(value.numpy()))
+        entry = _infer(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(at_key(path, error)) from None
+    except RecursionError:
+        raise TypeError(at_key(path, "the list holds itself, or is nested too deeply")) from None
+    inferred[path] = value
+    return entry
 
 
-class _Writable:
-    """Shows a read-only array as writable, or torch would warn of it. An upload only reads it."""
+def _infer(value: Any) -> Any:
+    if isinstance(value, (np.number, np.bool_)):
+        return tensor_of_array(np.asarray(value))
+    if isinstance(value, (int, float)):
+        return tensor_of_numbers(value)
+    if isinstance(value, (list, tuple)):
+        return entry_of_items(value)
+    return NonTensorData(data=value)
 
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        self._owner = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+def _row_count_of(entry: Any) -> torch.Size:
+    """Returns the first size of the first entry that has one, as a batch size."""
+    entry = unwrap(entry)
+    if not isinstance(entry, dict) and entry.shape:
+        return torch.Size(entry.shape[:1])
+    children = entry.values() if isinstance(entry, (dict, TensorDictBase)) else ()
+    return next(filter(None, map(_row_count_of, children)), torch.Size())
+
+
+def _assemble(
+    tree: _Tree, batch_size: torch.Size, path: Path, for_each_row: frozenset[Path] = frozenset()
+) -> TensorDict:
+    """A lone number at one of the paths `for_each_row` is repeated to fill the batch."""
+    entries = {}
+    for key, entry in tree.items():
+        if isinstance(entry, dict):
+            entry = _assemble(entry, batch_size, path + path_of(key), for_each_row)
+        elif for_each_row and _is_lone_number(entry) and path + path_of(key) in for_each_row:
+            entry = entry.expand(batch_size).contiguous()
+        entries[key] = entry
+    try:
+        return TensorDict(entries, batch_size=batch_size)
+    except _MISFITS:
+        _raise_first_misfit(entries, batch_size, path)
+        raise
+
+
+def _raise_first_misfit(entries: _Tree, batch_size: torch.Size, path: Path) -> None:
+    """Finds the key that the library has refused, which its message seldom names."""
+    tensordict = TensorDict(batch_size=batch_size)
+    for key, entry in entries.items():
+        try:
+            tensordict.set(key, entry)
+        except _MISFITS as error:
+            raise type(error)(at_key(path + path_of(key), error)) from None
+
+
+def _is_lone_number(entry: Any) -> bool:
+    return isinstance(entry, torch.Tensor) and not entry.dim()

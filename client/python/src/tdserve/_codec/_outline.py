@@ -6,11 +6,13 @@ Each node has a `shape`, and `unbind` cuts it as the library would cut the value
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TypeAlias
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
+from tdserve._codec._arrays import Array
 from tdserve._codec._decode import Received, children_by_parent, dtype_of, shapes_of, unknown_kind
 from tdserve._proto import value as pb
 
@@ -71,11 +73,19 @@ class Jagged:
 @dataclass(slots=True)
 class NonTensor:
     shape: Shape
-    is_shared: bool  # One value for the whole batch.
+    entry: int  # The position of the entry that carries the values.
+    # Which of that entry's values it has: one for the whole batch, or an array of its shape.
+    positions: "int | np.integer[Any] | Array"
+
+    @property
+    def is_shared(self) -> bool:
+        return not isinstance(self.positions, np.ndarray)
 
     def unbind(self, dim: int) -> list[Node]:
         shape = _without(self.shape, dim)
-        return [NonTensor(shape, self.is_shared or not shape)] * self.shape[dim]
+        if not isinstance(self.positions, np.ndarray):
+            return [NonTensor(shape, self.entry, self.positions)] * self.shape[dim]
+        return [NonTensor(shape, self.entry, part) for part in np.moveaxis(self.positions, dim, 0)]
 
 
 @dataclass(slots=True)
@@ -118,6 +128,15 @@ class Stack:
             if all(name in table for table in tables)
         }
 
+    @property
+    def partial_keys(self) -> set[str]:
+        """Those that only some members have. The members must be tensordicts."""
+        names: set[str] = set()
+        for member in self.members:
+            assert isinstance(member, Branch | Stack)
+            names.update(member.entries, member.partial_keys if isinstance(member, Stack) else ())
+        return names - self.entries.keys()
+
     def unbind(self, dim: int) -> list[Node]:
         if dim == self.dim:
             return self.members
@@ -141,8 +160,7 @@ def outline_of(entries: Sequence[pb.Entry], root: int, row_offsets: Received) ->
         if entry.kind == pb.KIND_JAGGED_TENSOR:
             return [_jagged(entry, row_offsets.tensor(entry.row_offsets, torch.int64))]
         if entry.kind in (pb.KIND_NON_TENSOR_DATA, pb.KIND_NON_TENSOR_STACK):
-            is_shared = entry.kind == pb.KIND_NON_TENSOR_DATA
-            return [NonTensor(shape, is_shared) for shape in shapes_of(entry, count)]
+            return _non_tensor_column(entry, index, count)
         if entry.kind == pb.KIND_TENSORDICT:
             columns = {entries[child].key: column(child, count) for child in below}
             return [
@@ -164,6 +182,17 @@ def _dense_column(entry: pb.Entry, count: int) -> list[Node]:
         nodes.append(Dense(offset, dtype, shape, range(len(shape)), {}))
         offset += math.prod(shape) * dtype.itemsize
     return nodes
+
+
+def _non_tensor_column(entry: pb.Entry, index: int, count: int) -> list[Node]:
+    shapes = shapes_of(entry, count)
+    if entry.kind == pb.KIND_NON_TENSOR_DATA:
+        return [NonTensor(shape, index, position) for position, shape in enumerate(shapes)]
+    bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [
+        NonTensor(shape, index, np.arange(start, end).reshape(shape))
+        for shape, (start, end) in zip(shapes, bounds, strict=True)
+    ]
 
 
 def _jagged(entry: pb.Entry, offsets: torch.Tensor) -> Jagged:

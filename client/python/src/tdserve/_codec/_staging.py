@@ -17,13 +17,48 @@ WINDOW_BYTES = 4 << 20
 
 def piece_of(tensor: torch.Tensor) -> Piece:
     """Stands for the row-major bytes. Copies nothing."""
+    tensor = readable(tensor)
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    return bytes_of(tensor) if is_host_bytes(tensor) else tensor.detach()
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor whose elements lie in memory, or raises TypeError.
+
+    Every tensor passes through here before it is read, since reading one without memory would end
+    the process.
+    """
     if tensor.layout != torch.strided or tensor.is_meta:
         raise TypeError("a sparse or meta tensor cannot be sent")
     if tensor.numel() == 0:
-        return memoryview(b"")
+        return tensor
     if is_wrapper(tensor):
         raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; pass a plain tensor")
-    return bytes_of(tensor) if is_host_bytes(tensor) else tensor.detach()
+    if has_memory(tensor):
+        return tensor
+    if tensor._is_zerotensor():  # As autograd gives for a gradient that is zero everywhere.
+        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+    raise TypeError(
+        "a tensor with no memory behind it cannot be sent; if FSDP has freed it, gather the full "
+        "parameters first"
+    )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether all the elements of a plain tensor, which is not empty, lie within its storage."""
+    try:
+        storage = tensor.untyped_storage()
+        if not storage.data_ptr():
+            return False
+    except RuntimeError:  # It stands for other tensors, as within vmap.
+        return False
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum((size - 1) * stride for size, stride in steps)
+    return bool((tensor.storage_offset() + span) * tensor.itemsize <= storage.nbytes())
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from tensordict import TensorDictBase
@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from tdserve._codec._decode import JaggedMaker
 from tdserve._codec._outputs import row_range
 from tdserve._handles._handle import Device
+from tdserve._handles._padding import PaddingValue
 
 if TYPE_CHECKING:
     from tdserve._handles._remote import RemoteTensorDict
@@ -84,8 +85,20 @@ class Groups(Sequence["RemoteTensorDict"]):
         group = range(len(self))[index]
         return self.rows[int(self.offsets[group]) : int(self.offsets[group + 1])]
 
-    def fetch(self, *, device: Device = None) -> tuple[TensorDictBase, ...]:
+    def fetch(
+        self,
+        *,
+        device: Device = None,
+        as_padded_tensor: bool = False,
+        padding_side: str = "right",
+        padding_value: PaddingValue = 0.0,
+        return_lengths: bool = False,
+    ) -> tuple[Any, ...]:
         """Downloads all groups in one stream, and returns one tensordict for each, on `device`.
+
+        The other arguments are those of `RemoteTensorDict.fetch`. Every group is padded to the
+        longest row of all. With `return_lengths` it returns two tuples: the groups, and the lengths
+        of each.
 
         Raises:
             NameNotFoundError: The groups have been released.
@@ -96,7 +109,20 @@ class Groups(Sequence["RemoteTensorDict"]):
             >>> [group["uid"] for group in groups.fetch()]
             [tensor([5]), tensor([7, 7])]
         """
-        rows = self.rows.fetch(device=device)
+        fetched = self.rows.fetch(
+            device=device,
+            as_padded_tensor=as_padded_tensor,
+            padding_side=padding_side,
+            padding_value=padding_value,
+            return_lengths=return_lengths,
+        )
+        if not return_lengths:
+            return self._cut(fetched)
+        rows, lengths = fetched
+        lengths.batch_size = rows.batch_size[:1]
+        return self._cut(rows), self._cut(lengths)
+
+    def _cut(self, rows: TensorDictBase) -> tuple[TensorDictBase, ...]:
         cuts = pairwise(self.offsets.tolist())
         return tuple(row_range(rows, start, stop, JaggedMaker()) for start, stop in cuts)
 

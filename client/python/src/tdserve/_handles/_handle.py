@@ -1,17 +1,16 @@
-"""What a RemoteTensorDict refers to, and how indices become steps of a view."""
+"""What a RemoteTensorDict refers to, and the calls that several of its methods share."""
 
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 
 from tdserve._codec._decode import Builder, Received
 from tdserve._codec._fill import Filler
+from tdserve._codec._inputs import NestedKey, key_message, path_of
 from tdserve._codec._reply import Reply
-from tdserve._errors import ReadOnlyError
+from tdserve._errors import NameNotFoundError, ReadOnlyError
 from tdserve._proto import service as pb
 from tdserve._transport._connection import Connection, Lease
 from tdserve._transport._placement import owner_of
@@ -21,13 +20,11 @@ _Download = TypeVar(
     "_Download", pb.GetResponse, pb.FetchResponse, pb.GroupByResponse, pb.SampleResponse
 )
 
-_INT64 = range(-(2**63), 2**63)
-
 
 @dataclass(frozen=True)
 class Handle:
     connection: Connection
-    view: pb.View
+    target: pb.View
     lease: Lease | None = None  # None for a name.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,7 +33,18 @@ class Handle:
                 "a result lives only as long as this process holds it, so it cannot be pickled; "
                 "give it a name with save_as() and pickle that"
             )
-        return _restore, (self.connection, self.view.SerializeToString())
+        return _restore, (self.connection, self.target.SerializeToString())
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+    @property
+    def view(self) -> pb.View:
+        """The target, for a request. The server hears of a release only some time later."""
+        if self.lease is not None and self.lease.is_released:
+            raise NameNotFoundError(f"the result {self.name!r} has been released")
+        return self.target
 
     def to_name(self, name: str) -> "Handle":
         return Handle(self.connection, pb.View(name=name))
@@ -44,8 +52,8 @@ class Handle:
     def to_result(self, result: pb.Result) -> "Handle":
         return Handle(self.connection, pb.View(name=result.name), Lease(self.connection, result))
 
-    def then(self, step: pb.Step) -> "Handle":
-        view = pb.View(name=self.view.name, steps=[*self.view.steps, step])
+    def then(self, *steps: pb.Step) -> "Handle":
+        view = pb.View(name=self.name, steps=[*self.target.steps, *steps])
         return Handle(self.connection, view, self.lease)
 
     def writable_name(self) -> str:
@@ -68,6 +76,26 @@ class Handle:
     def describe(self) -> tuple[pb.TensorDictInfo, list[pb.EntryInfo]]:
         replies = self.connection.collect(pb.DescribeRequest(view=self.view), pb.DescribeResponse)
         return replies[0].info, [entry for reply in replies for entry in reply.entries]
+
+    def describe_entry(self, key: NestedKey) -> pb.EntryInfo:
+        return self._only(key).describe()[1][len(path_of(key)) - 1]
+
+    def missing_key_error(self, key: NestedKey) -> KeyError:
+        """Returns the error for a key that Get did not find. The server's lists the other keys."""
+        try:
+            self._only(key).stat()
+        except KeyError as error:
+            return error
+        return KeyError(f"key {key!r} not found in tensordict {self.name!r}")  # It has just come.
+
+    def _only(self, key: NestedKey) -> "Handle":
+        return self.then(pb.Step(select=pb.Step.Select(keys=[key_message(key)])))
+
+    def edit_keys(self, request: pb.EditKeysRequest, expected_version: int | None) -> None:
+        request.MergeFrom(
+            pb.EditKeysRequest(name=self.writable_name(), expected_version=expected_version)
+        )
+        self.connection.unary(request, pb.EditKeysResponse)
 
     def snapshot(self) -> "Handle":
         request = pb.SnapshotRequest(view=self.view)
@@ -101,12 +129,12 @@ class Handle:
             # A reading that only learns the lengths of jagged rows needs a second one of the same
             # version. Pinning costs a call and a result, so it is done only if a writer interferes.
             if not read(self) and not read(self):
-                pinned = self._pinned()
+                pinned = self.pinned()
                 while not read(pinned):
                     pass
             return filler.finish()
 
-    def _pinned(self) -> "Handle":
+    def pinned(self) -> "Handle":
         """Returns this view of a snapshot. A snapshot of the view would gather all its rows."""
         whole = self.to_name(self.view.name).snapshot()
         view = pb.View(name=whole.view.name, steps=self.view.steps)
@@ -115,31 +143,3 @@ class Handle:
 
 def _restore(connection: Connection, view: bytes) -> Handle:
     return Handle(connection, pb.View.FromString(view))
-
-
-def row_step(index: Any) -> pb.Step:
-    """Returns the step that picks rows as `td[index]` does."""
-    if isinstance(index, tuple) and len(index) == 1:
-        return row_step(index[0])
-    if isinstance(index, slice):
-        start, stop, step = (_clamped(bound) for bound in (index.start, index.stop, index.step))
-        return pb.Step(slice=pb.Step.Slice(start=start, stop=stop, step=step))
-    if isinstance(index, torch.Tensor) and index.dtype == torch.uint8:  # A mask, to torch.
-        return row_step(index.bool())
-    if not isinstance(index, tuple):
-        rows = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
-        if rows.ndim == 1 and rows.dtype.kind == "b":
-            return pb.Step(mask=pb.Step.Mask(keep=rows.tolist()))
-        is_integer = rows.dtype.kind in "iu" and (rows.size == 0 or int(rows.max()) in _INT64)
-        if rows.ndim == 1 and (is_integer or rows.size == 0):
-            return pb.Step(rows=pb.Step.Rows(rows=rows.tolist()))
-        if rows.ndim == 0 and is_integer:
-            return pb.Step(row=int(rows))
-    raise IndexError(
-        "rows are picked along the first batch dimension, by a 64-bit integer, a slice, or a "
-        f"one-dimensional list, tensor or mask; got {index!r}"
-    )
-
-
-def _clamped(bound: Any) -> int | None:
-    return None if bound is None else min(max(operator.index(bound), _INT64[0]), _INT64[-1])

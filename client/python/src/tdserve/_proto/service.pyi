@@ -65,7 +65,7 @@ class View(_message.Message):
     def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("at", "row", "slice", "rows", "mask", "select", "exclude")
+    __slots__ = ("at", "row", "slice", "rows", "mask", "select", "exclude", "along", "points", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
     class Slice(_message.Message):
         __slots__ = ("start", "stop", "step")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,44 @@ class Step(_message.Message):
         KEYS_FIELD_NUMBER: _ClassVar[int]
         keys: _containers.RepeatedCompositeFieldContainer[_value_pb2.Key]
         def __init__(self, keys: _Optional[_Iterable[_Union[_value_pb2.Key, _Mapping]]] = ...) -> None: ...
+    class Along(_message.Message):
+        __slots__ = ("dim", "pick")
+        DIM_FIELD_NUMBER: _ClassVar[int]
+        PICK_FIELD_NUMBER: _ClassVar[int]
+        dim: int
+        pick: Step
+        def __init__(self, dim: _Optional[int] = ..., pick: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+    class Points(_message.Message):
+        __slots__ = ("dims", "positions")
+        DIMS_FIELD_NUMBER: _ClassVar[int]
+        POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        dims: _containers.RepeatedScalarFieldContainer[int]
+        positions: _containers.RepeatedCompositeFieldContainer[Step.Rows]
+        def __init__(self, dims: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[_Union[Step.Rows, _Mapping]]] = ...) -> None: ...
+    class Reshape(_message.Message):
+        __slots__ = ("sizes",)
+        SIZES_FIELD_NUMBER: _ClassVar[int]
+        sizes: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Flatten(_message.Message):
+        __slots__ = ("start_dim", "end_dim")
+        START_DIM_FIELD_NUMBER: _ClassVar[int]
+        END_DIM_FIELD_NUMBER: _ClassVar[int]
+        start_dim: int
+        end_dim: int
+        def __init__(self, start_dim: _Optional[int] = ..., end_dim: _Optional[int] = ...) -> None: ...
+    class Unflatten(_message.Message):
+        __slots__ = ("dim", "sizes")
+        DIM_FIELD_NUMBER: _ClassVar[int]
+        SIZES_FIELD_NUMBER: _ClassVar[int]
+        dim: int
+        sizes: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, dim: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Squeeze(_message.Message):
+        __slots__ = ("dim",)
+        DIM_FIELD_NUMBER: _ClassVar[int]
+        dim: int
+        def __init__(self, dim: _Optional[int] = ...) -> None: ...
     AT_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +142,13 @@ class Step(_message.Message):
     MASK_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    ALONG_FIELD_NUMBER: _ClassVar[int]
+    POINTS_FIELD_NUMBER: _ClassVar[int]
+    RESHAPE_FIELD_NUMBER: _ClassVar[int]
+    FLATTEN_FIELD_NUMBER: _ClassVar[int]
+    UNFLATTEN_FIELD_NUMBER: _ClassVar[int]
+    SQUEEZE_FIELD_NUMBER: _ClassVar[int]
+    UNSQUEEZE_FIELD_NUMBER: _ClassVar[int]
     at: _value_pb2.Key
     row: int
     slice: Step.Slice
@@ -111,7 +156,14 @@ class Step(_message.Message):
     mask: Step.Mask
     select: Step.Select
     exclude: Step.Exclude
-    def __init__(self, at: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., row: _Optional[int] = ..., slice: _Optional[_Union[Step.Slice, _Mapping]] = ..., rows: _Optional[_Union[Step.Rows, _Mapping]] = ..., mask: _Optional[_Union[Step.Mask, _Mapping]] = ..., select: _Optional[_Union[Step.Select, _Mapping]] = ..., exclude: _Optional[_Union[Step.Exclude, _Mapping]] = ...) -> None: ...
+    along: Step.Along
+    points: Step.Points
+    reshape: Step.Reshape
+    flatten: Step.Flatten
+    unflatten: Step.Unflatten
+    squeeze: Step.Squeeze
+    unsqueeze: int
+    def __init__(self, at: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., row: _Optional[int] = ..., slice: _Optional[_Union[Step.Slice, _Mapping]] = ..., rows: _Optional[_Union[Step.Rows, _Mapping]] = ..., mask: _Optional[_Union[Step.Mask, _Mapping]] = ..., select: _Optional[_Union[Step.Select, _Mapping]] = ..., exclude: _Optional[_Union[Step.Exclude, _Mapping]] = ..., along: _Optional[_Union[Step.Along, _Mapping]] = ..., points: _Optional[_Union[Step.Points, _Mapping]] = ..., reshape: _Optional[_Union[Step.Reshape, _Mapping]] = ..., flatten: _Optional[_Union[Step.Flatten, _Mapping]] = ..., unflatten: _Optional[_Union[Step.Unflatten, _Mapping]] = ..., squeeze: _Optional[_Union[Step.Squeeze, _Mapping]] = ..., unsqueeze: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("name", "version", "ttl_ms")
@@ -152,26 +204,37 @@ class TensorDictInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Padding(_message.Message):
-    __slots__ = ("left", "value")
+    __slots__ = ("left", "value", "by_key")
+    class ForKey(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: _value_pb2.Key
+        value: float
+        def __init__(self, key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., value: _Optional[float] = ...) -> None: ...
     LEFT_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
+    BY_KEY_FIELD_NUMBER: _ClassVar[int]
     left: bool
     value: float
-    def __init__(self, left: _Optional[bool] = ..., value: _Optional[float] = ...) -> None: ...
+    by_key: _containers.RepeatedCompositeFieldContainer[Padding.ForKey]
+    def __init__(self, left: _Optional[bool] = ..., value: _Optional[float] = ..., by_key: _Optional[_Iterable[_Union[Padding.ForKey, _Mapping]]] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "value")
+    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     ttl_ms: int
     placement: Placement
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("version",)
@@ -473,16 +536,18 @@ class ReleaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class SetRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "key", "value")
+    __slots__ = ("name", "expected_version", "key", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     key: _value_pb2.Key
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class SetResponse(_message.Message):
     __slots__ = ("version",)
@@ -491,14 +556,16 @@ class SetResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "value")
+    __slots__ = ("name", "expected_version", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
     __slots__ = ("version",)
@@ -517,6 +584,35 @@ class DeleteKeyRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ...) -> None: ...
 
 class DeleteKeyResponse(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
+class EditKeysRequest(_message.Message):
+    __slots__ = ("name", "expected_version", "select", "exclude", "rename")
+    class Rename(_message.Message):
+        __slots__ = ("old_key", "new_key", "safe")
+        OLD_KEY_FIELD_NUMBER: _ClassVar[int]
+        NEW_KEY_FIELD_NUMBER: _ClassVar[int]
+        SAFE_FIELD_NUMBER: _ClassVar[int]
+        old_key: _value_pb2.Key
+        new_key: _value_pb2.Key
+        safe: bool
+        def __init__(self, old_key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., new_key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., safe: _Optional[bool] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    RENAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    expected_version: int
+    select: Step.Select
+    exclude: Step.Exclude
+    rename: EditKeysRequest.Rename
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., select: _Optional[_Union[Step.Select, _Mapping]] = ..., exclude: _Optional[_Union[Step.Exclude, _Mapping]] = ..., rename: _Optional[_Union[EditKeysRequest.Rename, _Mapping]] = ...) -> None: ...
+
+class EditKeysResponse(_message.Message):
     __slots__ = ("version",)
     VERSION_FIELD_NUMBER: _ClassVar[int]
     version: int
@@ -556,17 +652,33 @@ class SetLockResponse(_message.Message):
     was_locked: bool
     def __init__(self, was_locked: _Optional[bool] = ...) -> None: ...
 
+class Inferred(_message.Message):
+    __slots__ = ("key", "item_tag", "item_dims")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ITEM_TAG_FIELD_NUMBER: _ClassVar[int]
+    ITEM_DIMS_FIELD_NUMBER: _ClassVar[int]
+    key: _value_pb2.Key
+    item_tag: _value_pb2.NonTensorValue.Tag
+    item_dims: int
+    def __init__(self, key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., item_tag: _Optional[_Union[_value_pb2.NonTensorValue.Tag, str]] = ..., item_dims: _Optional[int] = ...) -> None: ...
+
 class AppendRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "max_rows", "value")
+    __slots__ = ("name", "expected_version", "max_rows", "keep_shared", "inferred", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SHARED_FIELD_NUMBER: _ClassVar[int]
+    INFERRED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     max_rows: int
+    keep_shared: bool
+    inferred: _containers.RepeatedCompositeFieldContainer[Inferred]
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., max_rows: _Optional[int] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., max_rows: _Optional[int] = ..., keep_shared: _Optional[bool] = ..., inferred: _Optional[_Iterable[_Union[Inferred, _Mapping]]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class AppendResponse(_message.Message):
     __slots__ = ("version", "row_count", "first_row_id")
@@ -597,18 +709,20 @@ class WaitResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("view", "count", "without_replacement", "seed", "with_ids")
+    __slots__ = ("view", "count", "without_replacement", "seed", "with_ids", "padding")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     WITHOUT_REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     WITH_IDS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
     view: View
     count: int
     without_replacement: bool
     seed: int
     with_ids: bool
-    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., without_replacement: _Optional[bool] = ..., seed: _Optional[int] = ..., with_ids: _Optional[bool] = ...) -> None: ...
+    padding: Padding
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., without_replacement: _Optional[bool] = ..., seed: _Optional[int] = ..., with_ids: _Optional[bool] = ..., padding: _Optional[_Union[Padding, _Mapping]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("version", "value")
@@ -639,16 +753,20 @@ class TakeResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class SetRowsRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "rows", "value")
+    __slots__ = ("name", "expected_version", "rows", "inferred", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    INFERRED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     rows: Step
+    inferred: _containers.RepeatedCompositeFieldContainer[Inferred]
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., rows: _Optional[_Union[Step, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., rows: _Optional[_Union[Step, _Mapping]] = ..., inferred: _Optional[_Iterable[_Union[Inferred, _Mapping]]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class SetRowsResponse(_message.Message):
     __slots__ = ("version",)
@@ -657,16 +775,20 @@ class SetRowsResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class UpdateRowsRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "ids", "value")
+    __slots__ = ("name", "expected_version", "ids", "inferred", "source", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    INFERRED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     ids: _containers.RepeatedScalarFieldContainer[int]
+    inferred: _containers.RepeatedCompositeFieldContainer[Inferred]
+    source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., inferred: _Optional[_Iterable[_Union[Inferred, _Mapping]]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class UpdateRowsResponse(_message.Message):
     __slots__ = ("version", "skipped_count")

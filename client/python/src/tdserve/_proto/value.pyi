@@ -32,6 +32,7 @@ class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_FLOAT8_E5M2: _ClassVar[Dtype]
     DTYPE_FLOAT8_E5M2FNUZ: _ClassVar[Dtype]
     DTYPE_FLOAT8_E8M0FNU: _ClassVar[Dtype]
+    DTYPE_FLOAT4_E2M1FN_X2: _ClassVar[Dtype]
 
 class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -67,6 +68,7 @@ DTYPE_FLOAT8_E4M3FNUZ: Dtype
 DTYPE_FLOAT8_E5M2: Dtype
 DTYPE_FLOAT8_E5M2FNUZ: Dtype
 DTYPE_FLOAT8_E8M0FNU: Dtype
+DTYPE_FLOAT4_E2M1FN_X2: Dtype
 KIND_UNSPECIFIED: Kind
 KIND_TENSOR: Kind
 KIND_JAGGED_TENSOR: Kind
@@ -99,7 +101,7 @@ class Extent(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("kind", "parent", "key", "repeat", "dtype", "shape", "varying_sizes", "dim_names", "stack_dim", "row_offsets", "data")
+    __slots__ = ("kind", "parent", "key", "repeat", "dtype", "shape", "varying_sizes", "dim_names", "stack_dim", "row_offsets", "data", "same_data_as")
     KIND_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +113,7 @@ class Entry(_message.Message):
     STACK_DIM_FIELD_NUMBER: _ClassVar[int]
     ROW_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SAME_DATA_AS_FIELD_NUMBER: _ClassVar[int]
     kind: Kind
     parent: int
     key: str
@@ -122,7 +125,8 @@ class Entry(_message.Message):
     stack_dim: int
     row_offsets: Extent
     data: Extent
-    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., parent: _Optional[int] = ..., key: _Optional[str] = ..., repeat: _Optional[int] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., varying_sizes: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., row_offsets: _Optional[_Union[Extent, _Mapping]] = ..., data: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
+    same_data_as: int
+    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., parent: _Optional[int] = ..., key: _Optional[str] = ..., repeat: _Optional[int] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., varying_sizes: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., row_offsets: _Optional[_Union[Extent, _Mapping]] = ..., data: _Optional[_Union[Extent, _Mapping]] = ..., same_data_as: _Optional[int] = ...) -> None: ...
 
 class ValueChunk(_message.Message):
     __slots__ = ("entry_count", "payload_bytes", "entries", "payload")
@@ -137,7 +141,18 @@ class ValueChunk(_message.Message):
     def __init__(self, entry_count: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class NonTensorValue(_message.Message):
-    __slots__ = ("bool_value", "int_value", "double_value", "string_value", "bytes_value", "list_value", "map_value")
+    __slots__ = ("tag", "bool_value", "int_value", "double_value", "string_value", "bytes_value", "list_value", "map_value")
+    class Tag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TAG_UNSPECIFIED: _ClassVar[NonTensorValue.Tag]
+        TAG_TUPLE: _ClassVar[NonTensorValue.Tag]
+        TAG_TENSOR: _ClassVar[NonTensorValue.Tag]
+        TAG_ARRAY: _ClassVar[NonTensorValue.Tag]
+    TAG_UNSPECIFIED: NonTensorValue.Tag
+    TAG_TUPLE: NonTensorValue.Tag
+    TAG_TENSOR: NonTensorValue.Tag
+    TAG_ARRAY: NonTensorValue.Tag
+    TAG_FIELD_NUMBER: _ClassVar[int]
     BOOL_VALUE_FIELD_NUMBER: _ClassVar[int]
     INT_VALUE_FIELD_NUMBER: _ClassVar[int]
     DOUBLE_VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +160,7 @@ class NonTensorValue(_message.Message):
     BYTES_VALUE_FIELD_NUMBER: _ClassVar[int]
     LIST_VALUE_FIELD_NUMBER: _ClassVar[int]
     MAP_VALUE_FIELD_NUMBER: _ClassVar[int]
+    tag: NonTensorValue.Tag
     bool_value: bool
     int_value: int
     double_value: float
@@ -152,7 +168,7 @@ class NonTensorValue(_message.Message):
     bytes_value: bytes
     list_value: NonTensorList
     map_value: NonTensorMap
-    def __init__(self, bool_value: _Optional[bool] = ..., int_value: _Optional[int] = ..., double_value: _Optional[float] = ..., string_value: _Optional[str] = ..., bytes_value: _Optional[bytes] = ..., list_value: _Optional[_Union[NonTensorList, _Mapping]] = ..., map_value: _Optional[_Union[NonTensorMap, _Mapping]] = ...) -> None: ...
+    def __init__(self, tag: _Optional[_Union[NonTensorValue.Tag, str]] = ..., bool_value: _Optional[bool] = ..., int_value: _Optional[int] = ..., double_value: _Optional[float] = ..., string_value: _Optional[str] = ..., bytes_value: _Optional[bytes] = ..., list_value: _Optional[_Union[NonTensorList, _Mapping]] = ..., map_value: _Optional[_Union[NonTensorMap, _Mapping]] = ...) -> None: ...
 
 class NonTensorList(_message.Message):
     __slots__ = ("items",)

@@ -6,16 +6,20 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 import numpy as np
 
-from tdserve._errors import ForkError
+from tdserve._errors import Error
 from tdserve._proto import service as pb
+from tdserve._transport import _forks
+from tdserve._transport._addresses import is_local
 from tdserve._transport._credentials import Credentials
+
+Headers: TypeAlias = tuple[tuple[str, str], ...]
 
 SERVICE = "/tdserve.v1.TensorDictService/"
 
@@ -36,18 +40,7 @@ _OPTIONS = (
 _TICK_SECONDS = 0.5
 _BACKGROUND_TIMEOUT_SECONDS = 2.0
 
-# Also keeps a forked child from freeing, and so touching, the channels that it inherited.
 _open_channels: set["Channel"] = set()
-_grpc_pid: int | None = None
-
-
-def check_not_forked() -> None:
-    if _grpc_pid not in (None, os.getpid()):
-        raise ForkError(
-            "this process was forked from one that had already called a tdserve server, and gRPC "
-            "does not survive that. Start workers with 'spawn' or 'forkserver', as in "
-            "DataLoader(..., multiprocessing_context='spawn'), or fork before the first call."
-        )
 
 
 @dataclass(eq=False)
@@ -64,21 +57,21 @@ class Watched:
 
 
 class Channel:
-    """Thread-safe. `release` and `close` never block, so a finaliser may call them."""
+    """Thread-safe. `release` and `close` never block, so a finaliser may call them.
+
+    It belongs to one process. A fork closes the gRPC channel inside, and the next call reopens it.
+    """
 
     def __init__(self, address: str, credentials: Credentials) -> None:
-        global _grpc_pid
         self.headers = credentials.headers()  # For every call.
-        _grpc_pid = os.getpid()
         # Until it has seen one large block freed, glibc gives each message's memory back to the
         # system, and faulting it in again nearly doubles the time of a download.
         np.empty(31 << 20, np.uint8)
-        tls = credentials.for_channel()
-        self.grpc: Any = (
-            grpc.insecure_channel(address, _OPTIONS)
-            if tls is None
-            else grpc.secure_channel(address, tls, _OPTIONS)
-        )
+        self._address = address
+        self._credentials = credentials
+        self._opening = threading.Lock()
+        self._grpc: Any = None
+        self._has_ended = False
         self.watched: set[Watched] = set()
         self._kept: set[str] = set()
         self._arrived: list[str] = []
@@ -88,6 +81,39 @@ class Channel:
         self._thread = threading.Thread(target=self._run, name="tdserve", daemon=True)
         _open_channels.add(self)
         self._thread.start()
+
+    def opened(self) -> Any:
+        """Returns the gRPC channel, which is good until the caller's `_forks.Call` ends."""
+        with self._opening:
+            if self._has_ended:
+                raise Error("the client is closed")
+            if self._grpc is None:
+                _forks.close_before_forks(self._close_grpc)
+                tls = self._credentials.for_channel()
+                options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(self._address))))
+                self._grpc = (
+                    grpc.insecure_channel(self._address, options)
+                    if tls is None
+                    else grpc.secure_channel(self._address, tls, options)
+                )
+            return self._grpc
+
+    def call_repeatably(
+        self, method: str, request: Callable[[], bytes], timeout: float | None, headers: Headers
+    ) -> bytes:
+        """Makes a unary call that a fork need not wait for, because it may be made again."""
+        while True:
+            with _forks.Call(is_repeatable=True) as call:
+                # A stream of one message is the same on the wire, and can be cancelled.
+                start = self.opened().unary_stream(SERVICE + method)
+                stream = start(request(), timeout, self.headers + headers)
+                call.cancel = stream.cancel
+                try:
+                    with reading(stream) as messages:
+                        return b"".join(messages)
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.CANCELLED or not call.was_cancelled_by_fork:
+                        raise
 
     def keep(self, result: pb.Result) -> None:
         self._kept.add(result.name)
@@ -108,8 +134,14 @@ class Channel:
         self._events.put(None)
 
     def join(self) -> None:
-        if _grpc_pid == os.getpid():
-            self._thread.join(2 * _BACKGROUND_TIMEOUT_SECONDS)
+        self._thread.join(2 * _BACKGROUND_TIMEOUT_SECONDS)
+
+    def _close_grpc(self) -> None:
+        with self._opening:
+            opened, self._grpc = self._grpc, None
+        _forks.note_closed(self._close_grpc)
+        if opened is not None:
+            opened.close()
 
     def _run(self) -> None:
         renewed = time.monotonic()
@@ -127,7 +159,9 @@ class Channel:
                     call.timed_out = True
                     call.cancel()
         self._send("Release", list(self._kept))
-        self.grpc.close()
+        self._has_ended = True
+        with _forks.Call(is_repeatable=True):
+            self._close_grpc()
         _open_channels.discard(self)
 
     def _take_events(self, timeout: float) -> list[str | None]:
@@ -143,10 +177,39 @@ class Channel:
         if not names:
             return
         request = getattr(pb, f"{method}Request")(names=names).SerializeToString()
-        with contextlib.suppress(grpc.RpcError):
-            self.grpc.unary_unary(SERVICE + method)(
-                request, _BACKGROUND_TIMEOUT_SECONDS, self.headers
-            )
+        # Reopening the channel reads the PEM files again, which may have gone.
+        with contextlib.suppress(grpc.RpcError, OSError, ValueError):
+            self.call_repeatably(method, lambda: request, _BACKGROUND_TIMEOUT_SECONDS, ())
+
+
+@contextlib.contextmanager
+def reading(stream: Any) -> Iterator[Iterator[bytes]]:
+    """Gives the messages of a streamed reply, and ends the call however few of them are read."""
+    is_intact = True
+
+    def messages() -> Iterator[bytes]:
+        nonlocal is_intact
+        while True:
+            is_intact = False  # gRPC frees a call if a signal's handler raises in its wait.
+            try:
+                message = next(stream, None)
+            except grpc.RpcError:
+                is_intact = True
+                raise
+            is_intact = True
+            if message is None:
+                return
+            yield message
+
+    try:
+        yield messages()
+    finally:
+        stream.cancel()
+        # gRPC keeps a cancelled call, and so cannot stop for a fork, until the call's last events
+        # are read. It has no public way to read them.
+        if is_intact and hasattr(stream, "_consume_next_event"):
+            while stream._state.due:
+                stream._consume_next_event()
 
 
 @atexit.register
@@ -156,3 +219,7 @@ def _release_everything() -> None:
         channel.close()
     for channel in channels:
         channel.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_channels.clear)  # They hold the parent's results.

@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import os
 import random
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -23,18 +25,22 @@ from tdserve._errors import (
 )
 from tdserve._proto import rules_by_method
 from tdserve._proto import service as pb
-from tdserve._transport._channel import SERVICE, Channel, Watched, check_not_forked
+from tdserve._transport import _forks
+from tdserve._transport._channel import SERVICE, Channel, Headers, Watched, reading
 from tdserve._transport._credentials import Credentials
+from tdserve._transport._request_size import serialized
 
 _Response = TypeVar("_Response", bound=Message)
 _T = TypeVar("_T")
-_Headers: TypeAlias = tuple[tuple[str, str], ...]
 
 _RULES: dict[str, pb.CallRules] = rules_by_method()
 _FIRST_BACKOFF_SECONDS = 0.01
 _MAX_BACKOFF_SECONDS = 1.0
 _SETTLED_SECONDS = 6.0  # Longer than a failing connect.
 _FOREVER_SECONDS = 1e8  # gRPC takes much longer timeouts for expired ones.
+_GLANCE_SECONDS = 1.0
+_FIRST_CHUNK_BYTES = 2 << 20  # What an upload's first message holds of the value.
+_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 _jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
 
 
@@ -49,7 +55,9 @@ class Settings:
 
 
 def to_ms(seconds: float | None) -> int | None:
-    return None if seconds is None or seconds > _FOREVER_SECONDS else math.ceil(seconds * 1000)
+    if seconds is None or seconds > _FOREVER_SECONDS:
+        return None
+    return math.ceil(float(seconds) * 1000)  # A NumPy number could overflow.
 
 
 class Connection:
@@ -57,9 +65,14 @@ class Connection:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._closed = False
+        self.start_afresh()
+        _connections.add(self)
+
+    def start_afresh(self) -> None:
+        """Also runs in a forked child, which must not share its parent's results or callers."""
         self._lock = threading.Lock()
         self._channel: Channel | None = None
-        self._closed = False
         self._instance_id = ""
         self._idle_callers: list[tuple[str, int]] = []  # Each name with its next number.
 
@@ -77,7 +90,7 @@ class Connection:
             self._channel.join()
 
     def channel(self) -> Channel:
-        check_not_forked()
+        _forks.check_grpc_is_usable()
         if self._closed:
             raise Error("the client is closed")
         with self._lock:
@@ -86,7 +99,7 @@ class Connection:
             return self._channel
 
     def unary(self, request: Message, response_type: type[_Response]) -> _Response:
-        data = request.SerializeToString()
+        data = serialized(request)
         return self._retry(
             lambda headers, timeout: self._unary(data, response_type, headers, timeout),
             writes=_RULES[_method(response_type)].applies_once,
@@ -101,13 +114,23 @@ class Connection:
         """The server keeps the time, so that a call cannot time out here after succeeding there."""
         start = time.monotonic()
 
-        def attempt(headers: _Headers, _: float) -> _Response:
+        def with_time_left() -> bytes:
             if (ms := to_ms(timeout)) is not None:
                 elapsed_ms = int((time.monotonic() - start) * 1000)
                 request.timeout_ms = (
                     max(ms - elapsed_ms, 0) if request.HasField("timeout_ms") else ms
                 )
-            return self._call(request.SerializeToString(), response_type, headers, math.inf)
+            return serialized(request)
+
+        def attempt(headers: Headers, _: float) -> _Response:
+            try:
+                return response_type.FromString(
+                    self.channel().call_repeatably(
+                        _method(response_type), with_time_left, None, headers
+                    )
+                )
+            except grpc.RpcError as error:
+                raise from_rpc_error(error, self.settings.address) from None
 
         return self._retry(attempt, writes=True, waits=True)
 
@@ -120,14 +143,15 @@ class Connection:
 
     def upload(self, request: Message, value: Encoded, response_type: type[_Response]) -> _Response:
         """Sends `value`, with the fields of `request` in the first message."""
+        fields = serialized(request, _FIRST_CHUNK_BYTES)
 
-        def attempt(headers: _Headers, timeout: float) -> _Response:
-            messages = value.messages(request.SerializeToString())
+        def attempt(headers: Headers, timeout: float) -> _Response:
+            messages = value.messages(fields)
             if value.fits_one_message:  # The same on the wire, without a sending thread.
                 return self._unary(next(messages), response_type, headers, timeout)
             channel = self.channel()
-            method = channel.grpc.stream_unary(_path(response_type))
             with self._watching() as watched, _raising_here(messages) as requests:
+                method = channel.opened().stream_unary(_path(response_type))
                 call = method.future(
                     _noting(requests, watched), _for_grpc(timeout), channel.headers + headers
                 )
@@ -140,24 +164,51 @@ class Connection:
         self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
     ) -> _T:
         """Has `read` consume the reply's serialised messages, anew for each attempt."""
-
-        def attempt(_: _Headers, timeout: float) -> _T:
-            channel = self.channel()
-            method = channel.grpc.unary_stream(_path(response_type))
-            with self._watching() as watched:
-                call = method(request.SerializeToString(), _for_grpc(timeout), channel.headers)
-                watched.cancel = call.cancel
-                return read(_noting(call, watched))
-
-        return self._retry(attempt, writes=False)
+        data = serialized(request)
+        return self._retry(
+            lambda _, timeout: self._stream(data, response_type, read, timeout), writes=False
+        )
 
     def collect(self, request: Message, response_type: type[_Response]) -> list[_Response]:
         return self.stream(
             request, response_type, lambda raw: [*map(response_type.FromString, raw)]
         )
 
+    def glance(self, request: Message, response_type: type[_Response]) -> list[_Response]:
+        """As `collect`, but tries once and briefly: debuggers and loggers call `repr` unasked."""
+        return self._stream(
+            serialized(request),
+            response_type,
+            lambda raw: [*map(response_type.FromString, raw)],
+            min(self.settings.timeout, _GLANCE_SECONDS),
+        )
+
+    def _stream(
+        self,
+        request: bytes,
+        response_type: type[Message],
+        read: Callable[[Iterator[bytes]], _T],
+        timeout: float,
+    ) -> _T:
+        channel = self.channel()
+        with self._watching() as watched:
+            method = channel.opened().unary_stream(_path(response_type))
+            call = method(request, _for_grpc(timeout), channel.headers)
+            watched.cancel = call.cancel
+            try:
+                with reading(call) as messages:
+                    return read(_noting(messages, watched))
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.CANCELLED or watched.timed_out or self._closed:
+                    raise
+                # The server cannot say why: its status would wait behind the unread data.
+                raise Error(
+                    "the server cancelled the download, most likely because this process read "
+                    "none of it for the server's --idle-timeout, as when it is suspended"
+                ) from None
+
     def _retry(
-        self, attempt: Callable[[_Headers, float], _T], *, writes: bool, waits: bool = False
+        self, attempt: Callable[[Headers, float], _T], *, writes: bool, waits: bool = False
     ) -> _T:
         """Each attempt gets its headers and the seconds that are left."""
         if not writes:
@@ -172,12 +223,12 @@ class Connection:
         finally:
             self._idle_callers.append((name, number + 1))
 
-    def _retry_as(self, caller: str, attempt: Callable[[_Headers, float], _T], waits: bool) -> _T:
+    def _retry_as(self, caller: str, attempt: Callable[[Headers, float], _T], waits: bool) -> _T:
         """`caller` is empty for a call that needs no headers."""
         deadline = math.inf if waits else time.monotonic() + self.settings.timeout
         give_up = math.inf
         backoff = _FIRST_BACKOFF_SECONDS
-        headers: _Headers = ()
+        headers: Headers = ()
         while True:
             start = time.monotonic()
             is_first = not headers
@@ -218,19 +269,19 @@ class Connection:
         return instance
 
     def _unary(
-        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+        self, request: bytes, response_type: type[_Response], headers: Headers, timeout: float
     ) -> _Response:
         return self._call(request, response_type, headers, min(timeout, self.settings.idle_timeout))
 
     def _call(
-        self, request: bytes, response_type: type[_Response], headers: _Headers, timeout: float
+        self, request: bytes, response_type: type[_Response], headers: Headers, timeout: float
     ) -> _Response:
         channel = self.channel()
-        method = channel.grpc.unary_unary(_path(response_type))
         try:
-            return response_type.FromString(
-                method(request, _for_grpc(timeout), channel.headers + headers)
-            )
+            with _forks.Call():
+                method = channel.opened().unary_unary(_path(response_type))
+                reply = method(request, _for_grpc(timeout), channel.headers + headers)
+            return response_type.FromString(reply)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
 
@@ -238,20 +289,27 @@ class Connection:
     def _watching(self) -> Iterator[Watched]:
         channel = self.channel()
         watched = Watched(self.settings.idle_timeout)
-        channel.watched.add(watched)
-        try:
-            yield watched
-        except (grpc.RpcError, grpc.FutureCancelledError) as error:
-            if isinstance(error, grpc.RpcError) and not watched.timed_out:
-                raise from_rpc_error(error, self.settings.address) from None
-            raise DeadlineExceededError(f"no progress for {watched.idle_timeout} seconds") from None
-        finally:
-            channel.watched.discard(watched)
-            watched.cancel()
+        with _forks.Call():
+            watched.progress()  # A fork may have held the call back.
+            channel.watched.add(watched)
+            try:
+                yield watched
+            except (grpc.RpcError, grpc.FutureCancelledError) as error:
+                if isinstance(error, grpc.RpcError) and not watched.timed_out:
+                    raise from_rpc_error(error, self.settings.address) from None
+                idle = watched.idle_timeout
+                raise DeadlineExceededError(f"no progress for {idle} seconds") from None
+            finally:
+                channel.watched.discard(watched)
+                watched.cancel()
 
 
 class Lease:
-    """Keeps a result alive until it is released or dropped."""
+    """Keeps a result alive until it is released or dropped.
+
+    In a forked child it refers to the parent's channel, whose thread does not run there. So the
+    child neither renews nor releases the result.
+    """
 
     def __init__(self, connection: Connection, result: pb.Result) -> None:
         self._name = result.name
@@ -259,6 +317,10 @@ class Lease:
         self._channel: Channel | None = None
         self._channel = connection.channel()
         self._channel.keep(result)
+
+    @property
+    def is_released(self) -> bool:
+        return self._channel is None
 
     def release(self) -> None:
         channel, self._channel = self._channel, None
@@ -306,3 +368,12 @@ def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
     for message in messages:
         watched.progress()
         yield message
+
+
+def _after_fork_in_child() -> None:
+    for connection in list(_connections):
+        connection.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)
