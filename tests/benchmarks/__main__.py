@@ -17,6 +17,7 @@ IN_PYTHON = {
     "py-transfer": "transfer",
     "py-leaves": "leaves",
     "py-rows": "random_rows",
+    "py-strings": "strings",
     "py-group": "group_by",
     "py-padded": "padded",
     "py-tiny": "tiny",

@@ -20,15 +20,15 @@ MIB = 1 << 20
 STORE = "TensorDictStore"
 
 
-def median_ms(*contenders, rounds=15, calls=1):
+def median_ms(*contenders, rounds=15, calls=1, clock=time.perf_counter):
     """Runs the contenders in turn, once to warm up and then `rounds` times."""
     times = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for samples, contender in zip(times, contenders, strict=True):
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 contender()
-            samples.append((time.perf_counter() - start) * 1000 / calls)
+            samples.append((clock() - start) * 1000 / calls)
     return [statistics.median(samples[1:]) for samples in times]
 
 
@@ -115,6 +115,26 @@ def random_rows(device):
         rows = torch.randint(count, (256,))
         check_equal(td[rows], remote[rows].fetch(), store[rows])
     yield Row("256 random rows of 100,000, 5 leaves", ours, STORE, theirs, 1 / 6)
+
+
+def strings(device):
+    count = 10_000
+    sizes = {"obs": 16, "action": 7, "reward": 1}
+    rows = {key: torch.rand(count, size) for key, size in sizes.items()}
+    with serving(device) as client:
+        remote = client.put(
+            "td", rows | {"uid": [f"uid {i}" for i in range(count)]}, batch_size=[count]
+        )
+        plain = client.put("plain", rows, batch_size=[count])
+        ours, theirs = median_ms(
+            lambda: remote.sample(256),
+            lambda: plain.sample(256),
+            calls=100,
+            clock=time.process_time,
+        )
+        batch, ids = remote.sample(256, return_ids=True)
+        assert batch["uid"] == [f"uid {i}" for i in ids.tolist()]
+    yield Row("Client's CPU for sample(256) with a column of strings", ours, "without it", theirs)
 
 
 def group_by(device):
