@@ -1,7 +1,6 @@
 #include "client/cli/commands.h"
 
 #include <algorithm>
-#include <iostream>
 #include <map>
 
 #include <absl/container/flat_hash_set.h>
@@ -37,8 +36,9 @@ absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::s
                Quote(text));
 }
 
-absl::StatusOr<std::string> SaveAndReport(const Arguments& arguments, const TensorDict& td) {
-  TD_RETURN_IF_ERROR(Save(td, arguments.file));
+absl::StatusOr<std::string> SaveAndReport(const Arguments& arguments, const TensorDict& td,
+                                          const FileMetadata& metadata = {}) {
+  TD_RETURN_IF_ERROR(Save(td, metadata, arguments.file));
   if (IsStandardStream(arguments.file)) return "";
   const int64_t bytes = TensorBytes(td);
   return Output(arguments.json, {{"file", arguments.file}, {"tensor_bytes", bytes}},
@@ -179,12 +179,7 @@ absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments
   TD_ASSIGN_OR_RETURN(Loaded loaded, Load(arguments.file));
   TensorDict& td = loaded.td;
   TD_ASSIGN_OR_RETURN(td, WithBatchDims(td, arguments.batch_dims));
-  // Every later append would need that entry too.
-  if (arguments.keep_metadata.value_or(td.batch_dims() == 0)) {
-    TD_RETURN_IF_ERROR(KeepMetadata(loaded));
-  } else if (!arguments.keep_metadata && !loaded.metadata.empty()) {
-    std::cerr << "tdctl: rows are stored without the file's metadata; --metadata keeps it\n";
-  }
+  if (!arguments.drop_metadata) options.metadata = std::move(loaded.metadata);
   ProgressBar progress("put");
   options.call = progress.Attach();
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict stored, client.Put(arguments.name, td, options));
@@ -195,7 +190,8 @@ absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   ProgressBar progress("get");
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
-  return SaveAndReport(arguments, td);
+  TD_ASSIGN_OR_RETURN(const Description name, client[arguments.name].Select({}).Describe());
+  return SaveAndReport(arguments, td, name.info.metadata);
 }
 
 absl::StatusOr<std::string> Append(const Client& client, const Arguments& arguments) {

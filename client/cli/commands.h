@@ -39,7 +39,7 @@ struct Arguments {
   int batch_dims = -1;
   std::string ttl;
   bool host = false;
-  std::optional<bool> keep_metadata;
+  bool drop_metadata = false;
 
   // append, wait, sample and take
   std::optional<int64_t> max_rows;

@@ -11,13 +11,9 @@
 
 #include "core/base/errors.h"
 #include "core/base/text.h"
-#include "core/model/node.h"
 
 namespace tdserve::cli {
 namespace {
-
-// No tensor of a safetensors file can have this name.
-constexpr const char* kMetadataKey = "__metadata__";
 
 // A file is read and written out of order, which a pipe does not allow. So a stream passes through
 // a file in a private folder.
@@ -51,27 +47,15 @@ bool Copy(std::istream& from, std::ostream& to) {
 }
 
 absl::StatusOr<Loaded> LoadPath(const std::string& path) {
+  if (std::filesystem::is_directory(path)) {
+    return Error(
+        Reason::kInvalidValue, Escape(path),
+        ": not a regular file; of a model's folder, give the .safetensors or .index.json file");
+  }
   Loaded loaded;
   TD_ASSIGN_OR_RETURN(loaded.metadata, LoadSafetensorsMetadata(path));
   TD_ASSIGN_OR_RETURN(loaded.td, LoadSafetensors(path));
   return loaded;
-}
-
-// Removes the entry that KeepMetadata made. Any other content under that key stays an entry.
-FileMetadata TakeMetadata(TensorDict& td) {
-  const Value* entry = EntriesOf(td).Find(kMetadataKey);
-  const auto* items = entry != nullptr && entry->kind() == Kind::kNonTensorData
-                          ? entry->get<NonTensor>()[0].get_if<NonTensorValue::Map>()
-                          : nullptr;
-  if (items == nullptr) return {};
-  FileMetadata metadata;
-  for (const auto& [key, value] : *items) {
-    const auto* text = value.get_if<std::string>();
-    if (text == nullptr) return {};
-    metadata[key] = *text;
-  }
-  if (!metadata.empty()) EraseEntry(td, {kMetadataKey});
-  return metadata;
 }
 
 }  // namespace
@@ -90,14 +74,10 @@ absl::StatusOr<Loaded> Load(const std::string& file) {
       absl::StrReplaceAll(loaded.status().message(), {{Escape(spool.path()), "standard input"}}));
 }
 
-absl::Status KeepMetadata(Loaded& loaded) {
-  if (loaded.metadata.empty()) return absl::OkStatus();
-  return loaded.td.Set(kMetadataKey, NonTensor::Shared(NonTensorValue::Map(loaded.metadata.begin(),
-                                                                           loaded.metadata.end())));
-}
-
-absl::Status Save(TensorDict td, const std::string& file) {
-  const FileMetadata metadata = TakeMetadata(td);
+absl::Status Save(const TensorDict& td, const FileMetadata& metadata, const std::string& file) {
+  if (file.ends_with(".index.json"))
+    return Error(Reason::kInvalidValue,
+                 "tdctl writes one safetensors file, and no index of shards");
   if (!IsStandardStream(file)) return SaveSafetensors(td, file, metadata);
   if (isatty(STDOUT_FILENO) != 0)
     return Error(Reason::kInvalidValue, "standard output is a terminal; redirect it, or use head");

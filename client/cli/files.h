@@ -17,9 +17,6 @@ struct Loaded {
 
 absl::StatusOr<Loaded> Load(const std::string& file);
 
-// Makes the metadata an entry of the tensordict, if there is any. Save turns it back.
-absl::Status KeepMetadata(Loaded& loaded);
-
-absl::Status Save(TensorDict td, const std::string& file);
+absl::Status Save(const TensorDict& td, const FileMetadata& metadata, const std::string& file);
 
 }  // namespace tdserve::cli

@@ -38,8 +38,11 @@ class CommandLine {
     app_.add_option("--cert-file", arguments_.cert_file, "This client's certificate");
     app_.add_option("--key-file", arguments_.key_file, "Its private key");
     app_.add_flag("--json", arguments_.json, "Print JSON");
-    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
-      return Escape(error.what()) + "\nRun with --help for more information.\n";
+    app_.failure_message([](const CLI::App* app, const CLI::Error& error) {
+      const std::vector<std::string> unknown = app->remaining();
+      const bool lacks_command = app->get_subcommands().empty() && !unknown.empty();
+      return (lacks_command ? "There is no command " + Quote(unknown[0]) : Escape(error.what())) +
+             "\nRun with --help for more information.\n";
     });
     app_.require_subcommand(1)->fallthrough();
     AddTransfers();
@@ -130,8 +133,8 @@ class CommandLine {
     AddInputFile(put);
     put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
     put.add_flag("--on-host", arguments_.host, "Keep the tensors in the server's host memory");
-    put.add_flag("--metadata,!--no-metadata", arguments_.keep_metadata,
-                 "Keep the file's metadata as the entry __metadata__; the default without rows");
+    put.add_flag("--no-metadata", arguments_.drop_metadata,
+                 "Drop the metadata in the file's header");
 
     AddOnView("get", Get, "Download to a safetensors file")
         .add_option("FILE", arguments_.file, "The file to write, or - for standard output")

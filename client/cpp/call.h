@@ -200,7 +200,7 @@ template <typename Request, typename Response>
 absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response> method,
                            Request request, const Value& value, const CallOptions& options,
                            const RequestId& id, Response& response) {
-  TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleUpload(value));
+  TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleTied(value));
   TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
   Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.

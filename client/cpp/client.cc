@@ -126,6 +126,7 @@ absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const Tensor
   v1::PutRequest request;
   SetDestination(name, options, request);
   if (options.placement == Placement::kHost) request.set_placement(v1::PLACEMENT_HOST);
+  request.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
   TD_ASSIGN_OR_RETURN(
       const v1::PutResponse response,
       Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, request, td, options.call));

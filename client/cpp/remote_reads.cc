@@ -125,7 +125,8 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
           .max_rows = message.has_max_rows() ? std::optional(message.max_rows()) : std::nullopt,
           .tensor_bytes = message.tensor_bytes(),
           .expires_in = message.has_expires_in_ms() ? absl::Milliseconds(message.expires_in_ms())
-                                                    : absl::InfiniteDuration()};
+                                                    : absl::InfiniteDuration(),
+          .metadata = {message.metadata().begin(), message.metadata().end()}};
 }
 
 const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }

@@ -143,6 +143,26 @@ Node HeaderOf(const TensorDict& td) {
           .stack_dim_name = node.stack_dim_name};
 }
 
+int64_t CountEntries(const TensorDict& td) {
+  int64_t count = 1;
+  for (const TensorDict& member : td.members()) count += CountEntries(member);
+  for (const auto& item : EntriesOf(td).items()) {
+    const auto* nested = item.value.get_if<TensorDict>();
+    count += nested != nullptr ? CountEntries(*nested) : 1;
+  }
+  return count;
+}
+
+TensorDict WithOwnNodes(const TensorDict& td) {
+  Node node = HeaderOf(td);
+  for (const TensorDict& member : td.members()) node.members.push_back(WithOwnNodes(member));
+  for (const auto& [name, value] : EntriesOf(td).items()) {
+    const auto* nested = value.get_if<TensorDict>();
+    node.entries.Put(name, nested != nullptr ? WithOwnNodes(*nested) : value);
+  }
+  return Access::Make(std::move(node));
+}
+
 TensorDict EmptyLike(const TensorDict& td) {
   Node node = HeaderOf(td);
   node.members.reserve(td.members().size());

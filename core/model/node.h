@@ -173,6 +173,12 @@ int64_t TensorBytes(const TensorDict& td);
 // The memory of the non-tensor values in `td`.
 int64_t NonTensorBytes(const TensorDict& td);
 
+// With those of nested tensordicts and of members, and with `td` itself.
+int64_t CountEntries(const TensorDict& td);
+
+// `td` with nodes of its own, which are charged to the current budget. It shares the leaves' data.
+TensorDict WithOwnNodes(const TensorDict& td);
+
 // `td`'s node without its entries or members.
 Node HeaderOf(const TensorDict& td);
 

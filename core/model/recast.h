@@ -24,6 +24,9 @@ absl::StatusOr<Value> CastIfLossless(const Value& leaf, c10::ScalarType dtype);
 
 // What the nested lists held from which a tensor was made.
 struct ListItems {
+  // For `dims`: all but the batch dimensions, as for the leaves of a list of tensordicts.
+  static constexpr int64_t kWholeRows = -1;
+
   // kTensor or kArray. With any other tag they were numbers.
   NonTensorValue::Tag tag = NonTensorValue::Tag::kNone;
   int64_t dims = 0;  // Of each tensor or array.

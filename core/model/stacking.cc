@@ -109,7 +109,10 @@ absl::StatusOr<Value> StackAsLists(const Found& found) {
   }
   // If they differ before the stack's own dimension, the members can only come first.
   const TensorDict stacked_by_row;
-  const bool keeps_place = std::cmp_less_equal(found.stack->stack_dim(), dims);
+  // So they do if each has just one value.
+  const bool are_single = std::ranges::all_of(
+      parts, [](const Value& part) { return part.kind() == Kind::kNonTensorData; });
+  const bool keeps_place = !are_single && std::cmp_less_equal(found.stack->stack_dim(), dims);
   Found folded{.stack = keeps_place ? found.stack : &stacked_by_row};
   for (Value& part : parts) {
     TD_ASSIGN_OR_RETURN(part, FoldIntoLists(part.get<NonTensor>(), keeps_place ? dims : 0));
@@ -364,8 +367,9 @@ absl::StatusOr<Value> Materialize(const Found& found, GetAs as, const PadOptions
     if (found.All(IsNonTensor)) return StackNonTensors(found);
     if (as == GetAs::kList) return AsList(found);
     if (!found.All(IsTensor)) {
-      return Error(Reason::kIncompatible,
-                   "the members hold different kinds of entry; get them as a list");
+      return Error(
+          Reason::kIncompatible,
+          "the members hold different kinds of entry, which only a get as a list can return");
     }
     if (as == GetAs::kStored) return StackTensors(found);
     return as == GetAs::kPaddedTensor ? PadTensors(found, padding) : NestTensors(found, as);

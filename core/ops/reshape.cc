@@ -48,37 +48,42 @@ absl::StatusOr<Shape> ResolveSizes(const Shape& sizes, int64_t elements) {
                " elements");
 }
 
-// With those of nested tensordicts and of members, and with `td` itself.
-int64_t CountEntries(const TensorDict& td) {
-  int64_t count = 1;
-  for (const TensorDict& member : td.members()) count += CountEntries(member);
-  for (const auto& item : EntriesOf(td).items()) {
-    const auto* nested = item.value.get_if<TensorDict>();
-    count += nested != nullptr ? CountEntries(*nested) : 1;
-  }
-  return count;
-}
-
-// Collects the members of a new lazy stack. Each has headers for all its entries, so a short
-// request could ask for more of them than fit in memory.
+// Collects the members of new lazy stacks. Each has headers for all its entries, so a short request
+// could ask for more of them than fit in memory. `entries` counts those of a whole step.
 class Parts {
  public:
+  explicit Parts(int64_t& entries) : entries_(entries) {}
+
+  // Refuses at once what `count` parts like `model` would be refused for later.
+  absl::Status Expect(int64_t count, const TensorDict& model) const {
+    // A view of a tensor takes about twice what an entry is charged.
+    const double entries = static_cast<double>(count) * static_cast<double>(CountEntries(model));
+    TD_RETURN_IF_ERROR(Check(static_cast<int64_t>(std::min(entries, 0x1p60)) + entries_));
+    return CheckMetadataRoom(2 * entries * static_cast<double>(EntryMap::WeightOf("")));
+  }
+
   absl::Status Add(absl::StatusOr<Value> part) {
     TD_RETURN_IF_ERROR(part.status());
-    entries_ += CountEntries(parts_.emplace_back(std::move(*part->get_if<TensorDict>())));
-    return CheckLimit(&Limits::max_entries, entries_, "entries, with those of every member,");
+    return Check(entries_ +=
+                 CountEntries(parts_.emplace_back(std::move(*part->get_if<TensorDict>()))));
   }
 
   const std::vector<TensorDict>& list() const { return parts_; }
   TensorDict Stack(int64_t dim) && { return Restack({}, std::move(parts_), dim); }
 
  private:
+  static absl::Status Check(int64_t entries) {
+    return CheckLimit(&Limits::max_entries, entries, "entries, with those of every member,");
+  }
+
   std::vector<TensorDict> parts_;
-  int64_t entries_ = 0;
+  int64_t& entries_;
 };
 
 bool MustBeCut(const TensorDict& td, int64_t dim, int64_t count) {
-  if (td.is_lazy_stack()) return dim <= td.stack_dim() && td.stack_dim() < dim + count;
+  // A new first dimension goes outside, so that a stack of rows can still be padded.
+  if (td.is_lazy_stack())
+    return (dim <= td.stack_dim() && td.stack_dim() < dim + count) || (dim == 0 && count == 0);
   return dim == 0 && std::ranges::any_of(EntriesOf(td).items(), [](const auto& item) {
            return item.value.kind() == Kind::kJaggedTensor;
          });
@@ -95,7 +100,7 @@ class Reshaper {
     if (MustBeCut(td, dim, count) && (td.is_lazy_stack() || count != 1)) {
       std::vector<TensorDict> wholes = {td};
       for (int64_t level = 0; level < count; ++level) {
-        Parts parts;
+        Parts parts(part_entries_);
         for (const TensorDict& whole : wholes) TD_RETURN_IF_ERROR(Unbind(whole, dim, parts));
         wholes = parts.list();
       }
@@ -134,8 +139,12 @@ class Reshaper {
                    ", which comes before the stack's own");
     }
     const Value whole = td;
-    for (int64_t i = 0; i < td.batch_size()[dim]; ++i)
+    for (int64_t i = 0; i < td.batch_size()[dim]; ++i) {
       TD_RETURN_IF_ERROR(parts.Add(SelectAlong(whole, dim, i)));
+      // Members exist already, and are charged for.
+      if (i == 0 && !(td.is_lazy_stack() && td.stack_dim() == dim))
+        TD_RETURN_IF_ERROR(parts.Expect(td.batch_size()[dim] - 1, parts.list().back()));
+    }
     return absl::OkStatus();
   }
 
@@ -163,7 +172,7 @@ class Reshaper {
     TensorDict stack = td;
     if (sizes.size() > 1) {
       const int64_t step = td.batch_size()[dim] / sizes[0];
-      Parts parts;
+      Parts parts(part_entries_);
       for (int64_t start = 0; start < td.batch_size()[dim]; start += step) {
         TD_ASSIGN_OR_RETURN(const TensorDict part,
                             IndexRows(td, Slice{start, start + step}, {}, dim));
@@ -223,12 +232,14 @@ class Reshaper {
 
   const LeafFilter& wanted_;
   std::vector<std::string> path_;
+  int64_t part_entries_ = 0;
 };
 
 // Picks the elements one by one, which also works where members differ in their sizes.
 absl::StatusOr<TensorDict> PointsOfStack(const TensorDict& stack, const PointsStep& points,
                                          int64_t new_dim) {
-  Parts parts;
+  int64_t entries = 0;
+  Parts parts(entries);
   for (size_t point = 0; point < points.positions[0].size(); ++point) {
     TensorDict part = stack;
     for (int64_t i = 0; i < std::ssize(points.dims); ++i) {

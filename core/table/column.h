@@ -44,6 +44,9 @@ class Column {
   // A column without rows, for rows like those of `model`, which has none.
   explicit Column(Value model) : model_(std::move(model)) {}
 
+  // These rows, whose storage it keeps.
+  static absl::StatusOr<Column> Of(const Value& rows);
+
   // `rows` rows that all have the one value of `shared`.
   static Column Uniform(const NonTensor& shared, int64_t rows);
 

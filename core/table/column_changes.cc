@@ -78,6 +78,13 @@ absl::Status Column::AddChunks(const Value& more) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Column> Column::Of(const Value& rows) {
+  TD_ASSIGN_OR_RETURN(Value model, WithoutRows(rows));
+  Column column(std::move(model));
+  TD_RETURN_IF_ERROR(column.Adopt(rows));
+  return column;
+}
+
 absl::Status Column::Adopt(const Value& more) {
   if (RowCount(more) == 0) return absl::OkStatus();
   if (IsOneSharedValue(model_, more)) {

@@ -43,7 +43,11 @@ class Conformer {
 
   absl::StatusOr<TensorDict> Conform(const TensorDict& more, const TensorDict& model) {
     const bool lazy = model.is_lazy_stack();
-    TD_RETURN_IF_ERROR(CheckForm(more, model, /*row_dims=*/1, /*with_sizes=*/!lazy));
+    const absl::Status form = CheckForm(more, model, /*row_dims=*/1, /*with_sizes=*/!lazy);
+    if (!form.ok() && more.batch_dims() == model.batch_dims())
+      return Error(Reason::kIncompatible, form.message(),
+                   "; for episodes of any length, append lazy stacks from the start");
+    TD_RETURN_IF_ERROR(form);
     if (lazy) return ConformMembers(more, model);
     if (!MembersShareKeys(more))
       return Mismatch(path_, "rows with the same keys", "members whose keys differ");

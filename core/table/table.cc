@@ -95,7 +95,7 @@ absl::Status Table::CheckHasRows(std::string_view verb) const {
   const Shape& batch_size = form().batch_size();
   if (!batch_size.empty() && batch_size[0] != kRagged) return absl::OkStatus();
   return Error(Reason::kIncompatible, "cannot ", verb, " a tensordict ",
-               batch_size.empty() ? "without a batch dimension"
+               batch_size.empty() ? "without a batch dimension; give it a batch size"
                                   : "whose members differ in their number of rows");
 }
 
@@ -385,10 +385,12 @@ absl::StatusOr<std::vector<Table>> Table::Map(KeyOperation operation, const Tabl
       TD_ASSIGN_OR_RETURN(other, moved.ToColumns());
     }
     auto mapped = columns().MapKeys(operation, other ? &other->set : nullptr);
-    if (ReasonOf(mapped.status()) == Reason::kIncompatible && operand != nullptr) {
+    if (ReasonOf(mapped.status()) == Reason::kIncompatible) {
       // That message gives shapes without rows. This one has the true ones.
       TD_ASSIGN_OR_RETURN(TensorDict outline, Join(Demand::MetadataOnly()));
-      TD_ASSIGN_OR_RETURN(const TensorDict given, operand->Join(Demand::MetadataOnly()));
+      TD_ASSIGN_OR_RETURN(const TensorDict given, operand != nullptr
+                                                      ? operand->Join(Demand::MetadataOnly())
+                                                      : TensorDict());
       TD_RETURN_IF_ERROR(operation(std::move(outline), given).status());
     }
     TD_ASSIGN_OR_RETURN(std::vector<ColumnSet> results, std::move(mapped));

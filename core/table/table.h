@@ -128,7 +128,7 @@ class Table {
   // Adds rows, whose storage it may keep, and then drops the oldest down to the bound, which stays
   // until another is given. kIncompatible, naming the key, unless they have the stored keys,
   // dtypes and trailing shapes, or can be reconciled with those.
-  absl::Status Append(const TensorDict& more, std::optional<int64_t> max_rows,
+  absl::Status Append(const TensorDict& given, std::optional<int64_t> max_rows,
                       const AppendHints& hints = {});
 
   // Removes and returns the first `count` rows, which must exist.
@@ -171,6 +171,8 @@ class Table {
   void Replace(ByColumn content);
 
   // In table_write.cc.
+  absl::StatusOr<TensorDict> NarrowFloats(const TensorDict& values,
+                                          const InferredKeys& inferred) const;
   absl::Status WriteRows(std::vector<RowMove> moves, int64_t value_rows, const TensorDict& values,
                          const InferredKeys& inferred);
 

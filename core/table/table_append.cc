@@ -64,13 +64,15 @@ absl::StatusOr<TensorDict> ConformBoth(const TensorDict& more, const TensorDict&
     const auto number = numbers.find(Find(set.schema.get<TensorDict>(), path)->entry);
     if (number == numbers.end()) return Value();
     Column& column = set.columns[number->second];
-    TD_ASSIGN_OR_RETURN(Reconciled reconciled, Reconcile(rows, column,
+    TD_ASSIGN_OR_RETURN(Reconciled reconciled, Reconcile(rows, RowsIn(column),
                                                          {.inferred = inferred.Find(path),
                                                           .batch_dims = dims,
                                                           .may_change_column = RowCount(more) > 0,
                                                           .has_had_rows = has_had_rows}));
-    has_changed |= reconciled.column.has_value();
-    if (reconciled.column) column = *std::move(reconciled.column);
+    if (!reconciled.stored.is_none()) {
+      has_changed = true;
+      TD_ASSIGN_OR_RETURN(column, Column::Of(reconciled.stored));
+    }
     return std::move(reconciled.rows);
   };
   TD_ASSIGN_OR_RETURN(TensorDict conformed,
@@ -102,11 +104,12 @@ absl::Status StartColumns(absl::Span<const Value* const> added, const AppendHint
 
 }  // namespace
 
-absl::Status Table::Append(const TensorDict& more, std::optional<int64_t> max_rows,
+absl::Status Table::Append(const TensorDict& given, std::optional<int64_t> max_rows,
                            const AppendHints& hints) {
   if (max_rows && *max_rows < 1)
     return Error(Reason::kInvalidValue, "max_rows must be positive, got ", *max_rows);
-  TD_RETURN_IF_ERROR(Table(more).CheckHasRows("append"));
+  TD_RETURN_IF_ERROR(Table(given).CheckHasRows("append"));
+  TD_ASSIGN_OR_RETURN(const TensorDict more, NarrowFloats(given, hints.inferred));
   Table next = *this;
   if (max_rows) next.max_rows_ = max_rows;
   if (rows() == 0 && !form().is_lazy_stack() && EntriesOf(form()).empty()) {

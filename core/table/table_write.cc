@@ -82,27 +82,38 @@ class RowWriter {
       TD_RETURN_IF_ERROR(column.Overwrite(
           moves, Restack(column.model().get<TensorDict>(), std::move(members), 0), weight_));
     }
-    return set_.UpdateSchema();
+    return has_new_forms_ ? set_.RebuildSchema() : set_.UpdateSchema();
   }
 
+  bool has_new_forms() const { return has_new_forms_; }
+
  private:
-  // An overwrite never changes a column's form: a row of the wrong length is more likely a mistake.
-  absl::StatusOr<Value> Fit(Value value, const Column& column, Path path) const {
+  // Only a plain list may change its column's form, which earlier lists had by chance.
+  absl::StatusOr<Value> Fit(Value value, Column& column, Path path) {
     const Shape shape = WithRows(ShapeOf(column.model()), value_rows_);
-    const absl::StatusOr<Value> matching = Matching(value, column.model(), shape);
+    absl::StatusOr<Value> matching = Matching(value, column.model(), shape);
     if (matching.ok() || !IsLeafNonTensor(value.kind())) return matching;
     const std::optional<ListItems> inferred = inferred_.Find(path);
-    if (inferred && ShapeOf(value).empty() && value.kind() == Kind::kTensor)
-      value = DataOf(value).expand({value_rows_});
+    if (inferred && ShapeOf(value).empty() && value.kind() == Kind::kTensor) {
+      // One number serves each row, also where rows have the shape [1].
+      const bool has_one_each = c10::multiply_integers(c10::IntArrayRef(shape).slice(1)) == 1;
+      value = DataOf(value).expand(has_one_each ? shape : Shape{value_rows_});
+    }
+    const TensorDict& schema = set_.schema.get<TensorDict>();
     TD_ASSIGN_OR_RETURN(const TensorDict holder,
-                        path.size() == 1
-                            ? set_.schema.get<TensorDict>()
-                            : set_.schema.get<TensorDict>().At(KeyOf(path.first(path.size() - 1))));
+                        path.size() == 1 ? schema : schema.At(KeyOf(path.first(path.size() - 1))));
     if (!StartsWith(ShapeOf(value), WithRows(holder.batch_size(), value_rows_))) return matching;
-    TD_ASSIGN_OR_RETURN(
-        Reconciled reconciled,
-        Reconcile(value, column, {.inferred = inferred, .batch_dims = holder.batch_dims()}));
-    return reconciled.rows.is_none() ? matching : std::move(reconciled.rows);
+    TD_ASSIGN_OR_RETURN(Reconciled reconciled,
+                        Reconcile(value, RowsIn(column),
+                                  {.inferred = inferred,
+                                   .batch_dims = holder.batch_dims(),
+                                   .may_change_column = inferred && !moves_.empty()}));
+    if (reconciled.rows.is_none()) return matching;
+    if (!reconciled.stored.is_none()) {
+      has_new_forms_ = true;
+      TD_ASSIGN_OR_RETURN(column, Column::Of(reconciled.stored));
+    }
+    return std::move(reconciled.rows);
   }
 
   // False if the new values' members, which lists and nesting follow, are not their rows.
@@ -159,9 +170,26 @@ class RowWriter {
   int64_t weight_;                                                   // Of `values_`.
   absl::flat_hash_map<const Value*, size_t> column_numbers_;         // By the schema's entry.
   absl::btree_map<size_t, std::vector<TensorDict>> edited_members_;  // One for each move.
+  bool has_new_forms_ = false;
 };
 
 }  // namespace
+
+absl::StatusOr<TensorDict> Table::NarrowFloats(const TensorDict& values,
+                                               const InferredKeys& inferred) const {
+  if (!inferred.has_wide_floats()) return values;
+  // Of a lazy stack, only a member has entries.
+  TD_ASSIGN_OR_RETURN(const TensorDict model,
+                      rows() > 0 && HasLazyStack(form()) ? ReadRows(rows() - 1, 1) : form());
+  return CatchErrors([&] {
+    return inferred.NarrowFloats(values, [&](const NestedKey& key) -> const Value* {
+      const std::optional<Found> found = key.empty() ? std::nullopt : Find(model, key.parts());
+      // An empty list has left a non-tensor stack there, which says nothing.
+      return !found || (next_id() == 0 && IsNonTensor(found->first().kind())) ? nullptr
+                                                                              : &found->first();
+    });
+  });
+}
 
 absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
                               const TensorDict& values, const InferredKeys& inferred) {
@@ -190,8 +218,8 @@ absl::Status Table::WriteRows(std::vector<RowMove> moves, int64_t value_rows,
   if (moves.empty()) return absl::OkStatus();
   TD_RETURN_IF_ERROR(CatchErrors([&] { return writer.Finish(); }));
   const auto weigh = [&](int64_t start, int64_t count) { return content.set.Weigh(start, count); };
-  if (count_shared() != shared_count) {
-    content.sections.CutAgain(weigh(0, rows()));  // Every row now has a value of its own.
+  if (count_shared() != shared_count || writer.has_new_forms()) {
+    content.sections.CutAgain(weigh(0, rows()));  // Every row has changed.
   } else {
     content.sections.MarkChanged(moves, write_weight / value_rows, weigh);
   }
@@ -206,9 +234,10 @@ absl::Status Table::SetRows(const RowIndex& index, const TensorDict& values,
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, picked.size(), "rows to write"));
   std::vector<RowMove> moves;
   for (const int64_t row : picked.OnHost()) moves.push_back({std::ssize(moves), row});
+  TD_ASSIGN_OR_RETURN(const TensorDict narrowed, NarrowFloats(values, inferred));
   if (!std::holds_alternative<int64_t>(index.variant()))
-    return WriteRows(std::move(moves), picked.size(), values, inferred);
-  TD_ASSIGN_OR_RETURN(const TensorDict one_row, TensorDict::LazyStack({values}));
+    return WriteRows(std::move(moves), picked.size(), narrowed, inferred);
+  TD_ASSIGN_OR_RETURN(const TensorDict one_row, TensorDict::LazyStack({narrowed}));
   return WriteRows(std::move(moves), 1, one_row, inferred);
 }
 
@@ -226,7 +255,8 @@ absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const T
     if (const std::optional<int64_t> row = own.RowOf(ids[i], rows())) moves.push_back({i, *row});
   }
   const int64_t skipped = std::ssize(ids) - std::ssize(moves);
-  TD_RETURN_IF_ERROR(WriteRows(std::move(moves), std::ssize(ids), values, inferred));
+  TD_ASSIGN_OR_RETURN(const TensorDict narrowed, NarrowFloats(values, inferred));
+  TD_RETURN_IF_ERROR(WriteRows(std::move(moves), std::ssize(ids), narrowed, inferred));
   return skipped;
 }
 

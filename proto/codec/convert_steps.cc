@@ -1,8 +1,11 @@
 // The steps of a view, to and from their messages.
 
+#include <algorithm>
+
 #include <absl/functional/overload.h>
 
 #include "core/base/errors.h"
+#include "core/base/limits.h"
 #include "proto/codec/convert.h"
 
 namespace tdserve {
@@ -109,6 +112,9 @@ v1::Step ToProto(const ViewStep& step) {
 }
 
 absl::StatusOr<ViewStep> FromProto(const v1::Step& step) {
+  const int dims = std::max({step.reshape().sizes_size(), step.unflatten().sizes_size(),
+                             step.points().dims_size(), step.points().positions_size()});
+  TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_rank, dims, "dimensions"));
   switch (step.step_case()) {
     case v1::Step::kAt:
       return DescendStep{FromProto(step.at())};

@@ -239,7 +239,7 @@ absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& piece
   return parts;
 }
 
-absl::StatusOr<Disassembled> DisassembleUpload(const Value& value) {
+absl::StatusOr<Disassembled> DisassembleTied(const Value& value) {
   return CatchErrors([&] { return Disassembler(/*ties=*/true).Run(value); });
 }
 

@@ -39,8 +39,8 @@ struct Disassembled {
 absl::StatusOr<Disassembled> Disassemble(const Value& value, const Pieces& pieces = {});
 
 // Likewise, but large tensors that are the same view of the same memory get one buffer. Only a
-// server reads that.
-absl::StatusOr<Disassembled> DisassembleUpload(const Value& value);
+// server reads that, from an upload or a checkpoint.
+absl::StatusOr<Disassembled> DisassembleTied(const Value& value);
 
 // Rebuilds a Value from entries that nobody has checked yet.
 class Assembler {

@@ -77,7 +77,7 @@ absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& 
 
 absl::Status SaveSafetensors(const TensorDict& td, const std::filesystem::path& path,
                              const FileMetadata& metadata) {
-  return SaveSealed(td, path, File::Durable::kNow, metadata).status();
+  return SaveSealed(td, path, {.metadata = metadata}).status();
 }
 
 absl::StatusOr<TensorDict> LoadSafetensors(const std::filesystem::path& path, c10::Device device) {

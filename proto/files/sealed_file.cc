@@ -371,16 +371,16 @@ auto WithLoader(const std::filesystem::path& path, c10::Device device, const Loa
 }  // namespace
 
 absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path,
-                                       File::Durable durable, const FileMetadata& metadata) {
+                                       const SealOptions& options) {
   const auto save = [&]() -> absl::StatusOr<std::string> {
-    for (const auto& [key, text] : metadata) {
+    for (const auto& [key, text] : options.metadata) {
       if (key == kManifest || key == kManifestChecksum || !IsUtf8(key) || !IsUtf8(text))
         return Error(Reason::kInvalidValue, "metadata ", Quote(key), " is reserved or not UTF-8");
     }
-    TD_ASSIGN_OR_RETURN(Disassembled parts, Disassemble(td));
-    Saver saver(std::move(parts), metadata);
+    TD_ASSIGN_OR_RETURN(Disassembled parts, options.ties ? DisassembleTied(td) : Disassemble(td));
+    Saver saver(std::move(parts), options.metadata);
     TD_RETURN_IF_ERROR(
-        File::Replace(path, [&](const File& file) { return saver.Write(file); }, durable));
+        File::Replace(path, [&](const File& file) { return saver.Write(file); }, options.durable));
     return saver.seal();
   };
   return WithContext(CatchErrors(save), Escape(path.string()));

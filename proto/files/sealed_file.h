@@ -13,8 +13,14 @@
 
 namespace tdserve {
 
+struct SealOptions {
+  File::Durable durable = File::Durable::kNow;
+  bool ties = false;  // Saves tied weights once, which other readers of the format would miss.
+  FileMetadata metadata;
+};
+
 absl::StatusOr<std::string> SaveSealed(const TensorDict& td, const std::filesystem::path& path,
-                                       File::Durable durable, const FileMetadata& metadata = {});
+                                       const SealOptions& options);
 
 absl::StatusOr<TensorDict> LoadSealed(const std::filesystem::path& path, c10::Device device,
                                       std::optional<std::string_view> seal);

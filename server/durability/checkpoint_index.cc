@@ -22,6 +22,7 @@ Json ToJson(const CheckpointIndex::Name& name) {
         {{"first", range.first}, {"count", range.count}, {"first_now", range.first_now}});
   }
   if (name.max_rows) json["max_rows"] = *name.max_rows;
+  if (!name.metadata.empty()) json["metadata"] = name.metadata;
   if (name.expires != absl::InfiniteFuture())
     json["expires_unix_us"] = absl::ToUnixMicros(name.expires);
   for (const CheckpointIndex::Part& part : name.parts)
@@ -40,6 +41,7 @@ absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
   for (const Json& range : json.value("earlier_row_ids", Json::array()))
     name.ids.earlier.push_back({range.at("first"), range.at("count"), range.at("first_now")});
   if (json.contains("max_rows")) name.max_rows = json.at("max_rows").get<int64_t>();
+  name.metadata = json.value("metadata", name.metadata);
   if (json.contains("expires_unix_us"))
     name.expires = absl::FromUnixMicros(json.at("expires_unix_us"));
   for (const Json& part : json.at("parts")) {

@@ -30,6 +30,7 @@ struct CheckpointIndex {
     RowIds ids;
     std::optional<int64_t> max_rows;
     std::vector<Part> parts;  // At least one.
+    std::map<std::string, std::string> metadata;
 
     bool operator==(const Name&) const = default;
   };

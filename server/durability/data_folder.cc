@@ -103,8 +103,8 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
                         WithContext(Table::Restore(sections, entry.ids, entry.max_rows),
                                     "restoring " + Quote(name)));
     index_.highest_row_id = std::max(index_.highest_row_id, table.next_id());
-    snapshot.names.emplace_back(
-        name, Version{std::move(table), entry.version, entry.locked, entry.expires});
+    snapshot.names.emplace_back(name, Version{std::move(table), entry.version, entry.locked,
+                                              entry.expires, NameMetadata::Of(entry.metadata)});
   }
   if (index_.may_lack_writes) SkipLostIds(snapshot.names);
   as_of_ = now;
@@ -159,7 +159,8 @@ absl::StatusOr<DataFolder::SectionFile> DataFolder::SaveSection(const Table& tab
   SectionFile file = {{.file = absl::StrCat(RandomId(), kExtension)}, section.begin};
   TD_ASSIGN_OR_RETURN(const TensorDict rows, table.ReadRows(start, section.rows()));
   TD_ASSIGN_OR_RETURN(file.part.seal,
-                      SaveSealed(rows, path_ / file.part.file, File::Durable::kAfterSyncAll));
+                      SaveSealed(rows, path_ / file.part.file,
+                                 {.durable = File::Durable::kAfterSyncAll, .ties = true}));
   file.fingerprint = FingerprintOf(file.part.file);
   progress.new_files.push_back(file.part.file);
   progress.written_bytes += static_cast<int64_t>(file.fingerprint.size);
@@ -176,6 +177,7 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
       .on_host = !device_.is_cpu() && table.device() == c10::Device(c10::kCPU),
       .ids = table.ids().value_or(RowIds()),
       .max_rows = table.max_rows()};
+  if (version.metadata != nullptr) entry.metadata = version.metadata->items;
   int64_t start = 0;
   for (const Sections::Section& section : table.ListSections()) {
     TD_ASSIGN_OR_RETURN(SectionFile file, SaveSection(table, section, start, progress));

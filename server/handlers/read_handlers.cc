@@ -113,6 +113,9 @@ absl::StatusOr<Producer<v1::DescribeResponse>> Describe(const Context& context,
                       InfoOf(request.view().name(), version, context.store.Now()));
   TD_ASSIGN_OR_RETURN(std::vector<EntryInfo> entries, version.content.Describe());
   first.mutable_info()->set_tensor_bytes(version.content.TensorBytes());
+  if (const auto& metadata = version.metadata)
+    first.mutable_info()->mutable_metadata()->insert(metadata->items.begin(),
+                                                     metadata->items.end());
   return StreamItems(std::move(first), std::move(entries), &v1::DescribeResponse::mutable_entries);
 }
 

@@ -28,8 +28,10 @@ absl::Status CheckCanHaveRows(const Table& table, std::string_view verb, int64_t
 template <typename Request>
 InferredKeys InferredKeysOf(const Request& request) {
   InferredKeys keys;
-  for (const v1::Inferred& entry : request.inferred())
+  for (const v1::Inferred& entry : request.inferred()) {
     keys.Add(FromProto(entry.key()), {FromProto(entry.item_tag()), entry.item_dims()});
+    if (entry.narrows_to_float32()) keys.AddWideFloats(FromProto(entry.key()));
+  }
   return keys;
 }
 

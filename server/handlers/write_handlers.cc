@@ -14,6 +14,18 @@ Store::PutOptions PutOptionsOf(const Request& request) {
                                       : absl::InfiniteDuration()};
 }
 
+absl::StatusOr<std::shared_ptr<const NameMetadata>> MetadataOf(const v1::PutRequest& request) {
+  // It must fit in the first reply of Describe, beside a megabyte of entries.
+  constexpr int64_t kMaxBytes = int64_t{2} << 20;
+  int64_t bytes = 0;
+  for (const auto& [key, text] : request.metadata())
+    bytes += std::ssize(key) + std::ssize(text) + 16;
+  if (bytes <= kMaxBytes)
+    return NameMetadata::Of({request.metadata().begin(), request.metadata().end()});
+  return Error(Reason::kLimitExceeded, "the metadata has ", FormatBytes(bytes), "; the limit is ",
+               FormatBytes(kMaxBytes));
+}
+
 template <typename Request>
 std::string_view SeparatorOf(const Request& request) {
   return request.has_separator() ? std::string_view(request.separator()) : ".";
@@ -132,7 +144,12 @@ absl::StatusOr<Value> ReadSource(const Context& context, const v1::View& view, c
   const auto read = [&]() -> absl::StatusOr<Value> {
     TD_ASSIGN_OR_RETURN(const Table content, ResolveToKeep(context, view));
     TD_ASSIGN_OR_RETURN(const TensorDict td, content.Join(Demand::Everything()));
-    return td.To(device);
+    // It is limited and charged as an upload is. Shared nodes would let a name that is set into
+    // itself double with each call, at no cost until it is sent or saved.
+    TD_RETURN_IF_ERROR(
+        CheckLimit(&Limits::max_entries, CountEntries(td), "entries, with those of every member,"));
+    TD_RETURN_IF_ERROR(CheckMetadataRoom(static_cast<double>(NonTensorBytes(td))));
+    return WithOwnNodes(td).To(device);
   };
   return WithContext(read(), "reading " + Quote(view.name()));
 }
@@ -141,7 +158,8 @@ absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::Pu
   if (!v1::Placement_IsValid(request.placement())) {
     return Malformed("unknown placement ", static_cast<int>(request.placement()));
   }
-  const Store::PutOptions options = PutOptionsOf(request);
+  Store::PutOptions options = PutOptionsOf(request);
+  TD_ASSIGN_OR_RETURN(options.metadata, MetadataOf(request));
   TD_RETURN_IF_ERROR(context.store.CheckPut(request.name(), options));
   const c10::Device device =
       request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : context.device;

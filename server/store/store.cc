@@ -33,6 +33,15 @@ Store::Options WithClock(Store::Options options) {
 
 }  // namespace
 
+std::shared_ptr<const NameMetadata> NameMetadata::Of(std::map<std::string, std::string> items) {
+  constexpr size_t kItemBytes = 128;
+  if (items.empty()) return nullptr;
+  auto metadata = std::make_shared<NameMetadata>(std::move(items));
+  for (const auto& [key, text] : metadata->items)
+    metadata->charge.Add(static_cast<int64_t>(kItemBytes + key.size() + text.size()));
+  return metadata;
+}
+
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual) {
   if (!expected || *expected == actual) return absl::OkStatus();
   const auto describe = [](uint64_t version) {
@@ -89,7 +98,7 @@ void Store::SetExpiry(Record& record, absl::Time expires) {
 }
 
 Version Store::VersionOf(const Record& record) {
-  return {record.content, record.version, record.locked, record.expires};
+  return {record.content, record.version, record.locked, record.expires, record.metadata};
 }
 
 absl::Status Store::CheckRoomForName(std::string_view name) {
@@ -209,6 +218,7 @@ absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
     record.version = ++last_version_;
     if (write.replaces_until) {
       record.locked = false;
+      record.metadata = std::move(write.metadata);
       SetExpiry(record, *write.replaces_until);
     }
     Wake(write.name, record);
@@ -237,7 +247,7 @@ absl::StatusOr<uint64_t> Store::Put(std::string_view name, const Table& content,
                                     const PutOptions& options) {
   const WriteTurn turn(*this, {name});
   TD_RETURN_IF_ERROR(CheckPut(name, options));
-  PreparedWrite write{name, content.Share(), options_.clock() + options.ttl};
+  PreparedWrite write{name, content.Share(), options_.clock() + options.ttl, options.metadata};
   if (const absl::StatusOr<Version> old = Read(name); old.ok()) {
     const int64_t next_id = old->content.next_id();
     // Ids start again rather than overflow, which only empty rows by the quadrillion can cause.
@@ -330,8 +340,10 @@ void Store::Restore(Snapshot snapshot) {
   last_version_ = std::max(last_version_, snapshot.last_version);
   for (auto& [name, version] : snapshot.names) {
     Record& record = records_[name];
-    record = {
-        .content = std::move(version.content), .version = version.number, .locked = version.locked};
+    record = {.content = std::move(version.content),
+              .version = version.number,
+              .locked = version.locked,
+              .metadata = std::move(version.metadata)};
     SetExpiry(record, version.expires);
   }
 }

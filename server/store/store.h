@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,12 +21,22 @@
 
 namespace tdserve {
 
+// Text that was put with a name, such as a file's header.
+struct NameMetadata {
+  // Null if there are no items. Throws if the budget has no room for them.
+  static std::shared_ptr<const NameMetadata> Of(std::map<std::string, std::string> items);
+
+  std::map<std::string, std::string> items;
+  MetadataCharge charge;
+};
+
 // What a name held at one moment. Later writes never change it.
 struct Version {
   Table content;  // Read-only; see Table::Share.
   uint64_t number = 0;
   bool locked = false;
   absl::Time expires = absl::InfiniteFuture();
+  std::shared_ptr<const NameMetadata> metadata;
 };
 
 using NamedVersions = std::vector<std::pair<std::string, Version>>;
@@ -47,6 +59,7 @@ class Store {
   struct PutOptions {
     std::optional<uint64_t> expected_version;
     absl::Duration ttl = absl::InfiniteDuration();
+    std::shared_ptr<const NameMetadata> metadata;
   };
   enum class Change : uint8_t {
     kKeys,           // A lock blocks it.
@@ -153,13 +166,15 @@ class Store {
     uint64_t version = 0;
     absl::Time expires = absl::InfiniteFuture();
     bool locked = false;
+    std::shared_ptr<const NameMetadata> metadata;
   };
   // A name's next content, which has been checked and whose memory is allocated.
   struct PreparedWrite {
     std::string_view name;
     Table content;
-    // If set, the name starts anew, without a lock and with this expiry.
+    // If set, the name starts anew, without a lock and with this expiry and metadata.
     std::optional<absl::Time> replaces_until;
+    std::shared_ptr<const NameMetadata> metadata;
   };
   struct Waiting {
     Condition condition;

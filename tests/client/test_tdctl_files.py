@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load, load_file, save, save_file
 
 import tdserve
-from tests.support.processes import TIMEOUT
+from tests.support.processes import TIMEOUT, Server
 
 
 @pytest.fixture
@@ -37,7 +37,8 @@ def index(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_sharded_model_becomes_one_name(cpu_server, local, index, encoding):
     cpu_server.tdctl("put", "sharded", index(encoding))
-    assert list(local["sharded"].keys()) == ["a", "b", "c", "__metadata__"]
+    assert list(local["sharded"].keys()) == ["a", "b", "c"]
+    assert local["sharded"].metadata == {"by": "me"}
     assert local["sharded"]["c"].tolist() == [1, 1, 1]
 
 
@@ -56,27 +57,24 @@ def test_a_wrong_index_is_refused_by_its_fault(cpu_server, local, index, changes
     assert "wrong" not in local
 
 
-def test_metadata_comes_back_in_the_header(cpu_server, local, tmp_path):
+def test_metadata_stays_with_the_name_and_comes_back_in_the_header(tmp_path):
     metadata = {"format": "mlx", "rank": "8"}
-    save_file({"w": torch.ones(2)}, tmp_path / "in", metadata)
-    for source in ["in", "out"]:
-        cpu_server.tdctl("put", "adapter", tmp_path / source)
-        assert local["adapter"]["__metadata__"] == metadata
-        cpu_server.tdctl("get", "adapter", tmp_path / "out")
-        with safe_open(tmp_path / "out", "pt") as saved:
-            assert (saved.keys(), saved.metadata().items() >= metadata.items()) == (["w"], True)
-
-
-def test_metadata_adds_no_key_to_rows_or_to_an_ordinary_model(cpu_server, local, tmp_path):
-    def put(metadata, *flags):
-        save_file({"w": torch.ones(2)}, tmp_path / "in", metadata)
-        said = cpu_server.tdctl("put", "keys", tmp_path / "in", *flags).stderr
-        return "__metadata__" in local["keys"], "--metadata keeps it" in said
-
-    assert put({"format": "pt"}) == (False, False)
-    assert put({"by": "me"}, "--no-metadata") == (False, False)
-    assert put({"by": "me"}, "--batch-dims", "1") == (False, True)
-    assert put({"by": "me"}, "--batch-dims", "1", "--metadata") == (True, False)
+    save_file({"w.a": torch.ones(2)}, tmp_path / "in", metadata)
+    with Server("--device", "cpu", "--data-dir", tmp_path / "data") as server:
+        server.tdctl("put", "adapter", tmp_path / "in", "--batch-dims", "1")
+        server.tdctl("put", "bare", tmp_path / "in", "--no-metadata")
+        server.tdctl("append", "adapter", tmp_path / "in")
+        server.tdctl("unflatten-keys", "adapter", "--inplace")
+    with Server("--device", "cpu", "--data-dir", tmp_path / "data") as server:
+        server.tdctl("get", "adapter", tmp_path / "out")
+        server.tdctl("put", "copy", tmp_path / "out")
+        with tdserve.connect(server.address) as client:
+            assert [client[name].metadata for name in client] == [metadata, {}, metadata]
+            assert client.put("adapter", {}).metadata == {}
+            with pytest.raises(tdserve.ResourceExhaustedError, match=r"limit is 2\.0 MiB"):
+                client.put("adapter", {}, metadata={"long": "x" * 2**21})
+    with safe_open(tmp_path / "out", "pt") as saved:
+        assert (saved.keys(), saved.metadata().items() >= metadata.items()) == (["w.a"], True)
 
 
 def test_four_bit_and_exponent_only_numbers_round_trip(cpu_server, local, tmp_path):

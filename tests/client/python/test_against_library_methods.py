@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import (
-    LazyStackedTensorDict,
     NonTensorData,
     NonTensorStack,
     TensorDict,
     TensorDictBase,
-    is_leaf_nontensor,
     is_non_tensor,
     lazy_stack,
 )
@@ -89,7 +87,7 @@ def store(request, cpu_server, kind):
 
 
 def rows_of(td, rows):
-    if "tokens" not in td.keys():
+    if "tokens" not in td:
         return td[rows[0] : rows[-1] + 1]
     tokens = jagged(*(td["tokens"][row] for row in rows))
     return TensorDict({"x": td["x"][rows], "tokens": tokens}, [len(rows)])

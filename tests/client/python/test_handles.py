@@ -69,7 +69,7 @@ def test_brackets_unwrap_non_tensor_data_and_raise_for_a_missing_key(put):
     assert (remote["note"], remote["uid"]) == ("text", ["b", "a", "b"])
     assert isinstance(remote.get("note"), NonTensorData)
     assert (remote.get("z"), remote.get("z", 0)) == (None, 0)
-    with pytest.raises(KeyError, match='"z".*uid.*next.*note.*tokens'):
+    with pytest.raises(KeyError, match=r'"z".*uid.*next.*note.*tokens'):
         remote["z"]
     with pytest.raises(ValueError, match="through the tensor"):
         remote["next", "reward", "z"]

@@ -42,6 +42,7 @@ def appended(client):
         ([[], []], [[1], [2, 3]]),
         ([], ["a"]),
         ([[]], [["a"]]),
+        ([torch.tensor([16777217]), torch.tensor([])], [[2]]),
         ([[ASK]], [[ASK, CALL]]),
         ([[ASK], [CALL]], [[ASK, CALL], []]),
         ([torch.ones(3, 2)], [torch.ones(3, 4)], [torch.ones(3, 1), torch.ones(3, 5)]),
@@ -167,3 +168,57 @@ def test_lists_of_tensordicts_join_whatever_their_lengths(appended):
     for make, key in [(episodes, "steps"), (rows, "row")]:
         remote = appended(make(2, 2), make(3), make(1, 4))
         assert [len(row[key, "t"]) for row in remote] == [2, 2, 3, 1, 4]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_empty_lists_never_become_rows_with_elements(appended, order):
+    batches = [{"x": [torch.ones(1, 4, 5), torch.ones(2, 4, 5)]}, {"x": [[[], []]]}]
+    with pytest.raises(RuntimeError, match='key "x"'):
+        appended(*batches[::order])
+
+
+def test_python_floats_keep_the_digits_that_the_stored_dtype_can_hold(appended):
+    time = 1767225660.5
+    remote = appended({"t": np.zeros(1)}, {"t": [time]}, {"t": [0.0]})
+    remote.update_rows([0], {"t": time})
+    remote[2] = {"t": time}
+    assert remote["t"].tolist() == [time] * 3
+    assert appended({"i": [0]}, {"i": [123456789.0]})["i"].tolist() == [0, 123456789]
+    assert appended({"v": [None]}, {"v": [0.1]})["v"] == [None, 0.1]
+    assert_same(appended({"f": []}, {"f": [0.1]}, {"f": [0.1]})["f"], torch.full([2], 0.1))
+    with pytest.raises(RuntimeError, match="would change as the stored int64"):
+        appended({"i": [0]}, {"i": [1.00000001]})
+
+
+def test_a_list_of_another_length_overwrites_a_row_that_was_equally_long_by_chance(appended):
+    remote = appended({"ids": [[1, 2], [3, 4]], "chat": [[ASK], [ASK]], "r": torch.zeros(2, 1)})
+    remote.update_rows([0], {"ids": [[5, 6, 7]], "chat": [[ASK, CALL]], "r": 1})
+    assert as_lists(remote["ids"]) == [[5, 6, 7], [3, 4]]
+    assert (remote["chat"], remote["r"].tolist()) == ([[ASK, CALL], [ASK]], [[1], [0]])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_lists_of_tensorclasses_join_whichever_optional_tensors_they_have(appended, order):
+    bare, full = Step(torch.ones(1)), Step(torch.ones(1), torch.ones(2, dtype=torch.uint8))
+    remote = appended(*({"s": steps} for steps in [[bare], [full, full], [bare, full]][::order]))
+    errors = remote.get(("s", "error"), as_list=True)
+    assert [error.dtype for error in errors if torch.is_tensor(error)] == [torch.uint8] * 3
+
+
+def test_a_name_that_is_set_into_itself_is_stopped_by_the_budget():
+    with tdserve.local_server(device="cpu", max_metadata_bytes="8MiB") as server:
+        remote = tdserve.connect(server.address).put("x", {"a": 1})
+        for number in range(10):
+            remote.set(f"k{number}", remote)
+        with pytest.raises(tdserve.ResourceExhaustedError, match="max-metadata-bytes"):
+            [remote.set(f"k{number}", remote) for number in range(10, 20)]
+
+
+def test_tied_weights_are_still_tied_after_a_restart(tmp_path):
+    weight = torch.rand(2**20)
+    with tdserve.local_server(device="cpu", data_dir=tmp_path) as server:
+        tdserve.connect(server.address).put("model", dict.fromkeys("abc", weight))
+    with tdserve.local_server(device="cpu", data_dir=tmp_path) as server:
+        client = tdserve.connect(server.address)
+        assert client.status().memory[0].used_bytes < 1.5 * weight.nbytes
+        assert_same(client["model"]["c"], weight)

@@ -143,15 +143,18 @@ def test_put_and_save_as_tell_the_version_that_they_made(client):
 
 def test_each_call_in_flight_has_a_caller_of_its_own_whose_numbers_rise(client, monkeypatch):
     connection, callers = client._connection_of("td"), []
-    call = connection._call
+    retry_as = connection._retry_as
 
-    def noting(request, response_type, headers, timeout):
-        callers.extend(value for name, value in headers if name == "tdserve-caller")
-        return call(request, response_type, headers, timeout)
+    def noting(caller, attempt, waits):
+        def noted(headers, timeout):
+            callers.extend(value for name, value in headers if name == "tdserve-caller")
+            return attempt(headers, timeout)
 
-    monkeypatch.setattr(connection, "_call", noting)
+        return retry_as(caller, noted, waits)
+
+    monkeypatch.setattr(connection, "_retry_as", noting)
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(client.wait, "awaited by a caller")
+        waiting = pool.submit(client.wait, "awaited by a caller", timeout=60)
         eventually(lambda: callers)
         client.put("td", {})
         with pytest.raises(tdserve.VersionConflictError):

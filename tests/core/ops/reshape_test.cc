@@ -56,6 +56,7 @@ TEST_P(Reshaping, JaggedRowsAreRegroupedAsALazyStack) {
   EXPECT_EQ(grid.batch_size(), Shape({2, 2}));
   EXPECT_SAME(grid.Index(1)->GetJagged("j"), Jagged({{}, {4}}));
   EXPECT_SAME(grid.Flatten()->GetJagged("j"), rows.GetJagged("j"));
+  EXPECT_EQ(grid.Unsqueeze(0)->Pad()->values.GetTensor("j")->sizes(), Shape({1, 2, 2, 2}));
   EXPECT_SAME(rows.Unsqueeze(1)->Squeeze(), rows);
   EXPECT_SAME(rows.Unsqueeze(0)->Squeeze(0), rows);
 }

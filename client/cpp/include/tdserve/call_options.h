@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <stop_token>
 #include <string>
@@ -116,6 +117,8 @@ struct PutOptions {
   // Whether the tensors are kept on the server's device or in its host memory.
   Placement placement = Placement::kDevice;
   CallOptions call;
+  // Text that the name keeps until it is replaced, such as a file's header. At most 2 MiB.
+  std::map<std::string, std::string> metadata;
 };
 
 }  // namespace tdserve

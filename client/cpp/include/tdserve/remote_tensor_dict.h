@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -38,6 +39,8 @@ struct TensorDictInfo {
   int64_t tensor_bytes = 0;
   // The time left until the server removes it. Infinite for a name without a time to live.
   absl::Duration expires_in = absl::InfiniteDuration();
+  // From PutOptions::metadata. Only Describe fills this in.
+  std::map<std::string, std::string> metadata;
 };
 
 // The result of RemoteTensorDict::Describe.

@@ -3,12 +3,12 @@
 import builtins
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tdserve._codec._encode import Encoded
-from tdserve._codec._inputs import as_rows_and_inferred, as_tensordict, check_batch_size
+from tdserve._codec._inputs import as_tensordict, check_batch_size, rows_for_server
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._handles._remote import RemoteTensorDict
@@ -101,6 +101,7 @@ class Client:
         expected_version: int | None = None,
         ttl: float | None = None,
         on_host: bool = False,
+        metadata: Mapping[str, str] | None = None,
     ) -> RemoteTensorDict:
         """Uploads `data` and replaces what `name` held. Do not write to its tensors meanwhile.
 
@@ -115,6 +116,7 @@ class Client:
             expected_version: The version that the name must have; 0 means it must not exist.
             ttl: Seconds after which the name is removed.
             on_host: Keep the tensors in the server's host memory instead of on its device.
+            metadata: Text that the name keeps until it is replaced, of at most 2 MiB.
 
         Raises:
             TypeError: A value cannot be sent, such as a sparse tensor or an arbitrary object.
@@ -133,6 +135,7 @@ class Client:
             expected_version=_plain(expected_version),
             ttl_ms=to_ms(_plain(ttl)),
             placement=pb.PLACEMENT_HOST if on_host else None,
+            metadata=metadata,
         )
         if _lies_on(data, connection):
             if batch_size is not None:
@@ -188,7 +191,7 @@ class Client:
             request.source.CopyFrom(source._handle.view)
             reply = connection.unary(request, pb.AppendResponse)
         else:
-            rows, inferred = as_rows_and_inferred(data, for_append=True)
+            rows, inferred = rows_for_server(data, for_append=True)
             count = len(rows)
             request.inferred.extend(inferred)
             reply = connection.upload(request, Encoded(rows), pb.AppendResponse)

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from tdserve._codec._decode import Builder, Received, children_by_parent
 from tdserve._codec._inputs import key_of
 from tdserve._codec._outline import outline_of
@@ -28,6 +30,8 @@ class Filler:
     """
 
     def __init__(self, out: Any) -> None:
+        if isinstance(out, torch.nn.Module):
+            raise TypeError("out cannot be a module; pass its state_dict()")
         self._out = out
         self._written: set[Place] = set()  # By any attempt.
         self._row_offsets = Received()

@@ -27,12 +27,13 @@ from tensordict import (
     TensorDict,
     TensorDictBase,
     UnbatchedTensor,
+    is_non_tensor,
     lazy_stack,
 )
 
 from tdserve._codec import _stacks
 from tdserve._codec._arrays import VALUE_KINDS, tensor_of_array
-from tdserve._codec._lists import entry_of_items, first_item, tensor_of_numbers
+from tdserve._codec._lists import entry_of_items, first_item, tensor_of_numbers, with_all_digits
 from tdserve._codec._tensorclasses import has_fields, unwrap
 from tdserve._proto import service
 from tdserve._proto import value as pb
@@ -99,16 +100,10 @@ def check_batch_size(given: Iterable[int] | int, own: torch.Size) -> None:
 
 def as_rows(data: Any) -> TensorDictBase:
     """As `as_tensordict`; a dict has as many rows as its first tensor or list."""
-    return as_rows_and_inferred(data, for_append=True)[0]
+    return _convert_rows(data, for_append=True)[0]
 
 
-def as_rows_and_inferred(
-    data: Any, *, for_append: bool
-) -> tuple[TensorDictBase, list[service.Inferred]]:
-    """Converts the rows of an append or an overwrite, and lists the keys whose form is inferred.
-
-    An overwrite's dict gets no batch size, since the index says what its shapes mean.
-    """
+def _convert_rows(data: Any, *, for_append: bool) -> tuple[TensorDictBase, _Inferred]:
     inferred: _Inferred = {}
     root = _convert_root(data, inferred)
     if for_append and has_fields(data) and not root.batch_size:  # type: ignore[union-attr]
@@ -116,30 +111,49 @@ def as_rows_and_inferred(
     if isinstance(root, dict):
         batch_size = _row_count_of(root) if for_append else torch.Size()
         root = _assemble(root, batch_size, (), frozenset(inferred))
-        if for_append:
-            _stack_episodes_lazily(root, inferred)
-    try:
-        return root, [_inferred_message(path, value) for path, value in inferred.items()]
-    except ValueError:  # A key is no valid text. Encoding the rows will say which.
-        return root, []
+    return root, inferred
 
 
-def _stack_episodes_lazily(rows: TensorDict, inferred: _Inferred) -> None:
-    """A dense stack of tensordicts that have a length would fix that length for later appends."""
+def rows_for_server(
+    data: Any, *, for_append: bool
+) -> tuple[TensorDictBase, list[service.Inferred]]:
+    """Converts the rows of an append or an overwrite, and describes the inferred entries.
+
+    An overwrite's dict gets no batch size, since the index says what its shapes mean.
+    """
+    rows, inferred = _convert_rows(data, for_append=for_append)
+    messages = []
     for path, value in inferred.items():
-        entry = rows.get(path) if isinstance(value, (list, tuple)) else None
-        if isinstance(entry, TensorDict) and entry.batch_dims > 1 and len(entry):
-            rows.set(path, lazy_stack(entry.unbind(0)))
+        try:
+            message = service.Inferred(key=pb.Key(parts=path))
+        except ValueError:  # The key is no valid text, as encoding the rows will say.
+            continue
+        entry, item = rows.get(path), first_item(value)
+        if isinstance(item, (torch.Tensor, np.ndarray)):
+            tags = pb.NonTensorValue
+            message.item_tag = tags.TAG_TENSOR if isinstance(item, torch.Tensor) else tags.TAG_ARRAY
+            message.item_dims = item.ndim
+        elif isinstance(entry, TensorDict):
+            if for_append and _may_differ_later(item):
+                rows.set(path, lazy_stack(entry.unbind(0)))
+        elif (wide := _wide_floats(entry, value)) is not None:
+            rows.set(path, wide)
+            message.narrows_to_float32 = True
+        messages.append(message)
+    return rows, messages
 
 
-def _inferred_message(path: Path, value: Any) -> service.Inferred:
-    message = service.Inferred(key=pb.Key(parts=path))
-    item = first_item(value)
-    if isinstance(item, (torch.Tensor, np.ndarray)):
-        tags = pb.NonTensorValue
-        message.item_tag = tags.TAG_TENSOR if isinstance(item, torch.Tensor) else tags.TAG_ARRAY
-        message.item_dims = item.ndim
-    return message
+def _may_differ_later(member: Any) -> bool:
+    """Whether a dense stack would fix a length or an optional field for all later appends."""
+    return has_fields(member) or member.batch_dims > 0 or any(map(is_non_tensor, member.values()))
+
+
+def _wide_floats(entry: Any, value: Any) -> torch.Tensor | None:
+    """Returns Python floats unrounded, because they may be meant for a float64 or integer entry."""
+    if not isinstance(entry, torch.Tensor) or entry.dtype != torch.float32 or not entry.numel():
+        return None
+    wide = with_all_digits(value)
+    return wide.expand(entry.shape) if wide is not None and not wide.dim() else wide
 
 
 def _sizes_of(batch_size: Any) -> torch.Size:
@@ -242,7 +256,10 @@ def _raise_first_misfit(entries: _Tree, batch_size: torch.Size, path: Path) -> N
         try:
             tensordict.set(key, entry)
         except _MISFITS as error:
-            raise type(error)(at_key(path + path_of(key), error)) from None
+            problem: object = error
+            if isinstance(entry, NonTensorStack):  # The library's advice is about lazy stacks.
+                problem = f"its shape {list(entry.shape)} does not start with {list(batch_size)}"
+            raise type(error)(at_key(path + path_of(key), problem)) from None
 
 
 def _is_lone_number(entry: Any) -> bool:

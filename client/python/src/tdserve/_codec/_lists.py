@@ -1,7 +1,7 @@
 """Turns a list or a tuple into the entry that its items allow; see `_inputs` for the rules."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,6 +74,22 @@ def entry_of_items(items: _Items) -> Any:
     return NonTensorData(data=items) if isinstance(items, tuple) else _non_tensor_stack_of(items)
 
 
+def with_all_digits(value: Any) -> torch.Tensor | None:
+    """Returns a number or nested lists of numbers as float64, or None if it holds other things."""
+    if not _holds_only_python_numbers(value):
+        return None
+    exactly = partial(torch.tensor, dtype=torch.float64, device="cpu")
+    if not isinstance(value, list):
+        return exactly(value)
+    return _tensor_of(value, _LIST._replace(tensor_of_numbers=exactly), may_be_jagged=True)
+
+
+def _holds_only_python_numbers(value: Any) -> bool:
+    if not isinstance(value, list):
+        return isinstance(value, (int, float))
+    return set(map(type, value)) <= {int, float} or all(map(_holds_only_python_numbers, value))
+
+
 def first_item(value: Any) -> Any:
     """Returns the first thing in nested lists and tuples that is neither, or None."""
     if not isinstance(value, (list, tuple)):
@@ -104,7 +120,11 @@ def _tensor_of(item: Any, reading: _Reading, *, may_be_jagged: bool = False) -> 
 
 def _alike(items: _Items, rows: list[torch.Tensor], reading: _Reading) -> list[torch.Tensor]:
     """Gives the rows one dtype and device. An empty list has no say, and gets the others' rank."""
-    is_blank = [_is_blank(item) for item in items]
+    # torch.tensor([]) is one too, and would turn its neighbours' token ids into floats.
+    is_blank = [
+        _is_blank(item) or (row.shape == (0,) and row.is_floating_point())
+        for item, row in zip(items, rows, strict=True)
+    ]
     typed = [row for row, blank in zip(rows, is_blank, strict=True) if not blank] or rows
     try:
         dtype = reduce(reading.promote, dict.fromkeys(row.dtype for row in typed))

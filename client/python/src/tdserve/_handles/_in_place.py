@@ -31,6 +31,8 @@ def fitted_to(stored: Layouts, values: TensorDictBase, batch_dims: int) -> Tenso
         if path not in stored:
             continue
         (dtype, shape), value = stored[path], values.get(key)
+        if value.is_nested:
+            raise ValueError(at_key(path, f"cannot write ragged rows in place of {list(shape)}"))
         # The batch dimensions are never broadcast: the server refuses a value that lacks them.
         if (value.dtype, value.shape) == (dtype, shape) or (
             value.shape[:batch_dims] != shape[:batch_dims]

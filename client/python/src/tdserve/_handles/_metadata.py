@@ -167,6 +167,17 @@ class Metadata:
         return self._handle.stat().locked
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The text that the name was put with, such as a file's header. A result has none.
+
+        Example:
+            >>> client.put("adapter", {}, metadata={"rank": "8"}).metadata
+            {'rank': '8'}
+        """
+        name = self._handle.to_name(self._handle.view.name)
+        return dict(name.then(pb.Step(select=pb.Step.Select())).describe()[0].metadata)
+
+    @property
     def row_ids(self) -> range:
         """The ids of the present rows. A row keeps its id when older rows are dropped.
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tdserve._codec._encode import Encoded
-from tdserve._codec._inputs import as_rows_and_inferred
+from tdserve._codec._inputs import rows_for_server
 from tdserve._handles._indexing import row_step
 from tdserve._handles._metadata import Metadata
 from tdserve._proto import service as pb
@@ -80,7 +81,10 @@ class Rows(Metadata):
             >>> client["replay"]["priority"]
             tensor([0., 1.])
         """
-        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if hasattr(ids, "tolist"):
+            ids = ids.tolist()
+        elif isinstance(ids, Iterable):
+            ids = list(ids)
         if not isinstance(ids, list) or any(isinstance(row_id, bool) for row_id in ids):
             raise TypeError("ids are a sequence of integers; for a mask, use set_rows")
         request = pb.UpdateRowsRequest(
@@ -100,7 +104,7 @@ class Rows(Metadata):
         if (source := self._source_of(values)) is not None:
             request.source.CopyFrom(source)
             return self._handle.connection.unary(request, response_type)
-        rows, inferred = as_rows_and_inferred(values, for_append=False)
+        rows, inferred = rows_for_server(values, for_append=False)
         request.inferred.extend(inferred)
         return self._handle.connection.upload(request, Encoded(rows), response_type)
 

@@ -176,7 +176,14 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +196,7 @@ class TensorDictInfo(_message.Message):
     EXPIRES_IN_MS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -201,7 +209,8 @@ class TensorDictInfo(_message.Message):
     expires_in_ms: int
     first_row_id: int
     max_rows: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
+    metadata: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value", "by_key")
@@ -221,20 +230,29 @@ class Padding(_message.Message):
     def __init__(self, left: _Optional[bool] = ..., value: _Optional[float] = ..., by_key: _Optional[_Iterable[_Union[Padding.ForKey, _Mapping]]] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "source", "value")
+    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "metadata", "source", "value")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_version: int
     ttl_ms: int
     placement: Placement
+    metadata: _containers.ScalarMap[str, str]
     source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("version",)
@@ -653,14 +671,16 @@ class SetLockResponse(_message.Message):
     def __init__(self, was_locked: _Optional[bool] = ...) -> None: ...
 
 class Inferred(_message.Message):
-    __slots__ = ("key", "item_tag", "item_dims")
+    __slots__ = ("key", "item_tag", "item_dims", "narrows_to_float32")
     KEY_FIELD_NUMBER: _ClassVar[int]
     ITEM_TAG_FIELD_NUMBER: _ClassVar[int]
     ITEM_DIMS_FIELD_NUMBER: _ClassVar[int]
+    NARROWS_TO_FLOAT32_FIELD_NUMBER: _ClassVar[int]
     key: _value_pb2.Key
     item_tag: _value_pb2.NonTensorValue.Tag
     item_dims: int
-    def __init__(self, key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., item_tag: _Optional[_Union[_value_pb2.NonTensorValue.Tag, str]] = ..., item_dims: _Optional[int] = ...) -> None: ...
+    narrows_to_float32: bool
+    def __init__(self, key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., item_tag: _Optional[_Union[_value_pb2.NonTensorValue.Tag, str]] = ..., item_dims: _Optional[int] = ..., narrows_to_float32: _Optional[bool] = ...) -> None: ...
 
 class AppendRequest(_message.Message):
     __slots__ = ("name", "expected_version", "max_rows", "keep_shared", "inferred", "source", "value")
