@@ -78,8 +78,10 @@ absl::Status CheckNonTensorLevel(int64_t level) {
 }
 
 bool IsOneSharedValue(const Value& a, const Value& b) {
-  return a.kind() == Kind::kNonTensorData && b.kind() == Kind::kNonTensorData &&
-         AreSame(a.get<NonTensor>()[0], b.get<NonTensor>()[0]);
+  const auto* first = a.get_if<NonTensor>();
+  const auto* second = b.get_if<NonTensor>();
+  return first != nullptr && second != nullptr && !first->is_stack() && !second->is_stack() &&
+         AreSame((*first)[0], (*second)[0]);
 }
 
 double CopiedBytes(const NonTensor& data, int64_t first, int64_t count) {

@@ -1,8 +1,9 @@
 // The C++ half of the test that both SDKs read what the other wrote.
 //
-//   tdserve_interop HOST:PORT
+//   tdserve_interop HOST:PORT [--with-float4]
 //
-// Stores every kind of entry as "from C++", and fails unless "from Python" holds the same.
+// Stores every kind of entry as "from C++", and fails unless "from Python" holds the same. The
+// tests of release 0.1.0 run it too, and that had no float4.
 
 #include <iostream>
 
@@ -13,7 +14,7 @@
 namespace tdserve {
 namespace {
 
-TensorDict EveryKind() {
+TensorDict EveryKind(bool with_float4) {
   using Plain = NonTensorValue;
   TensorDict td =
       TensorDict::FromEntries(
@@ -31,6 +32,7 @@ TensorDict EveryKind() {
           {2}, {.names = {"row"}})
           .value();
   for (const c10::ScalarType dtype : AllDtypes()) {
+    if (dtype == at::kFloat4_e2m1fn_x2 && !with_float4) continue;
     // Nothing can be cast to pairs of 4-bit numbers.
     const c10::ScalarType castable = dtype == at::kFloat4_e2m1fn_x2 ? at::kByte : dtype;
     EXPECT_OK(
@@ -46,7 +48,8 @@ TensorDict EveryKind() {
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   const tdserve::Client client = tdserve::Client::Connect(argc > 1 ? argv[1] : "").value();
-  const tdserve::TensorDict td = tdserve::EveryKind();
+  const tdserve::TensorDict td =
+      tdserve::EveryKind(argc > 2 && argv[2] == std::string("--with-float4"));
   const std::string read = tdserve::Dump(client["from Python"].Fetch());
   std::cerr << "read:     " << read << "\nexpected: " << tdserve::Dump(td) << '\n';
   return client.Put("from C++", td).ok() && read == tdserve::Dump(td) ? 0 : 1;

@@ -89,6 +89,7 @@ def test_it_outlives_the_thread_that_started_it():
 def test_it_survives_ctrl_c_and_a_forks_exit_but_not_its_parent():
     program = """if True:
         import os, signal, sys, time, tdserve
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         server = tdserve.local_server("cpu")
         if os.fork() == 0:
             sys.exit()

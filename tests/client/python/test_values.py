@@ -49,7 +49,7 @@ def every_kind():
 
 def test_python_and_cpp_read_every_kind_of_entry_from_each_other(server, client):
     client.put("from Python", every_kind())
-    run("tdserve_interop", server.address)
+    run("tdserve_interop", server.address, "--with-float4")
     assert_same(client["from C++"].fetch(), every_kind())
 
 
