@@ -4,6 +4,7 @@ add_library(tdserve_client
   cpp/connection.cc
   cpp/credentials.cc
   cpp/placement.cc
+  cpp/remote_queue.cc
   cpp/remote_reads.cc
   cpp/remote_writes.cc
   cpp/retry.cc)
@@ -17,8 +18,8 @@ target_precompile_headers(tdserve_client PRIVATE ${TDSERVE_RPC_HEADERS})
 
 if(TDSERVE_BUILD_TOOLS)
   add_executable(tdctl
-    cli/commands.cc cli/files.cc cli/main.cc cli/progress_bar.cc cli/render.cc cli/render_values.cc
-    cli/server_commands.cc)
+    cli/commands.cc cli/files.cc cli/main.cc cli/progress_bar.cc cli/queue_commands.cc
+    cli/render.cc cli/render_values.cc cli/server_commands.cc)
   tdserve_configure(tdctl)
   target_link_libraries(tdctl PRIVATE tdserve::client CLI11::CLI11 nlohmann_json::nlohmann_json)
 

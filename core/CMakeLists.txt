@@ -35,6 +35,18 @@ add_library(tdserve_core
   ops/select.cc
   ops/split_keys.cc
   ops/view.cc
+  queue/datum.cc
+  queue/incoming.cc
+  queue/matcher.cc
+  queue/queue.cc
+  queue/queue_leases.cc
+  queue/queue_saved.cc
+  queue/queue_takes.cc
+  queue/queue_writes.cc
+  queue/ready_index.cc
+  queue/row_store.cc
+  queue/row_store_writes.cc
+  queue/shares.cc
   table/chunk.cc
   table/column.cc
   table/column_changes.cc
@@ -52,7 +64,7 @@ tdserve_configure(tdserve_core)
 target_compile_features(tdserve_core PUBLIC cxx_std_20)
 target_include_directories(tdserve_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tdserve_core
-  PUBLIC tdserve::torch absl::absl_check absl::btree absl::cord absl::flat_hash_map absl::status absl::statusor absl::strings
+  PUBLIC tdserve::torch absl::absl_check absl::btree absl::cord absl::flat_hash_map absl::node_hash_map absl::status absl::statusor absl::strings
          absl::str_format absl::synchronization absl::time
   PRIVATE utf8_range::utf8_validity ${CMAKE_DL_LIBS})
 target_precompile_headers(tdserve_core PRIVATE ${TDSERVE_CORE_HEADERS})

@@ -2,8 +2,12 @@ add_library(tdserve_server
   durability/checkpoint_index.cc
   durability/checkpointer.cc
   durability/data_folder.cc
+  durability/queue_files.cc
+  handlers/queue_access.cc
+  handlers/queue_handlers.cc
   handlers/read_handlers.cc
   handlers/row_handlers.cc
+  handlers/work_handlers.cc
   handlers/write_handlers.cc
   monitoring/device_watch.cc
   monitoring/metrics.cc
@@ -18,6 +22,7 @@ add_library(tdserve_server
   runtime/worker_pool.cc
   server.cc
   store/store.cc
+  store/waitlists.cc
   store/write_queues.cc)
 add_library(tdserve::server ALIAS tdserve_server)
 tdserve_configure(tdserve_server)
@@ -28,9 +33,13 @@ target_link_libraries(tdserve_server
           OpenSSL::Crypto prometheus-cpp::pull)
 
 # The list of handlers is that of the protocol's methods.
-set(service ${PROJECT_SOURCE_DIR}/proto/tdserve/v1/service.proto)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${service})
-file(STRINGS ${service} handlers REGEX "^  rpc ")
+set(handlers)
+foreach(file service queue)
+  set(service ${PROJECT_SOURCE_DIR}/proto/tdserve/v1/${file}.proto)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${service})
+  file(STRINGS ${service} methods REGEX "^  rpc ")
+  list(APPEND handlers ${methods})
+endforeach()
 list(TRANSFORM handlers REPLACE "^  rpc ([A-Za-z0-9]+).*" "&\\1")
 list(JOIN handlers ",\n" handlers)
 file(CONFIGURE OUTPUT generated/handler_list.inc CONTENT "${handlers}\n" @ONLY)

@@ -27,7 +27,7 @@
 namespace tdserve {
 namespace {
 
-constexpr const char* kServiceName = "tdserve.v1.TensorDictService";
+constexpr std::array kServiceNames = {"tdserve.v1.TensorDictService", "tdserve.v1.QueueService"};
 constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 // Two, so that freeing a large result does not hold up a renewal.
@@ -65,10 +65,11 @@ bool UnixSocketIsLive(std::string_view listen) {
   return live;
 }
 
-// A gRPC server with the standard services, and `service` if that is not null.
+// A gRPC server with the standard services, and with `services`.
 struct Listener {
   absl::Status Start(const std::string& listen,
-                     std::shared_ptr<grpc::ServerCredentials> credentials, grpc::Service* service) {
+                     std::shared_ptr<grpc::ServerCredentials> credentials,
+                     absl::Span<grpc::Service* const> services) {
     [[maybe_unused]] static const bool standard_services = [] {
       grpc::EnableDefaultHealthCheckService(true);
       grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -77,10 +78,8 @@ struct Listener {
     int port = 0;
     grpc::ServerBuilder builder;
     builder.AddListeningPort(listen, std::move(credentials), &port);
-    if (service != nullptr) {
-      builder.RegisterService(service);
-      builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    }
+    for (grpc::Service* service : services) builder.RegisterService(service);
+    if (!services.empty()) builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     // Otherwise two servers could share a port, each holding some of the names.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMs);
@@ -93,7 +92,8 @@ struct Listener {
           absl::StrCat("cannot listen on ", Escape(listen),
                        ": it is in use, or not an address of this machine"));
     }
-    server->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+    for (const char* name : kServiceNames)
+      server->GetHealthCheckService()->SetServingStatus(name, true);
     address = WithPort(listen, port);
     return absl::OkStatus();
   }
@@ -127,9 +127,9 @@ class Server::Impl {
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
         context_{store_, budget_, device, monitor_, checkpointer_},
-        service_(MakeService({context_, store_, outcomes_, workers_, upkeep_, write_queues_,
-                              streams_, quotas_, log_, saw_internal_error_, gate_, metrics_,
-                              budget_, options_.limits})),
+        services_(Services::Make({context_, store_, outcomes_, workers_, upkeep_, write_queues_,
+                                  streams_, quotas_, log_, saw_internal_error_, gate_, metrics_,
+                                  budget_, options_.limits})),
         workers_(CountWorkers(options.workers), options.limits.max_queued_calls),
         upkeep_(kUpkeepThreads, options.limits.max_queued_calls),
         watch_({.device = device,
@@ -163,10 +163,10 @@ class Server::Impl {
       metrics_address_ = WithPort(options_.metrics_listen, port);
       log_.Write("serving metrics on ", metrics_address_);
     }
-    TD_RETURN_IF_ERROR(main_.Start(options_.listen, gate_.credentials(), service_.get()));
+    TD_RETURN_IF_ERROR(main_.Start(options_.listen, gate_.credentials(), services_->all()));
     if (!options_.health_listen.empty()) {
       TD_RETURN_IF_ERROR(
-          health_.Start(options_.health_listen, grpc::InsecureServerCredentials(), nullptr));
+          health_.Start(options_.health_listen, grpc::InsecureServerCredentials(), {}));
       log_.Write("serving health on ", health_.address);
     }
     if (!IsLoopback(options_.listen) && options_.tls_cert.empty())
@@ -234,6 +234,12 @@ class Server::Impl {
 
   void Sweep() {
     store_.RemoveExpired();
+    for (const auto& [name, version] : store_.ListQueues()) {
+      if (!version.queue->AskToTend(store_.Now())) continue;
+      workers_.Post([this, name] {
+        write_queues_.Run(name, [this, name] { handlers::TendQueue(context_, name); });
+      });
+    }
     outcomes_.RemoveExpired();
     TrimHostMemory(kKeepFreedMemoryFor);
     streams_.Sweep(store_.Now(), options_.limits.idle_timeout);
@@ -253,8 +259,8 @@ class Server::Impl {
   Metrics metrics_;
   const handlers::Context context_;
   std::atomic<bool> saw_internal_error_ = false;
-  std::unique_ptr<grpc::Service> service_;
-  WriteQueues write_queues_{workers_};
+  std::unique_ptr<Services> services_;
+  WriteQueues write_queues_{workers_, &store_.waitlists()};
   // The pools come after all that their tasks use.
   WorkerPool workers_;
   WorkerPool upkeep_;

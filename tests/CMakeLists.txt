@@ -20,6 +20,7 @@ target_precompile_headers(tdserve_testing PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/
 add_executable(tdserve_tests
   main.cc
   client/client_test.cc
+  client/queue_test.cc
   client/rows_test.cc
   client/views_test.cc
   client/stress_test.cc
@@ -33,6 +34,7 @@ add_executable(tdserve_tests
   core/ops/padding_test.cc
   core/ops/property_test.cc
   core/ops/reshape_test.cc
+  core/queue/model_test.cc
   core/table/reconcile_test.cc
   core/table/table_test.cc
   core/model/tensor_dict_test.cc
@@ -41,6 +43,7 @@ add_executable(tdserve_tests
   server/durability/checkpoint_test.cc
   server/device_faults_test.cc
   server/device_traffic_test.cc
+  server/queue_traffic_test.cc
   server/rpc/limits_test.cc
   server/rpc/queueing_test.cc
   server/rpc/service_test.cc
@@ -79,6 +82,7 @@ add_executable(tdserve_bench
   benchmarks/device_work.cc
   benchmarks/harness.cc
   benchmarks/main.cc
+  benchmarks/queues.cc
   benchmarks/raw_socket.cc
   benchmarks/scaling.cc
   benchmarks/transfers.cc)
@@ -89,8 +93,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
   main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/write_queues.cc
-  ../server/runtime/worker_pool.cc)
+  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/waitlists.cc
+  ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv

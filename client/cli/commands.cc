@@ -62,8 +62,21 @@ absl::StatusOr<RowIndex> ParseRows(const std::string& text) {
   return Slice{numbers[0], numbers[1], numbers[2].value_or(1)};
 }
 
-absl::StatusOr<RemoteTensorDict> ViewOf(const Client& client, const Arguments& arguments) {
+absl::StatusOr<bool> IsQueue(const Client& client, const std::string& name) {
+  const absl::StatusOr<TensorDictInfo> info = client[name].Stat();
+  if (!info.ok() && ReasonOf(info.status()) != Reason::kNameNotFound) return info.status();
+  return info.ok() && info->is_queue;
+}
+
+// Of a queue, it is a view of a copy of the rows, of which only the first `needed_rows` may matter.
+absl::StatusOr<RemoteTensorDict> ViewOf(const Client& client, const Arguments& arguments,
+                                        std::optional<int64_t> needed_rows = {}) {
   RemoteTensorDict view = client[arguments.name];
+  TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
+  if (is_queue) {
+    TD_ASSIGN_OR_RETURN(const RemoteQueue queue, client.OpenQueue(arguments.name));
+    TD_ASSIGN_OR_RETURN(view, queue.Where({}, {.limit = needed_rows}));
+  }
   TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> at, ParseKeys(arguments.at));
   TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> select, ParseKeys(arguments.select));
   TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> exclude, ParseKeys(arguments.exclude));
@@ -101,9 +114,9 @@ std::string FormatList(const Arguments& arguments, const std::vector<TensorDictI
   if (has_bounds) table[0].insert(table[0].end(), {"MAX_ROWS", "EXPIRES_IN"});
   for (const TensorDictInfo& info : infos) {
     json.push_back(ToJson(info));
-    table.push_back({Escape(info.name), FormatShape(info.batch_size),
-                     FormatBytes(info.tensor_bytes), Escape(info.device),
-                     absl::StrCat(info.version)});
+    table.push_back(
+        {Escape(info.name), FormatShape(info.batch_size) + (info.is_queue ? " queue" : ""),
+         FormatBytes(info.tensor_bytes), Escape(info.device), absl::StrCat(info.version)});
     if (several_servers) table.back().push_back(Escape(info.server));
     if (!has_bounds) continue;
     table.back().push_back(info.max_rows ? absl::StrCat(*info.max_rows) : "-");
@@ -187,9 +200,11 @@ absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments
 }
 
 absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments) {
-  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   ProgressBar progress("get");
+  TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
+  TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
+  if (is_queue) return SaveAndReport(arguments, td);
   TD_ASSIGN_OR_RETURN(const Description name, client[arguments.name].Select({}).Describe());
   return SaveAndReport(arguments, td, name.info.metadata);
 }
@@ -201,6 +216,15 @@ absl::StatusOr<std::string> Append(const Client& client, const Arguments& argume
       td, WithBatchDims(
               td, arguments.batch_dims < 0 && td.batch_dims() == 0 ? 1 : arguments.batch_dims));
   ProgressBar progress("append");
+  TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
+  if (is_queue) {
+    TD_ASSIGN_OR_RETURN(const RemoteQueue queue,
+                        client.OpenQueue(arguments.name, {.max_rows = arguments.max_rows}));
+    TD_ASSIGN_OR_RETURN(const int64_t row_count, queue.Append(td, {.call = progress.Attach()}));
+    return Output(
+        arguments.json, {{"row_count", row_count}},
+        absl::StrCat("added ", td.batch_size()[0], " rows; there are now ", row_count, "\n"));
+  }
   TD_ASSIGN_OR_RETURN(const Appended appended,
                       client.Append(arguments.name, td,
                                     {.max_rows = arguments.max_rows, .call = progress.Attach()}));
@@ -244,6 +268,8 @@ absl::StatusOr<std::string> List(const Client& client, const Arguments& argument
 }
 
 absl::StatusOr<std::string> Show(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
+  if (is_queue) return ShowQueue(client, arguments);
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
   Json json = ToJson(description.info);
@@ -253,8 +279,8 @@ absl::StatusOr<std::string> Show(const Client& client, const Arguments& argument
 }
 
 absl::StatusOr<std::string> Head(const Client& client, const Arguments& arguments) {
-  constexpr int64_t kMaxBytes = int64_t{16} << 20;
-  TD_ASSIGN_OR_RETURN(RemoteTensorDict view, ViewOf(client, arguments));
+  const auto limit = arguments.rows.empty() ? std::optional(arguments.head_rows) : std::nullopt;
+  TD_ASSIGN_OR_RETURN(RemoteTensorDict view, ViewOf(client, arguments, limit));
   TD_ASSIGN_OR_RETURN(const TensorDictInfo info, view.Stat());
   TD_ASSIGN_OR_RETURN(const RowIndex picked,
                       ParseRows(arguments.rows.empty() ? ":" : arguments.rows));
@@ -263,14 +289,7 @@ absl::StatusOr<std::string> Head(const Client& client, const Arguments& argument
   } else if (!info.batch_size.empty()) {
     view = view.Index(Slice{0, arguments.head_rows});
   }
-  TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
-  if (description.info.tensor_bytes > kMaxBytes) {
-    return Error(Reason::kLimitExceeded, "that is ", FormatBytes(description.info.tensor_bytes),
-                 ", and head reads at most ", FormatBytes(kMaxBytes),
-                 "; narrow it with -n, --select or --exclude");
-  }
-  TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch());
-  return FormatRows(arguments.json, td);
+  return FormatSmallRows(arguments.json, view);
 }
 
 absl::StatusOr<std::string> Keys(const Client& client, const Arguments& arguments) {

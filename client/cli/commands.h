@@ -65,6 +65,13 @@ struct Arguments {
   bool allow_missing = false;
 
   std::string separator = ".";
+
+  // queue
+  std::string consumer;
+  std::vector<std::string> consumers;
+  bool no_consumers = false;
+  std::optional<int64_t> max_deliveries;
+  std::vector<std::string> row_keys;
 };
 
 // Returns what to print.
@@ -87,6 +94,14 @@ absl::StatusOr<std::string> Wait(const Client& client, const Arguments& argument
 absl::StatusOr<std::string> Sample(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Take(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Remove(const Client& client, const Arguments& arguments);
+
+// In queue_commands.cc.
+absl::StatusOr<std::string> ShowQueue(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> CreateQueue(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> ShowFailed(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> RetryFailed(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> DeleteRows(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> FinishQueue(const Client& client, const Arguments& arguments);
 
 // In server_commands.cc.
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments);

@@ -49,6 +49,7 @@ class CommandLine {
     AddQueries();
     AddOperations();
     AddRowCommands();
+    AddQueueCommands();
     AddServerCommands();
   }
 
@@ -128,6 +129,42 @@ class CommandLine {
       waiting->add_option("--timeout", arguments_.timeout, "Fail after this long, such as 30s");
   }
 
+  void AddQueueCommands() {
+    CLI::App& queue =
+        *app_.add_subcommand("queue", "Work with a queue; show and status explain one");
+    queue.require_subcommand(1);
+    const auto add = [&](const std::string& name, Command command,
+                         const std::string& help) -> CLI::App& {
+      CLI::App& added =
+          *queue.add_subcommand(name, help)->callback([this, command] { command_ = command; });
+      added.add_option("NAME", arguments_.name, "The queue")->required();
+      return added;
+    };
+    CLI::App& create = add("create", CreateQueue, "Create a queue, or check the settings of one");
+    create.add_option("--key", arguments_.key, "The column that tells the rows apart")->required();
+    CLI::Option& consumer =
+        AddRepeated(create, "--consumer", arguments_.consumers, "Who gets every row");
+    create.add_flag("--no-consumers", arguments_.no_consumers, "Keep rows until they are deleted")
+        ->excludes(&consumer);
+    create.add_option("--max-rows", arguments_.max_rows, "Make appends wait past this many");
+    create.add_option("--max-deliveries", arguments_.max_deliveries,
+                      "Set a row aside after this many takes");
+
+    CLI::App& failed = add("failed", ShowFailed, "Print the first rows that were set aside");
+    failed.add_option("-n,--count", arguments_.head_rows, "How many rows")
+        ->check(CLI::NonNegativeNumber)
+        ->capture_default_str();
+    CLI::App& retry = add("retry", RetryFailed, "Offer rows again that were set aside");
+    retry.add_option("ROW_KEY", arguments_.row_keys, "Only these rows");
+    for (CLI::App* command : {&failed, &retry})
+      command->add_option("--consumer", arguments_.consumer, "For whom, if there are several");
+
+    add("delete", DeleteRows, "Remove rows")
+        .add_option("ROW_KEY", arguments_.row_keys, "The rows")
+        ->required();
+    add("finish", FinishQueue, "Refuse further rows, so that takers end");
+  }
+
   void AddTransfers() {
     CLI::App& put = AddOnName("put", Put, "Upload a safetensors file");
     AddInputFile(put);
@@ -147,7 +184,7 @@ class CommandLine {
 
   void AddQueries() {
     Add("ls", List, "List the names");
-    AddOnView("show", Show, "Show the tree of entries, with dtypes and shapes");
+    AddOnView("show", Show, "Show the tree of entries, or where a queue's consumers stand");
     AddOnView("head", Head, "Print the values of the first rows")
         .add_option("-n,--count", arguments_.head_rows, "How many rows")
         ->check(CLI::NonNegativeNumber)
@@ -159,7 +196,7 @@ class CommandLine {
   }
 
   void AddServerCommands() {
-    Add("status", Status, "Show the server's state, and what holds its memory");
+    Add("status", Status, "Show the server's state, its queues, and what holds its memory");
     Add("health", Health, "Fail unless the server is serving");
     Add("checkpoint", Checkpoint, "Save every name to the server's data folder");
     AddOnName("locate", Locate, "Say which of several servers a name belongs on");

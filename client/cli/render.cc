@@ -25,10 +25,6 @@ size_t CountCharacters(std::string_view text) {
   return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
 }
 
-std::string FormatSizes(const Shape& shape) {
-  return absl::StrReplaceAll(FormatShape(shape), {{"-1", "*"}});
-}
-
 std::string FormatBatch(const TensorDictInfo& info) {
   std::vector<std::string> dims;
   for (size_t dim = 0; dim < info.batch_size.size(); ++dim) {
@@ -38,12 +34,6 @@ std::string FormatBatch(const TensorDictInfo& info) {
                      info.batch_size[dim] == kRagged ? "*" : absl::StrCat(info.batch_size[dim])));
   }
   return absl::StrCat("[", absl::StrJoin(dims, ", "), "]");
-}
-
-std::string FormatType(const EntryInfo& entry) {
-  if (entry.kind == Kind::kTensor) return std::string(DtypeName(entry.dtype));
-  if (entry.kind == Kind::kJaggedTensor) return absl::StrCat("jagged ", DtypeName(entry.dtype));
-  return std::string(KindName(entry.kind));
 }
 
 }  // namespace
@@ -89,6 +79,16 @@ std::string FormatTable(const Table& rows) {
   return text;
 }
 
+std::string FormatSizes(const Shape& shape) {
+  return absl::StrReplaceAll(FormatShape(shape), {{"-1", "*"}});
+}
+
+std::string FormatType(const EntryInfo& entry) {
+  if (entry.kind == Kind::kTensor) return std::string(DtypeName(entry.dtype));
+  if (entry.kind == Kind::kJaggedTensor) return absl::StrCat("jagged ", DtypeName(entry.dtype));
+  return std::string(KindName(entry.kind));
+}
+
 std::string FormatTree(const Description& description) {
   const auto& [info, entries] = description;
   // Going backwards shows, for each depth, whether a later sibling follows.
@@ -128,7 +128,9 @@ Json ToJson(const TensorDictInfo& info) {
   return {{"name", info.name},
           {"server", info.server},
           {"version", info.version},
-          {"kind", KindToken(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
+          {"kind", info.is_queue
+                       ? "queue"
+                       : KindToken(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},
           {"batch_size", info.batch_size},
           {"dim_names", names},
           {"device", info.device},

@@ -113,6 +113,18 @@ Json ToJson(const NonTensorValue& value) {
                     value.variant());
 }
 
+absl::StatusOr<std::string> FormatSmallRows(bool as_json, const RemoteTensorDict& view) {
+  constexpr int64_t kMaxBytes = int64_t{16} << 20;
+  TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
+  if (description.info.tensor_bytes > kMaxBytes) {
+    return Error(Reason::kLimitExceeded, "that is ", FormatBytes(description.info.tensor_bytes),
+                 ", and head reads at most ", FormatBytes(kMaxBytes),
+                 "; narrow it with -n, --select or --exclude");
+  }
+  TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch());
+  return FormatRows(as_json, td);
+}
+
 std::vector<NonTensorValue> GroupValues(const Value& values) {
   if (const auto* data = values.get_if<NonTensor>())
     return {data->values().begin(), data->values().end()};

@@ -72,6 +72,20 @@ std::string FormatStatus(const std::string& address, const ServerStatus& status)
   return FormatTable(table) + (largest.size() > 1 ? "\n" + FormatTable(largest) : "");
 }
 
+absl::Status AddQueues(const Client& server, Json& json, std::string& text) {
+  TD_ASSIGN_OR_RETURN(const std::vector<TensorDictInfo> infos, server.List());
+  for (const TensorDictInfo& info : infos) {
+    if (!info.is_queue) continue;
+    const absl::StatusOr<RemoteQueue> queue = server.OpenQueue(info.name);
+    const absl::StatusOr<QueueCounts> counts = queue.ok() ? queue->Counts() : queue.status();
+    if (ReasonOf(counts.status()) == Reason::kNameNotFound) continue;  // It has just been deleted.
+    TD_RETURN_IF_ERROR(counts.status());
+    json.push_back(cli::ToJson(info.name, *counts));
+    absl::StrAppend(&text, "\n", FormatQueue(info.name, *counts));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments) {
@@ -81,6 +95,7 @@ absl::StatusOr<std::string> Status(const Client& client, const Arguments& argume
     TD_ASSIGN_OR_RETURN(const ServerStatus status, server.GetStatus({.with_holders = true}));
     json.push_back(ToJson(server.address(), status));
     absl::StrAppend(&text, text.empty() ? "" : "\n", FormatStatus(server.address(), status));
+    TD_RETURN_IF_ERROR(AddQueues(server, json.back()["queues"] = Json::array(), text));
   }
   return Output(arguments.json, json.size() == 1 ? json[0] : json, std::move(text));
 }

@@ -47,6 +47,9 @@ class Call {
   // Waits for the one operation in flight, and returns whether it succeeded.
   bool Wait();
 
+  // For a reply that the server holds back on purpose.
+  void DropIdleTimeout() { idle_timeout_ = absl::InfiniteDuration(); }
+
   // Gives up, unless `cause` is OK. The first cause becomes the outcome.
   void Abort(const absl::Status& cause);
 
@@ -70,18 +73,18 @@ inline int64_t CeilToMs(absl::Duration duration) {
 // Refuses what the server could not even parse: text that is not UTF-8, or too many bytes.
 absl::Status CheckRequest(const google::protobuf::Message& request);
 
-template <typename Request, typename Reader>
-using StubMethod = std::unique_ptr<Reader> (Stub::*)(grpc::ClientContext*, const Request&,
-                                                     grpc::CompletionQueue*);
+template <typename Request, typename Reader, typename AnyStub = Stub>
+using StubMethod = std::unique_ptr<Reader> (AnyStub::*)(grpc::ClientContext*, const Request&,
+                                                        grpc::CompletionQueue*);
 
-template <typename Request, typename Response>
-absl::Status AttemptUnary(Connection& connection,
-                          StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
-                          const Request& request, const CallOptions& options, const RequestId& id,
-                          Response& response) {
+template <typename Request, typename Response, typename AnyStub>
+absl::Status AttemptUnary(
+    Connection& connection,
+    StubMethod<Request, grpc::ClientAsyncResponseReader<Response>, AnyStub> method,
+    const Request& request, const CallOptions& options, const RequestId& id, Response& response) {
   Call call(connection, options, id);
   grpc::Status status;
-  const auto rpc = (connection.stub().*method)(call.context(), request, call.queue());
+  const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
   rpc->StartCall();
   rpc->Finish(&response, &status, &call);
   call.Wait();
@@ -90,9 +93,10 @@ absl::Status AttemptUnary(Connection& connection,
   return call.Outcome(status);
 }
 
-template <typename Request, typename Response>
+template <typename Request, typename Response, typename AnyStub>
 absl::StatusOr<Response> CallUnary(
-    Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
+    Connection& connection,
+    StubMethod<Request, grpc::ClientAsyncResponseReader<Response>, AnyStub> method,
     const Request& request, const CallOptions& options) {
   const bool applies_once = RulesOf(MethodOf(*Request::descriptor())).applies_once();
   TD_RETURN_IF_ERROR(CheckRequest(request));
@@ -106,10 +110,11 @@ absl::StatusOr<Response> CallUnary(
 }
 
 // For a request with a timeout of its own, of which each attempt gets what is left.
-template <typename Request, typename Response>
+template <typename Request, typename Response, typename AnyStub>
 absl::StatusOr<Response> CallWaiting(
-    Connection& connection, StubMethod<Request, grpc::ClientAsyncResponseReader<Response>> method,
-    Request request, absl::Duration timeout, CallOptions options) {
+    Connection& connection,
+    StubMethod<Request, grpc::ClientAsyncResponseReader<Response>, AnyStub> method, Request request,
+    absl::Duration timeout, CallOptions options) {
   TD_RETURN_IF_ERROR(CheckRequest(request));
   options.idle_timeout = absl::InfiniteDuration();
   const absl::Time end = absl::Now() + timeout;
@@ -192,19 +197,23 @@ absl::StatusOr<Value> Download(
   return value;
 }
 
-template <typename Request, typename Response>
-using UploadMethod = std::unique_ptr<grpc::ClientAsyncWriter<Request>> (Stub::*)(
+// Whether the server may hold an upload back until there is room for it.
+template <typename Request>
+constexpr bool kMayWaitForRoom = requires(const Request& request) { request.timeout_ms(); };
+
+template <typename Request, typename Response, typename AnyStub>
+using UploadMethod = std::unique_ptr<grpc::ClientAsyncWriter<Request>> (AnyStub::*)(
     grpc::ClientContext*, Response*, grpc::CompletionQueue*);
 
-template <typename Request, typename Response>
-absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response> method,
+template <typename Request, typename Response, typename AnyStub>
+absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response, AnyStub> method,
                            Request request, const Value& value, const CallOptions& options,
                            const RequestId& id, Response& response) {
   TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleTied(value));
   TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
   Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.
-  const auto rpc = (connection.stub().*method)(call.context(), &response, call.queue());
+  const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), &response, call.queue());
   rpc->StartCall(&call);
   int64_t sent = 0;
   for (bool open = true; open && !writer->done(); request.Clear()) {
@@ -235,6 +244,7 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
       }));
     }
   }
+  if (kMayWaitForRoom<Request>) call.DropIdleTimeout();
   grpc::Status status;
   rpc->Finish(&status, &call);
   call.Wait();
@@ -244,13 +254,15 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
 
 // Sends `value`, with the fields of `request` in the first message. If that has a source, `value`
 // is none.
-template <typename Request, typename Response>
-absl::StatusOr<Response> Upload(Connection& connection, UploadMethod<Request, Response> method,
+template <typename Request, typename Response, typename AnyStub>
+absl::StatusOr<Response> Upload(Connection& connection,
+                                UploadMethod<Request, Response, AnyStub> method,
                                 const Request& request, const Value& value,
                                 const CallOptions& options) {
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Response response;
-  TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kWrites, [&](const RequestId& id) {
+  const Effect effect = kMayWaitForRoom<Request> ? Effect::kWaitsAndWrites : Effect::kWrites;
+  TD_RETURN_IF_ERROR(Retry(connection, options, effect, [&](const RequestId& id) {
     return AttemptUpload(connection, method, request, value, options, id, response);
   }));
   return response;

@@ -62,7 +62,7 @@ void Connection::CallInBackground(Request request, const Start& start) {
   auto* pending = new Pending{shared_from_this(), std::move(request)};
   pending->context.set_deadline(absl::ToChronoTime(absl::Now() + kBackgroundTimeout));
   Authorize(pending->context);
-  start(*stub_->async(), &pending->context, &pending->request, &pending->response,
+  start(*stub().async(), &pending->context, &pending->request, &pending->response,
         [this, pending](const grpc::Status&) {
           const std::unique_ptr<Pending> finished(pending);
           const absl::MutexLock lock(mu_);
@@ -83,7 +83,7 @@ Connection::Connection(std::string address, std::vector<std::string> servers,
       authorization_(credentials.authorization),
       retry_for_(retry_for),
       channel_(OpenChannel(address_, credentials)),
-      stub_(v1::TensorDictService::NewStub(channel_)) {}
+      stubs_(v1::TensorDictService::NewStub(channel_), v1::QueueService::NewStub(channel_)) {}
 
 void Connection::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata(kAuthorizationHeader, authorization_);
@@ -116,15 +116,15 @@ void Connection::ReturnCaller(Caller caller) {
 Connection::Lease Connection::Keep(const v1::Result& result) {
   const absl::MutexLock lock(mu_);
   kept_.insert(result.name());
-  const absl::Duration ttl = absl::Milliseconds(result.ttl_ms());
-  if (std::exchange(result_ttl_, ttl) != ttl || !renewal_) ScheduleRenewal();
+  const absl::Duration ttl = std::min(shortest_ttl_, absl::Milliseconds(result.ttl_ms()));
+  if (std::exchange(shortest_ttl_, ttl) != ttl || !renewal_) ScheduleRenewal();
   return {nullptr,
           [self = shared_from_this(), name = result.name()](void*) { self->Release(name); }};
 }
 
 void Connection::ScheduleRenewal() {
   renewal_ = std::make_unique<grpc::Alarm>();
-  renewal_->Set(absl::ToChronoTime(absl::Now() + (result_ttl_ / 4)),
+  renewal_->Set(absl::ToChronoTime(absl::Now() + (shortest_ttl_ / 4)),
                 [weak = weak_from_this()](bool fired) {
                   if (const std::shared_ptr<Connection> self = fired ? weak.lock() : nullptr)
                     self->Renew();

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <absl/container/flat_hash_set.h>
@@ -10,11 +11,13 @@
 #include <grpcpp/alarm.h>
 
 #include "client/cpp/credentials.h"
+#include "tdserve/v1/queue.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
 
 using Stub = v1::TensorDictService::Stub;
+using QueueStub = v1::QueueService::Stub;
 
 // A channel to one server, and the results that are kept alive through it. Thread-safe.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -29,7 +32,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::string& address() const { return address_; }
   const std::vector<std::string>& servers() const { return servers_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
-  Stub& stub() const { return *stub_; }
+  template <typename AnyStub = Stub>
+  AnyStub& stub() const {
+    return *std::get<std::unique_ptr<AnyStub>>(stubs_);
+  }
 
   absl::Duration retry_for() const { return retry_for_; }
 
@@ -72,7 +78,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::string authorization_;
   const absl::Duration retry_for_;
   const std::shared_ptr<grpc::Channel> channel_;
-  const std::unique_ptr<Stub> stub_;
+  const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>> stubs_;
   std::atomic<int64_t> sent_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;
 
@@ -81,7 +87,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string instance_id_ ABSL_GUARDED_BY(mu_);
   std::vector<Caller> idle_callers_ ABSL_GUARDED_BY(mu_);
   int background_calls_ ABSL_GUARDED_BY(mu_) = 0;
-  absl::Duration result_ttl_ ABSL_GUARDED_BY(mu_);
+  // All that is kept is renewed together, at the pace of the shortest life that a result has had.
+  absl::Duration shortest_ttl_ ABSL_GUARDED_BY(mu_) = absl::InfiniteDuration();
   std::unique_ptr<grpc::Alarm> renewal_ ABSL_GUARDED_BY(mu_);  // Null while nothing is kept.
 };
 

@@ -35,11 +35,15 @@ struct Handle {
   std::optional<uint64_t> written_version;
 };
 
+// A server's backend may be one that this process has never heard of.
+c10::Device DeviceNamed(const std::string& name);
+
 TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& connection);
 
 // As Upload, with the content of `source`, which stays where it is if that is the same server.
-template <typename Request, typename Response>
-absl::StatusOr<Response> UploadFrom(Connection& connection, UploadMethod<Request, Response> method,
+template <typename Request, typename Response, typename AnyStub>
+absl::StatusOr<Response> UploadFrom(Connection& connection,
+                                    UploadMethod<Request, Response, AnyStub> method,
                                     Request request, const RemoteTensorDict& source,
                                     const CallOptions& options) {
   Value value;

@@ -10,15 +10,6 @@
 namespace tdserve {
 namespace {
 
-// A server's backend may be one that this process has never heard of.
-c10::Device DeviceNamed(const std::string& name) {
-  try {
-    return {name};
-  } catch (const c10::Error&) {
-    return c10::kPrivateUse1;
-  }
-}
-
 // The two items of a reply that should be a pair.
 template <typename First, typename Second>
 absl::StatusOr<std::pair<First, Second>> AsPair(const Value& value) {
@@ -77,6 +68,14 @@ absl::StatusOr<Drawn> Draw(const Handle& handle, v1::SampleRequest request, int6
 
 }  // namespace
 
+c10::Device DeviceNamed(const std::string& name) {
+  try {
+    return {name};
+  } catch (const c10::Error&) {
+    return c10::kPrivateUse1;
+  }
+}
+
 RemoteTensorDict Handle::ToName(std::shared_ptr<Connection> connection, std::string_view name,
                                 std::optional<uint64_t> written_version) {
   auto handle = std::make_shared<Handle>(std::move(connection));
@@ -126,7 +125,8 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
           .tensor_bytes = message.tensor_bytes(),
           .expires_in = message.has_expires_in_ms() ? absl::Milliseconds(message.expires_in_ms())
                                                     : absl::InfiniteDuration(),
-          .metadata = {message.metadata().begin(), message.metadata().end()}};
+          .metadata = {message.metadata().begin(), message.metadata().end()},
+          .is_queue = message.is_queue()};
 }
 
 const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }

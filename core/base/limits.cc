@@ -37,6 +37,8 @@ constexpr auto kFlags = std::to_array<LimitFlag>({
     {&Limits::max_waiters, "max-waiters", kCount, "Calls of wait, take and checkpoint under way"},
     {&Limits::max_kept_replies, "max-kept-replies", kCount, "Replies kept for retries"},
     {&Limits::max_queued_calls, "max-queued-calls", kCount, "Calls that wait for a worker"},
+    {&Limits::max_queue_columns, "max-queue-columns", kUpToDefault, "Columns of a queue"},
+    {&Limits::max_consumers, "max-consumers", kUpToDefault, "Consumers of a queue"},
 });
 
 constexpr Limits kDefaults;

@@ -41,6 +41,8 @@ constexpr auto kReasons = std::to_array<ReasonRow>({
     {Reason::kPermissionDenied, "PERMISSION_DENIED", Code::kPermissionDenied},
     {Reason::kCheckpointFailed, "CHECKPOINT_FAILED", Code::kFailedPrecondition},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
+    {Reason::kLeaseLost, "LEASE_LOST", Code::kAborted},
+    {Reason::kEndOfQueue, "END_OF_QUEUE", Code::kOutOfRange},
 });
 
 const ReasonRow& RowOf(Reason reason) {

@@ -41,7 +41,6 @@ int64_t Sum(const TensorDict& td, int64_t begin, int64_t end, OfMember of_member
   return sum;
 }
 
-// `chunk` with other data: a tensor, or a jagged tensor's packed values.
 }  // namespace
 
 int64_t RowCount(const TensorDict& td) {
@@ -89,6 +88,11 @@ int64_t SpareWeight(const Value& chunk, int64_t rows, int64_t weight) {
     return spare_rows * std::max(weight / std::max<int64_t>(rows, 1), kPlaceBytes);
   return ((DataOf(chunk).size(0) - DataRows(chunk, 0, rows)) * DataRowBytes(chunk)) +
          (chunk.kind() == Kind::kJaggedTensor ? spare_rows * kOffsetBytes : 0);
+}
+
+bool SharesItsStorage(const Value& chunk) {
+  return IsTensor(chunk.kind()) &&
+         DataOf(chunk).storage().nbytes() > DataOf(chunk).nbytes() + (DataOf(chunk).nbytes() / 20);
 }
 
 absl::StatusOr<Value> WithoutRows(const Value& chunk) {

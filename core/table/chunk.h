@@ -30,6 +30,9 @@ int64_t WeightOfRows(const Value& chunk, int64_t begin, int64_t end);
 // About what a chunk takes beside its first `rows` rows, which weigh `weight`. Constant time.
 int64_t SpareWeight(const Value& chunk, int64_t rows, int64_t weight);
 
+// Whether keeping `chunk` would keep much else, as it would a small leaf of an upload.
+bool SharesItsStorage(const Value& chunk);
+
 // Like `chunk` with no rows, and none of its memory. One shared value stays shared.
 absl::StatusOr<Value> WithoutRows(const Value& chunk);
 

@@ -18,12 +18,6 @@ constexpr double kSweepsPerColumn = 8;
 // A write counts as at least this many rows, for the headers that it keeps.
 constexpr int64_t kMinRowsPerWrite = 16;
 
-// Whether keeping `chunk` would keep much else, as it would a small leaf of an upload.
-bool SharesItsStorage(const Value& chunk) {
-  return IsTensor(chunk.kind()) &&
-         DataOf(chunk).storage().nbytes() > DataOf(chunk).nbytes() + (DataOf(chunk).nbytes() / 20);
-}
-
 }  // namespace
 
 // A shared value is copied to each of its rows.

@@ -145,6 +145,16 @@ class Conformer {
 
 }  // namespace
 
+std::string DescribeForm(const Value& entry) {
+  return FormOf(InfoOf({.entry = &entry}), /*row_dims=*/1, /*with_sizes=*/true);
+}
+
+absl::Status CheckSameForm(const Value& leaf, const Value& model) {
+  const std::string expected = DescribeForm(model);
+  const std::string actual = DescribeForm(leaf);
+  return expected == actual ? absl::OkStatus() : Mismatch({}, expected, actual);
+}
+
 absl::Status CheckStackedByRow(const TensorDict& td) {
   if (td.stack_dim() != 0) {
     return Error(Reason::kIncompatible, "the rows of a lazy stack along dimension ", td.stack_dim(),

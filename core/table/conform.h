@@ -12,6 +12,12 @@ namespace tdserve {
 // kIncompatible, naming the key, unless every lazy stack in `td` is stacked along dimension 0.
 absl::Status CheckStackedByRow(const TensorDict& td);
 
+// Such as "float32 rows of shape [3]".
+std::string DescribeForm(const Value& entry);
+
+// kIncompatible, describing both, unless the rows of the two leaves have one form.
+absl::Status CheckSameForm(const Value& leaf, const Value& model);
+
 // Gets a leaf whose form is not the stored one, its path and the batch rank of its tensordict.
 // Returns what to add in its place, or none to refuse it.
 using AdaptLeaf = std::function<absl::StatusOr<Value>(const Value&, Path, int64_t)>;

@@ -1,21 +1,33 @@
 #include "proto/rpc/methods.h"
 
+#include <vector>
+
 #include <absl/container/flat_hash_map.h>
+
+#include "tdserve/v1/queue.pb.h"
 
 namespace tdserve {
 
 using google::protobuf::Descriptor;
 using google::protobuf::MethodDescriptor;
 
-const google::protobuf::ServiceDescriptor& TheService() {
-  return *v1::View::descriptor()->file()->service(0);
+absl::Span<const MethodDescriptor* const> AllMethods() {
+  static const auto* const all = [] {
+    auto* methods = new std::vector<const MethodDescriptor*>;
+    for (const Descriptor* in_file : {v1::View::descriptor(), v1::QueueSettings::descriptor()}) {
+      const google::protobuf::ServiceDescriptor& service = *in_file->file()->service(0);
+      for (int i = 0; i < service.method_count(); ++i) methods->push_back(service.method(i));
+    }
+    return methods;
+  }();
+  return *all;
 }
 
 const MethodDescriptor& MethodOf(const Descriptor& request) {
   static const auto* const by_request = [] {
     auto* methods = new absl::flat_hash_map<const Descriptor*, const MethodDescriptor*>;
-    for (int i = 0; i < TheService().method_count(); ++i)
-      methods->emplace(TheService().method(i)->input_type(), TheService().method(i));
+    for (const MethodDescriptor* method : AllMethods())
+      methods->emplace(method->input_type(), method);
     return methods;
   }();
   return *by_request->at(&request);

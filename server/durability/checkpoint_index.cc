@@ -9,7 +9,42 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+// Version 2 adds queues. An index without any is written as version 1, which older releases can
+// open.
+constexpr int kFormatVersion = 2;
+
+Json ToJson(const CheckpointIndex::Queue& queue) {
+  const auto part = [](const CheckpointIndex::Part& own) {
+    return Json({{"file", own.file}, {"checksum", own.seal}});
+  };
+  Json json = {{"version", queue.version},
+               {"key", queue.settings.key.parts()},
+               {"consumers", queue.settings.consumers},
+               {"max_deliveries", queue.settings.max_deliveries},
+               {"finished", queue.is_finished},
+               {"state", part(queue.state)},
+               {"cells", Json::array()}};
+  if (queue.settings.max_rows) json["max_rows"] = *queue.settings.max_rows;
+  for (const CheckpointIndex::Part& cells : queue.cells) json["cells"].push_back(part(cells));
+  return json;
+}
+
+// JSON of the wrong form makes it throw.
+CheckpointIndex::Queue QueueFrom(const Json& json) {
+  const auto part = [](const Json& own) {
+    return CheckpointIndex::Part{own.at("file"), own.at("checksum")};
+  };
+  CheckpointIndex::Queue queue{
+      .version = json.at("version"),
+      .settings = {.key = NestedKey(json.at("key").get<std::vector<std::string>>()),
+                   .consumers = json.at("consumers"),
+                   .max_deliveries = json.at("max_deliveries")},
+      .is_finished = json.at("finished"),
+      .state = part(json.at("state"))};
+  if (json.contains("max_rows")) queue.settings.max_rows = json.at("max_rows").get<int64_t>();
+  for (const Json& cells : json.at("cells")) queue.cells.push_back(part(cells));
+  return queue;
+}
 
 Json ToJson(const CheckpointIndex::Name& name) {
   Json json = {{"version", name.version},
@@ -61,8 +96,9 @@ std::string CheckpointIndex::Serialize() const {
                   {"may_lack_writes", may_lack_writes},
                   {"names", Json::object()}};
   for (const auto& [name, entry] : names) content["names"][name] = ToJson(entry);
+  for (const auto& [name, entry] : queues) content["queues"][name] = ToJson(entry);
   const std::string checksum = Checksum().Add(content.dump()).Digest();
-  return Json({{"format_version", kFormatVersion},
+  return Json({{"format_version", queues.empty() ? 1 : kFormatVersion},
                {"checksum", checksum},
                {"content", std::move(content)}})
              .dump(1) +
@@ -72,9 +108,9 @@ std::string CheckpointIndex::Serialize() const {
 absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) {
   TD_ASSIGN_OR_RETURN(const Json json, ParseObject(text, "it is damaged: it"));
   try {
-    if (json.at("format_version") != kFormatVersion) {
+    if (json.at("format_version") != 1 && json.at("format_version") != kFormatVersion) {
       return Malformed("it has format version ", Abbreviate(json.at("format_version").dump(), 40),
-                       ", and this release reads version ", kFormatVersion);
+                       ", and this release reads versions 1 to ", kFormatVersion);
     }
     const Json& content = json.at("content");
     if (json.at("checksum") != Checksum().Add(content.dump()).Digest())
@@ -86,6 +122,8 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) 
     for (const auto& [name, entry] : content.at("names").items()) {
       TD_ASSIGN_OR_RETURN(index.names[name], NameFrom(entry));
     }
+    const Json queues = content.value("queues", Json::object());
+    for (const auto& [name, entry] : queues.items()) index.queues[name] = QueueFrom(entry);
     return index;
   } catch (const Json::exception& error) {
     return Malformed("it is damaged: ", Escape(error.what()));

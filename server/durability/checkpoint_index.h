@@ -10,6 +10,7 @@
 #include <absl/time/time.h>
 
 #include "core/table/row_ids.h"
+#include "tdserve/queue_types.h"
 
 namespace tdserve {
 
@@ -35,6 +36,17 @@ struct CheckpointIndex {
     bool operator==(const Name&) const = default;
   };
 
+  struct Queue {
+    uint64_t version = 0;
+    QueueSettings settings;
+    bool is_finished = false;
+    Part state;
+    std::vector<Part> cells;  // Oldest first.
+
+    // Any other change makes a new file of its state.
+    bool operator==(const Queue& other) const { return state == other.state; }
+  };
+
   // kMalformed if it is damaged or of a newer format.
   static absl::StatusOr<CheckpointIndex> Parse(const std::string& text);
   std::string Serialize() const;
@@ -45,6 +57,7 @@ struct CheckpointIndex {
   // Whether a server may have written after it. If one starts and finds this set, the last crashed.
   bool may_lack_writes = false;
   std::map<std::string, Name> names;
+  std::map<std::string, Queue> queues;
 };
 
 }  // namespace tdserve

@@ -27,6 +27,12 @@ bool IsSectionFile(std::string_view name) {
          std::ranges::all_of(name, absl::ascii_isxdigit);
 }
 
+std::vector<std::string> FilesOf(const CheckpointIndex::Queue& queue) {
+  std::vector<std::string> files = {queue.state.file};
+  for (const CheckpointIndex::Part& part : queue.cells) files.push_back(part.file);
+  return files;
+}
+
 std::vector<std::string> FilesIn(const std::filesystem::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -85,15 +91,12 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
     if (entry.expires <= now) continue;
     std::vector<Table::Saved> sections;
     for (const CheckpointIndex::Part& part : entry.parts) {
-      if (!IsSectionFile(part.file))
-        return Malformed(Escape((path_ / kIndexName).string()), ": it lists ", Quote(part.file));
       const auto [found, is_new] = loaded.try_emplace(part.file);
       Table::Saved& whole = found->second;
       if (is_new) {
-        TD_ASSIGN_OR_RETURN(
-            whole.td, WithContext(LoadSealed(path_ / part.file, entry.on_host ? c10::kCPU : device_,
-                                             part.seal),
-                                  "restoring " + Quote(name)));
+        TD_ASSIGN_OR_RETURN(whole.td,
+                            WithContext(LoadFile(part, entry.on_host ? c10::kCPU : device_),
+                                        "restoring " + Quote(name)));
         whole.stamp = Sections::NewStamp();
         files_[{whole.stamp, RowCount(whole.td)}] = {part, 0, FingerprintOf(part.file)};
       }
@@ -107,9 +110,33 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
                                               entry.expires, NameMetadata::Of(entry.metadata)});
   }
   if (index_.may_lack_writes) SkipLostIds(snapshot.names);
+  TD_RETURN_IF_ERROR(LoadQueues(now, snapshot.names));
   as_of_ = now;
   RemoveUnusedFiles();
   return snapshot;
+}
+
+absl::StatusOr<TensorDict> DataFolder::LoadFile(const CheckpointIndex::Part& part,
+                                                c10::Device device) const {
+  if (!IsSectionFile(part.file))
+    return Malformed(Escape((path_ / kIndexName).string()), ": it lists ", Quote(part.file));
+  return LoadSealed(path_ / part.file, device, part.seal);
+}
+
+absl::Status DataFolder::LoadQueues(absl::Time now, NamedVersions& names) {
+  const auto load = [&](const CheckpointIndex::Part& part, c10::Device device) {
+    absl::StatusOr<TensorDict> td = LoadFile(part, device);
+    if (td.ok()) queues_.fingerprints[part.file] = FingerprintOf(part.file);
+    return td;
+  };
+  for (const auto& [name, entry] : index_.queues) {
+    TD_ASSIGN_OR_RETURN(Queue queue,
+                        WithContext(queues_.by_name[name].Restore(entry, device_, now, load),
+                                    "restoring " + Quote(name)));
+    names.emplace_back(name, Version{.number = entry.version,
+                                     .queue = std::make_shared<LiveQueue>(std::move(queue))});
+  }
+  return absl::OkStatus();
 }
 
 // One name can be given the ids of another, so all skip past the highest of any.
@@ -133,8 +160,9 @@ absl::Status DataFolder::MarkInUse() {
 }
 
 absl::Status DataFolder::ReplaceIndex(CheckpointIndex index) {
-  if (index.names == index_.names && index.may_lack_writes == index_.may_lack_writes &&
-      !index_may_differ_ && index_fingerprint_ == FingerprintOf(kIndexName)) {
+  if (index.names == index_.names && index.queues == index_.queues &&
+      index.may_lack_writes == index_.may_lack_writes && !index_may_differ_ &&
+      index_fingerprint_ == FingerprintOf(kIndexName)) {
     return absl::OkStatus();
   }
   index_may_differ_ = true;
@@ -156,15 +184,38 @@ absl::StatusOr<DataFolder::SectionFile> DataFolder::SaveSection(const Table& tab
     if (file.begin <= section.begin && file.fingerprint == FingerprintOf(file.part.file))
       return file;
   }
-  SectionFile file = {{.file = absl::StrCat(RandomId(), kExtension)}, section.begin};
   TD_ASSIGN_OR_RETURN(const TensorDict rows, table.ReadRows(start, section.rows()));
-  TD_ASSIGN_OR_RETURN(file.part.seal,
-                      SaveSealed(rows, path_ / file.part.file,
-                                 {.durable = File::Durable::kAfterSyncAll, .ties = true}));
-  file.fingerprint = FingerprintOf(file.part.file);
-  progress.new_files.push_back(file.part.file);
-  progress.written_bytes += static_cast<int64_t>(file.fingerprint.size);
-  return file;
+  TD_ASSIGN_OR_RETURN(const CheckpointIndex::Part part, SaveFile(rows, progress));
+  return SectionFile{part, section.begin, FingerprintOf(part.file)};
+}
+
+absl::StatusOr<CheckpointIndex::Part> DataFolder::SaveFile(const TensorDict& td,
+                                                           Progress& progress) const {
+  CheckpointIndex::Part part{.file = absl::StrCat(RandomId(), kExtension)};
+  TD_ASSIGN_OR_RETURN(
+      part.seal,
+      SaveSealed(td, path_ / part.file, {.durable = File::Durable::kAfterSyncAll, .ties = true}));
+  progress.new_files.push_back(part.file);
+  progress.written_bytes += static_cast<int64_t>(FingerprintOf(part.file).size);
+  return part;
+}
+
+absl::StatusOr<CheckpointIndex::Queue> DataFolder::SaveQueue(const std::string& name,
+                                                             const Version& version,
+                                                             Progress& progress) const {
+  const auto known = queues_.by_name.find(name);
+  QueueFiles files = known != queues_.by_name.end() ? known->second : QueueFiles();
+  const auto save = [&](const TensorDict& td) { return SaveFile(td, progress); };
+  const auto is_intact = [&](const CheckpointIndex::Part& part) {
+    const auto found = queues_.fingerprints.find(part.file);
+    return found != queues_.fingerprints.end() && found->second == FingerprintOf(part.file);
+  };
+  TD_ASSIGN_OR_RETURN(CheckpointIndex::Queue entry,
+                      files.Save(*version.queue, version.number, {save, is_intact}));
+  for (const std::string& file : FilesOf(entry))
+    progress.queues.fingerprints[file] = FingerprintOf(file);
+  progress.queues.by_name[name] = std::move(files);
+  return entry;
 }
 
 absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& version,
@@ -196,7 +247,14 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
                         .saved_at = now};
   Progress progress;
   absl::Status left_behind;
+  // Queues come first, because unlike a table's version they go on changing while they wait.
+  for (const auto& [name, version] : snapshot.names) {
+    if (version.queue == nullptr) continue;
+    TD_ASSIGN_OR_RETURN(index.queues[name],
+                        WithContext(SaveQueue(name, version, progress), "saving " + Quote(name)));
+  }
   for (auto& [name, version] : snapshot.names) {
+    if (version.queue != nullptr) continue;
     index.highest_row_id = std::max(index.highest_row_id, version.content.next_id());
     absl::StatusOr<CheckpointIndex::Name> entry =
         WithContext(SaveName(std::exchange(version, {}), progress), "saving " + Quote(name));
@@ -217,9 +275,11 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
   index.may_lack_writes = writes == Writes::kMayFollow || !left_behind.ok();
   TD_RETURN_IF_ERROR(ReplaceIndex(std::move(index)));
   files_ = std::move(progress.files);
+  queues_ = std::move(progress.queues);
   TD_RETURN_IF_ERROR(left_behind);
   as_of_ = now;
-  return Saved{.name_count = std::ssize(index_.names), .written_bytes = progress.written_bytes};
+  return Saved{.name_count = std::ssize(index_.names) + std::ssize(index_.queues),
+               .written_bytes = progress.written_bytes};
 }
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now,
@@ -235,6 +295,9 @@ void DataFolder::RemoveUnusedFiles() const {
   const auto keep_files_of = [&](const CheckpointIndex& index) {
     for (const auto& [name, entry] : index.names) {
       for (const CheckpointIndex::Part& part : entry.parts) used.insert(part.file);
+    }
+    for (const auto& [name, entry] : index.queues) {
+      for (std::string& file : FilesOf(entry)) used.insert(std::move(file));
     }
   };
   keep_files_of(index_);

@@ -10,6 +10,7 @@
 
 #include "core/base/file.h"
 #include "server/durability/checkpoint_index.h"
+#include "server/durability/queue_files.h"
 #include "server/store/store.h"
 
 namespace tdserve {
@@ -64,9 +65,15 @@ class DataFolder {
   // By the section's stamp and end.
   using SectionFiles = absl::flat_hash_map<std::pair<Sections::Stamp, int64_t>, SectionFile>;
 
+  struct SavedQueues {
+    absl::flat_hash_map<std::string, QueueFiles> by_name;
+    absl::flat_hash_map<std::string, Fingerprint> fingerprints;  // By file.
+  };
+
   // What one checkpoint has done so far.
   struct Progress {
     SectionFiles files;
+    SavedQueues queues;
     std::vector<std::string> new_files;
     int64_t written_bytes = 0;
   };
@@ -82,6 +89,11 @@ class DataFolder {
   // The section starts at row `start` of the table.
   absl::StatusOr<SectionFile> SaveSection(const Table& table, const Sections::Section& section,
                                           int64_t start, Progress& progress) const;
+  absl::StatusOr<CheckpointIndex::Part> SaveFile(const TensorDict& td, Progress& progress) const;
+  absl::StatusOr<TensorDict> LoadFile(const CheckpointIndex::Part& part, c10::Device device) const;
+  absl::StatusOr<CheckpointIndex::Queue> SaveQueue(const std::string& name, const Version& version,
+                                                   Progress& progress) const;
+  absl::Status LoadQueues(absl::Time now, NamedVersions& names);
   void SkipLostIds(NamedVersions& names);
   absl::Status ReplaceIndex(CheckpointIndex index);
   absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes);
@@ -93,6 +105,7 @@ class DataFolder {
   CheckpointIndex index_;  // The last one that is known to be durable.
   Fingerprint index_fingerprint_;
   SectionFiles files_;
+  SavedQueues queues_;
   absl::Time as_of_;
   bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.
 };

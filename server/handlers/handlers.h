@@ -11,6 +11,7 @@
 #include "server/durability/checkpointer.h"
 #include "server/monitoring/monitor.h"
 #include "server/store/store.h"
+#include "tdserve/v1/queue.pb.h"
 #include "tdserve/v1/service.pb.h"
 
 namespace tdserve {
@@ -41,6 +42,17 @@ struct Awaited {
   std::string also_writes;  // The second name that an attempt writes, if any.
 };
 
+// A write that may have to wait for its name to change. All of it runs in the name's turn.
+template <typename Response>
+struct Blocking {
+  using Commit = absl::AnyInvocable<absl::StatusOr<Response>() &&>;
+
+  // Gives an empty Commit if the call must wait. It is then called again after each change.
+  absl::AnyInvocable<absl::StatusOr<Commit>()> prepare;
+  absl::AnyInvocable<std::string()> describe_shortfall;  // Why `prepare` has just given none.
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
 // Work that another thread finishes.
 template <typename Response>
 struct Deferred {
@@ -50,7 +62,7 @@ struct Deferred {
 };
 
 // What each call does, without the transport: decode, call the store, encode. There is one function
-// for each method of service.proto, under its name, and its return type picks the reactor. They are
+// for each method of the protocol, under its name, and its return type picks the reactor. They are
 // thread-safe, may block, and may throw what libtorch throws.
 namespace handlers {
 
@@ -128,8 +140,37 @@ absl::StatusOr<Upload<v1::SetRowsResponse>> SetRows(const Context& context,
 absl::StatusOr<Upload<v1::UpdateRowsResponse>> UpdateRows(const Context& context,
                                                           const v1::UpdateRowsRequest& request);
 
+// In queue_handlers.cc.
+absl::StatusOr<v1::OpenQueueResponse> OpenQueue(const Context& context,
+                                                const v1::OpenQueueRequest& request);
+absl::StatusOr<v1::CountQueueResponse> CountQueue(const Context& context,
+                                                  const v1::CountQueueRequest& request);
+absl::StatusOr<Upload<Blocking<v1::AppendToQueueResponse>>> AppendToQueue(
+    const Context& context, const v1::AppendToQueueRequest& request);
+absl::StatusOr<Upload<Blocking<v1::UpdateQueueResponse>>> UpdateQueue(
+    const Context& context, const v1::UpdateQueueRequest& request);
+absl::StatusOr<v1::ReadQueueResponse> ReadQueue(const Context& context,
+                                                const v1::ReadQueueRequest& request);
+absl::StatusOr<v1::DeleteFromQueueResponse> DeleteFromQueue(
+    const Context& context, const v1::DeleteFromQueueRequest& request);
+absl::StatusOr<v1::RetryFailedResponse> RetryFailed(const Context& context,
+                                                    const v1::RetryFailedRequest& request);
+absl::StatusOr<v1::FinishQueueResponse> FinishQueue(const Context& context,
+                                                    const v1::FinishQueueRequest& request);
+
+// In work_handlers.cc.
+absl::StatusOr<Blocking<v1::TakeWorkResponse>> TakeWork(const Context& context,
+                                                        const v1::TakeWorkRequest& request);
+absl::StatusOr<Upload<v1::AckWorkResponse>> AckWork(const Context& context,
+                                                    const v1::AckWorkRequest& request);
+absl::StatusOr<v1::EndWorkResponse> EndWork(const Context& context,
+                                            const v1::EndWorkRequest& request);
+
+// No call, but what the server does in the name's turn after LiveQueue::AskToTend.
+void TendQueue(const Context& context, const std::string& name);
+
 // All of them, for the service to bind and the fuzzer to call. The build takes the names from
-// service.proto, so a method without a handler does not compile.
+// the protocol, so a method without a handler does not compile.
 inline constexpr std::tuple kAll{
 #include <handler_list.inc>
 };

@@ -46,6 +46,16 @@ absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& valu
       [writer] { writer->Pause(); }};
 }
 
+template <typename Request>
+InferredKeys InferredKeysOf(const Request& request) {
+  InferredKeys keys;
+  for (const v1::Inferred& entry : request.inferred()) {
+    keys.Add(FromProto(entry.key()), {FromProto(entry.item_tag()), entry.item_dims()});
+    if (entry.narrows_to_float32()) keys.AddWideFloats(FromProto(entry.key()));
+  }
+  return keys;
+}
+
 // The content of the view as one tensordict on `device`, for a write to keep.
 absl::StatusOr<Value> ReadSource(const Context& context, const v1::View& view, c10::Device device);
 

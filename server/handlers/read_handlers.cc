@@ -9,8 +9,28 @@ namespace {
 constexpr int kMaxPageSize = 1000;
 constexpr size_t kListBytesPerMessage = size_t{1} << 20;
 
+v1::TensorDictInfo InfoOfQueue(std::string_view name, const Version& version) {
+  v1::TensorDictInfo info;
+  info.set_name(name);
+  info.set_version(version.number);
+  info.set_kind(v1::KIND_TENSORDICT);
+  info.set_is_queue(true);
+  info.add_dim_names();
+  if (const auto max_rows = version.queue->settings().max_rows) info.set_max_rows(*max_rows);
+  version.queue->Read([&](const Queue& queue) {
+    info.add_batch_size(queue.size());
+    info.set_device(queue.store().device().str());
+    for (const RowStore::Column& column : queue.store().columns()) {
+      if (IsTensor(column.model.kind()))
+        info.set_tensor_bytes(info.tensor_bytes() + column.held_bytes);
+    }
+  });
+  return info;
+}
+
 absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& version,
                                           absl::Time now) {
+  if (version.queue != nullptr) return InfoOfQueue(name, version);
   TD_ASSIGN_OR_RETURN(const TensorDict td, version.content.Header());
   v1::TensorDictInfo info;
   info.set_name(name);
@@ -89,15 +109,17 @@ absl::StatusOr<v1::ListResponse> List(const Context& context, const v1::ListRequ
     }
     v1::TensorDictInfo& info = *response.add_tensordicts();
     TD_ASSIGN_OR_RETURN(info, InfoOf(name, version, context.store.Now()));
-    info.set_tensor_bytes(version.content.TensorBytes());
+    if (!info.is_queue()) info.set_tensor_bytes(version.content.TensorBytes());
     bytes += info.ByteSizeLong();
   }
   return response;
 }
 
 absl::StatusOr<v1::StatResponse> Stat(const Context& context, const v1::StatRequest& request) {
-  TD_ASSIGN_OR_RETURN(const Version version,
-                      Resolve(context, request.view(), Demand::MetadataOnly()));
+  absl::StatusOr<Version> found = Resolve(context, request.view(), Demand::MetadataOnly());
+  if (ReasonOf(found.status()) == Reason::kWrongType && request.view().steps().empty())
+    found = context.store.ReadQueue(request.view().name());
+  TD_ASSIGN_OR_RETURN(const Version version, std::move(found));
   v1::StatResponse response;
   TD_ASSIGN_OR_RETURN(*response.mutable_info(),
                       InfoOf(request.view().name(), version, context.store.Now()));

@@ -14,8 +14,9 @@ template <typename Request>
 absl::Status CheckWaitable(const Request& request, Store& store) {
   if (request.timeout_ms() < 0) return Error(Reason::kInvalidValue, "the timeout is negative");
   // A result that has gone never comes back.
-  return IsResult(request.name()) ? store.Read(request.name()).status()
-                                  : CheckStoredName(request.name());
+  const absl::Status found = store.Read(request.name()).status();
+  if (IsResult(request.name()) || ReasonOf(found) == Reason::kWrongType) return found;
+  return CheckStoredName(request.name());
 }
 
 // A wait for more rows than the name keeps would never end.
@@ -23,16 +24,6 @@ absl::Status CheckCanHaveRows(const Table& table, std::string_view verb, int64_t
   if (count <= table.max_rows().value_or(count)) return absl::OkStatus();
   return Error(Reason::kInvalidValue, "cannot ", verb, " ", count, " rows: max_rows is ",
                *table.max_rows());
-}
-
-template <typename Request>
-InferredKeys InferredKeysOf(const Request& request) {
-  InferredKeys keys;
-  for (const v1::Inferred& entry : request.inferred()) {
-    keys.Add(FromProto(entry.key()), {FromProto(entry.item_tag()), entry.item_dims()});
-    if (entry.narrows_to_float32()) keys.AddWideFloats(FromProto(entry.key()));
-  }
-  return keys;
 }
 
 uint64_t RandomSeed() {

@@ -46,7 +46,7 @@ class Gauges final : public prometheus::Collectable {
     }
     set("names", "Stored names.", report.name_count());
     set("results", "Live results.", report.result_count());
-    set("waiters", "Calls of wait and take that are waiting.", report.waiter_count());
+    set("waiters", "Calls that are waiting for rows, a version or room.", report.waiter_count());
     set("uploads", "Uploads under way.", report.upload_count());
     set("downloads", "Streamed replies under way.", report.download_count());
     set("pinned_buffers", "Pinned staging buffers in use.", PinnedBuffersInUse());
@@ -55,6 +55,26 @@ class Gauges final : public prometheus::Collectable {
           static_cast<double>(report.checkpoint_age_ms()) / 1000);
       set("checkpoint_failing", "1 if the last checkpoint failed.",
           report.checkpoint_error().empty() ? 0 : 1);
+    }
+    for (const auto& [queue, counts] : monitor_.CountQueues()) {
+      const prometheus::Labels of_queue = {{"queue", Escape(queue)}};
+      set("queue_rows", "Rows in a queue.", counts.rows, of_queue);
+      set("queue_waiting_appends", "Writes that wait for room in a queue.", counts.waiting_appends,
+          of_queue);
+      if (const auto& most = counts.settings.max_rows)
+        set("queue_max_rows", "A queue's bound.", *most, of_queue);
+      for (const ConsumerCounts& own : counts.consumers) {
+        prometheus::Labels labels = of_queue;
+        labels["consumer"] = Escape(own.name);
+        set("queue_waiting_takers", "A consumer's takes that are waiting.", own.waiting_takers,
+            labels);
+        for (const auto& [state, rows] :
+             {std::pair("pending", own.pending), {"leased", own.leased}, {"failed", own.failed}}) {
+          labels["state"] = state;
+          set("queue_consumer_rows", "Rows that a consumer has not acknowledged, by state.", rows,
+              labels);
+        }
+      }
     }
     return registry.Collect();
   }
@@ -96,10 +116,9 @@ Metrics::Metrics(const Monitor& monitor)
   const prometheus::Histogram::BucketBoundaries buckets = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03,
                                                            0.1,  0.3,  1,    3,    10,   30};
 
-  const google::protobuf::ServiceDescriptor& service = TheService();
-  for (int i = 0; i < service.method_count(); ++i) {
-    Method& method = methods_[service.method(i)->input_type()];
-    method.name_ = service.method(i)->name();
+  for (const google::protobuf::MethodDescriptor* described : AllMethods()) {
+    Method& method = methods_[described->input_type()];
+    method.name_ = described->name();
     const prometheus::Labels labels = {{"method", method.name_}};
     method.calls_ = &calls->Add(labels);
     method.errors_ = errors;

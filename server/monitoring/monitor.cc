@@ -9,8 +9,22 @@ namespace tdserve {
 namespace {
 
 constexpr int kLargestNames = 10;
+constexpr int kMaxQueuesCounted = 1000;
 
 using Storages = absl::flat_hash_set<const c10::StorageImpl*>;
+
+// Calls `visit` with the storages of its tensors, and returns the bytes of its other values.
+int64_t VisitQueue(const Queue& queue, absl::FunctionRef<void(const c10::Storage&)> visit) {
+  int64_t non_tensor_bytes = 0;
+  for (const RowStore::Column& column : queue.store().columns()) {
+    if (!IsTensor(column.model.kind())) {
+      non_tensor_bytes += column.held_bytes;
+      continue;
+    }
+    for (const auto& [number, chunk] : column.chunks) visit(DataOf(chunk->cells.rows).storage());
+  }
+  return non_tensor_bytes;
+}
 
 }  // namespace
 
@@ -43,6 +57,14 @@ v1::GetStatusResponse Monitor::Report() const {
   return report;
 }
 
+std::vector<std::pair<std::string, QueueCounts>> Monitor::CountQueues() const {
+  std::vector<std::pair<std::string, QueueCounts>> counts;
+  const NamedVersions queues = store_.ListQueues();
+  for (const auto& [name, version] : queues | std::views::take(kMaxQueuesCounted))
+    counts.emplace_back(name, version.queue->Count(/*explains=*/false));
+  return counts;
+}
+
 void Monitor::AddHolders(v1::GetStatusResponse& report) const {
   const auto memory_of = [&](const c10::Storage& storage) {
     return report.mutable_memory(storage.device().is_cpu() ? report.memory_size() - 1 : 0);
@@ -54,12 +76,15 @@ void Monitor::AddHolders(v1::GetStatusResponse& report) const {
   for (const auto& [name, version] : names) {
     Storages own;
     int64_t held = version.content.NonTensorBytes();
-    version.content.VisitStorages([&](const c10::Storage& storage) {
+    const auto count = [&](const c10::Storage& storage) {
       const auto bytes = static_cast<int64_t>(storage.nbytes());
       if (own.insert(storage.unsafeGetStorageImpl()).second) held += bytes;
       if (counted.insert(storage.unsafeGetStorageImpl()).second)
         memory_of(storage)->set_name_bytes(memory_of(storage)->name_bytes() + bytes);
-    });
+    };
+    version.content.VisitStorages(count);
+    if (version.queue != nullptr)
+      held += version.queue->Read([&](const Queue& queue) { return VisitQueue(queue, count); });
     holders.emplace_back(-held, name);
   }
   for (const Table& result : results) {

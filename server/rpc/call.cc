@@ -47,7 +47,8 @@ ServerCall::ServerCall(const Runtime& runtime, grpc::CallbackServerContext& cont
       method_(runtime.metrics.MethodOf(request_type)),
       workers_(rules_.keeps_alive() ? runtime.upkeep : runtime.workers),
       start_(absl::Now()),
-      request_id_(rules_.applies_once() ? RequestHeader(context, kRequestIdHeader) : "") {}
+      request_id_(rules_.applies_once() ? RequestHeader(context, kRequestIdHeader) : ""),
+      is_for_queue_(request_type.file() == v1::QueueSettings::descriptor()->file()) {}
 
 absl::Status ServerCall::Admit(Quota* quota) {
   TD_ASSIGN_OR_RETURN(rights_, runtime_.gate.RightsOf(context_));
@@ -69,7 +70,8 @@ absl::Status ServerCall::Admit(Quota* quota) {
 absl::Status ServerCall::AdmitWrite() {
   if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
   if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
-      !instance.empty() && instance != runtime_.context.instance_id) {
+      !instance.empty() && instance != runtime_.context.instance_id &&
+      !rules_.repeats_after_restart()) {
     return Error(Reason::kUnknownOutcome,
                  "the server has restarted, so it cannot tell whether an earlier attempt of this "
                  "call was applied");
@@ -141,10 +143,8 @@ grpc::Status ServerCall::Conclude(const absl::Status& status, std::string_view s
     if (reply != nullptr) method_.CountSent(reply->ByteSizeLong());
     return grpc::Status::OK;
   }
-  const absl::Status named =
-      subject.empty()
-          ? status
-          : WithContext(status, (IsResult(subject) ? "result " : "tensordict ") + Quote(subject));
+  const char* kind = is_for_queue_ ? "queue " : IsResult(subject) ? "result " : "tensordict ";
+  const absl::Status named = subject.empty() ? status : WithContext(status, kind + Quote(subject));
   if (absl::IsInternal(status)) runtime_.saw_internal_error = true;
   if (ConcernsTheOperator(status))
     runtime_.log.WriteSparingly(

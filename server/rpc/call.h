@@ -118,6 +118,9 @@ class ServerCall {
                         const google::protobuf::Message* reply = nullptr);
 
  private:
+  template <typename Response>
+  friend class BlockedCall;
+
   absl::Status AdmitWrite();
   absl::Status ParseInto(const grpc::ByteBuffer& bytes, google::protobuf::Message& request) const;
 
@@ -132,6 +135,7 @@ class ServerCall {
   std::optional<Outcomes::Caller> caller_;
   Rights rights_ = Rights::kRead;
   bool writes_ = false;
+  bool is_for_queue_;
   Quota::Slot slot_;
 };
 

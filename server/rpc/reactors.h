@@ -8,6 +8,7 @@
 #include <grpcpp/support/server_callback.h>
 
 #include "proto/codec/value_stream.h"
+#include "server/rpc/blocked_call.h"
 #include "server/rpc/stream_watch.h"
 
 // The shapes of RPC on gRPC's callback API. Each has at most one read, write or task outstanding.
@@ -156,14 +157,20 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
   absl::Status broken_ = absl::CancelledError();
 };
 
-template <typename Request, typename Response>
+// `Outcome` is the response, or a Blocking write that gives it.
+template <typename Request, typename Response, typename Outcome = Response>
 class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCall {
  public:
   UploadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                Handler<Request, Upload<Response>> handler, Response& response)
+                Handler<Request, Upload<Outcome>> handler, Response& response)
       : StreamingCall(runtime, context, *Request::descriptor()),
         handler_(handler),
         response_(response) {
+    if constexpr (kMayBlock) {
+      blocked_ = std::make_shared<BlockedCall<Response>>(
+          static_cast<const ServerCall&>(*this), response,
+          [this](const absl::Status& status) { Reply(status); });
+    }
     if (const absl::Status admitted = Admit(&runtime.quotas.uploads); !admitted.ok()) {
       this->Finish(Conclude(admitted, {}));
       return;
@@ -173,6 +180,11 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   }
 
  private:
+  static constexpr bool kMayBlock = !std::is_same_v<Outcome, Response>;
+
+  void OnCancel() override {
+    if (blocked_) blocked_->Cancel();
+  }
   // A broken stream ends just as a finished one does; the reader knows the declared length.
   void OnReadDone(bool ok) override {
     PostStep([this, ok] {
@@ -199,7 +211,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     if (!value_.is_none()) return Malformed("an upload with a source has only one message");
     if (!reader_) {
       subject_ = SubjectOf(request_);
-      TD_ASSIGN_OR_RETURN(Upload<Response> upload, handler_(runtime().context, request_));
+      TD_ASSIGN_OR_RETURN(Upload<Outcome> upload, handler_(runtime().context, request_));
       commit_ = std::move(upload.commit);
       value_ = std::move(upload.source);
       if (!value_.is_none()) return absl::OkStatus();
@@ -220,12 +232,26 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
 
   void CommitInTurn() {
     Close();  // It no longer waits for its client, so the watch must not time it out.
-    InTurn(subject_, [this] {
-      Reply(RunOnce(response_, [&]() -> absl::Status {
-        TD_ASSIGN_OR_RETURN(response_, std::move(commit_)(std::exchange(value_, {})));
-        return absl::OkStatus();
-      }));
-    });
+    InTurn(subject_, [this] { Commit(); });
+  }
+
+  void Commit() {
+    if constexpr (kMayBlock) {
+      Outcome work;
+      const absl::Status status = Run(CommitInto(work));
+      if (!status.ok()) return Reply(Recall(response_) ? absl::OkStatus() : status);
+      // A copy, because the call may end, and this reactor go, before Start returns.
+      std::shared_ptr(blocked_)->Start(subject_, std::move(work));
+    } else {
+      Reply(RunOnce(response_, CommitInto(response_)));
+    }
+  }
+
+  std::function<absl::Status()> CommitInto(Outcome& outcome) {
+    return [this, &outcome]() -> absl::Status {
+      TD_ASSIGN_OR_RETURN(outcome, std::move(commit_)(std::exchange(value_, {})));
+      return absl::OkStatus();
+    };
   }
 
   // It may have failed only because of an earlier attempt, which holds its memory while it is
@@ -245,16 +271,18 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   void Reply(const absl::Status& status) {
     reader_.reset();
     value_ = {};
+    commit_ = nullptr;  // It may be the last to hold a deleted queue.
     this->Finish(Conclude(status, subject_, &response_));
   }
 
-  Handler<Request, Upload<Response>> handler_;
+  Handler<Request, Upload<Outcome>> handler_;
   Response& response_;
   Request request_;
   std::string subject_;
   std::unique_ptr<ValueReader> reader_;
   Value value_;  // From the last message until its turn comes.
-  decltype(Upload<Response>::commit) commit_;
+  decltype(Upload<Outcome>::commit) commit_;
+  std::shared_ptr<BlockedCall<Response>> blocked_;  // Null unless it may block.
 };
 
 }  // namespace tdserve

@@ -4,6 +4,7 @@
 
 #include "proto/rpc/methods.h"
 #include "server/rpc/waiting_reactor.h"
+#include "tdserve/v1/queue.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
@@ -11,17 +12,24 @@ namespace {
 
 using Context = grpc::CallbackServerContext;
 
+template <typename Generated>
+struct OpenService final : Generated::Service {
+  using Generated::Service::MarkMethodCallback;
+};
+
 // Binds each method to its handler, with the reactor that the handler's type calls for.
 //
 // gRPC's generated callback service would parse a request before we could check its token, and a
 // hostile one takes gibibytes to parse. So this registers the same handler classes that generated
 // code does, but has them leave the request as bytes. An upload's messages are read on demand
 // anyway.
-class Service final : public v1::TensorDictService::Service {
+class Binder final : public Services {
  public:
-  explicit Service(const Runtime& runtime) : runtime_(runtime) {
+  explicit Binder(const Runtime& runtime) : runtime_(runtime) {
     std::apply([this](auto... each) { (Bind(each), ...); }, handlers::kAll);
   }
+
+  std::vector<grpc::Service*> all() override { return {&tensordicts_, &queues_}; }
 
  private:
   template <typename Request, typename Response>
@@ -66,6 +74,23 @@ class Service final : public v1::TensorDictService::Service {
         }));
   }
 
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Blocking<Response>> handler) {
+    BindUnary<Request, Response>([this, handler](Context* context, const grpc::ByteBuffer* bytes,
+                                                 Response* response) {
+      return new BlockingReactor<Request, Response>(runtime_, *context, handler, *bytes, *response);
+    });
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Upload<Blocking<Response>>> handler) {
+    Register<Request>(new grpc::internal::CallbackClientStreamingHandler<Request, Response>(
+        [this, handler](Context* context, Response* response) {
+          return new UploadReactor<Request, Response, Blocking<Response>>(runtime_, *context,
+                                                                          handler, *response);
+        }));
+  }
+
   template <typename Request, typename Response, typename Start>
   void BindUnary(Start start) {
     Register<Request>(new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, Response>(start));
@@ -74,7 +99,12 @@ class Service final : public v1::TensorDictService::Service {
   // Takes ownership of `handler`.
   template <typename Request>
   void Register(grpc::internal::MethodHandler* handler) {
-    MarkMethodCallback(MethodOf(*Request::descriptor()).index(), handler);
+    const google::protobuf::MethodDescriptor& method = MethodOf(*Request::descriptor());
+    if (method.service()->full_name() == v1::QueueService::service_full_name()) {
+      queues_.MarkMethodCallback(method.index(), handler);
+    } else {
+      tensordicts_.MarkMethodCallback(method.index(), handler);
+    }
   }
 
   // A reader may leave a `with` block of unflatten_keys, as long as it has changed nothing there.
@@ -89,12 +119,14 @@ class Service final : public v1::TensorDictService::Service {
   }
 
   const Runtime runtime_;
+  OpenService<v1::TensorDictService> tensordicts_;
+  OpenService<v1::QueueService> queues_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Runtime& runtime) {
-  return std::make_unique<Service>(runtime);
+std::unique_ptr<Services> Services::Make(const Runtime& runtime) {
+  return std::make_unique<Binder>(runtime);
 }
 
 }  // namespace tdserve

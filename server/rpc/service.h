@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include <grpcpp/impl/service_type.h>
 
@@ -8,7 +9,14 @@
 
 namespace tdserve {
 
-// tdserve.v1.TensorDictService. What `runtime` refers to must outlive it.
-std::unique_ptr<grpc::Service> MakeService(const Runtime& runtime);
+// The services of the protocol, with their handlers bound.
+class Services {
+ public:
+  // What `runtime` refers to must outlive them.
+  static std::unique_ptr<Services> Make(const Runtime& runtime);
+
+  virtual ~Services() = default;
+  virtual std::vector<grpc::Service*> all() = 0;
+};
 
 }  // namespace tdserve

@@ -17,9 +17,19 @@ namespace {
 
 constexpr std::string_view kAfterResults = "\x7f";
 
+// Follows the prefix of results in the name of one that is a lease.
+constexpr std::string_view kLeaseMark = "work-";
+
 absl::Status NameNotFound(std::string_view name) {
+  if (IsResult(name) && name.substr(kResultPrefix.size()).starts_with(kLeaseMark))
+    return Error(Reason::kLeaseLost,
+                 "the lease has ended: it was not renewed in time, or the server has restarted");
   return Error(Reason::kNameNotFound,
                IsResult(name) ? "this result has expired or was released" : "no such tensordict");
+}
+
+absl::Status IsAQueue() {
+  return Error(Reason::kWrongType, "it is a queue, and this call needs a tensordict");
 }
 
 bool Meets(const Store::Condition& condition, uint64_t version, int64_t rows) {
@@ -88,17 +98,19 @@ Store::Record* Store::Find(std::string_view name) {
   const auto found = records_.find(name);
   const absl::Time now = options_.clock();
   if (found == records_.end() || found->second.expires <= now) return nullptr;
-  if (IsResult(name)) SetExpiry(found->second, now + options_.result_ttl);
+  if (IsResult(name)) SetExpiry(found->second, now + found->second.ttl);
   return &found->second;
 }
 
 void Store::SetExpiry(Record& record, absl::Time expires) {
   record.expires = expires;
+  if (record.lease_end != nullptr) *record.lease_end = absl::ToUnixMicros(expires);
   no_expiry_before_ = std::min(no_expiry_before_, expires);
 }
 
 Version Store::VersionOf(const Record& record) {
-  return {record.content, record.version, record.locked, record.expires, record.metadata};
+  return {record.content, record.version,  record.locked,
+          record.expires, record.metadata, record.queue};
 }
 
 absl::Status Store::CheckRoomForName(std::string_view name) {
@@ -116,7 +128,41 @@ absl::StatusOr<Version> Store::Read(std::string_view name) {
   const absl::MutexLock lock(mu_);
   const Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
+  if (record->queue != nullptr) return IsAQueue();
   return VersionOf(*record);
+}
+
+absl::StatusOr<Version> Store::ReadQueue(std::string_view name) {
+  const absl::MutexLock lock(mu_);
+  const Record* record = Find(name);
+  if (record == nullptr) return Error(Reason::kNameNotFound, "no such queue");
+  if (record->queue == nullptr)
+    return Error(Reason::kWrongType, "it is a tensordict, and not a queue");
+  return VersionOf(*record);
+}
+
+NamedVersions Store::ListQueues() {
+  NamedVersions queues;
+  const absl::MutexLock lock(mu_);
+  for (const std::string& name : queue_names_)
+    queues.emplace_back(name, VersionOf(records_.at(name)));
+  return queues;
+}
+
+absl::Status Store::AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue) {
+  Record expired;
+  const WriteTurn turn(*this, {name});
+  const absl::MutexLock lock(mu_);
+  TD_RETURN_IF_ERROR(CheckRoomForName(name));
+  expired = std::exchange(records_[name], {.version = ++last_version_, .queue = std::move(queue)});
+  queue_names_.emplace(name);
+  return absl::OkStatus();
+}
+
+uint64_t Store::NoteQueueChange(std::string_view name) {
+  waitlists_.NoteChange(name);
+  const absl::MutexLock lock(mu_);
+  return records_.at(name).version = ++last_version_;
 }
 
 absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
@@ -126,6 +172,7 @@ absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
   }
   const absl::MutexLock lock(mu_);
   const Record* record = Find(name);
+  if (record != nullptr && record->queue != nullptr) return IsAQueue();
   TD_RETURN_IF_ERROR(
       CheckVersion(options.expected_version, record != nullptr ? record->version : 0));
   return record != nullptr && record->locked ? LockedError() : CheckRoomForName(name);
@@ -138,6 +185,8 @@ absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change
     if (change != Change::kAppend || IsResult(name)) return NameNotFound(name);
     TD_RETURN_IF_ERROR(CheckStoredName(name));
     TD_RETURN_IF_ERROR(CheckRoomForName(name));
+  } else if (record->queue != nullptr) {
+    return IsAQueue();
   }
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record != nullptr ? record->version : 0));
   if (record != nullptr && record->locked && change != Change::kOverwriteRows) return LockedError();
@@ -154,7 +203,7 @@ absl::StatusOr<std::optional<c10::Device>> Store::CheckUpdate(
 
 void Store::Wake(std::string_view name, const Record& record) {
   const auto found = waiting_.find(name);
-  if (found == waiting_.end()) return;
+  if (found == waiting_.end() || record.queue != nullptr) return;
   const int64_t rows = record.content.rows();
   int64_t untaken = rows;
   auto& waiters = found->second;
@@ -172,7 +221,8 @@ uint64_t Store::Await(std::string_view name, Condition condition, Waiter waiter)
   const absl::MutexLock lock(mu_);
   const Record* record = Find(name);
   ++last_wait_id_;
-  if (record != nullptr && Meets(condition, record->version, record->content.rows())) {
+  if (record != nullptr && record->queue == nullptr &&
+      Meets(condition, record->version, record->content.rows())) {
     std::move(waiter)(VersionOf(*record));
   } else {
     waiting_[name].emplace(last_wait_id_, Waiting{condition, std::move(waiter)});
@@ -293,6 +343,7 @@ absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
   const absl::MutexLock lock(mu_);
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
+  if (record->queue != nullptr) return IsAQueue();
   return std::exchange(record->locked, locked);
 }
 
@@ -303,8 +354,10 @@ absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expect
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record->version));
+  if (record->lease_end != nullptr) *record->lease_end = INT64_MIN;
   std::swap(*record, removed);
   records_.erase(name);
+  if (queue_names_.erase(name) > 0) waitlists_.NoteChange(name);
   if (IsResult(name)) --result_count_;
   return absl::OkStatus();
 }
@@ -343,7 +396,9 @@ void Store::Restore(Snapshot snapshot) {
     record = {.content = std::move(version.content),
               .version = version.number,
               .locked = version.locked,
-              .metadata = std::move(version.metadata)};
+              .metadata = std::move(version.metadata),
+              .queue = std::move(version.queue)};
+    if (record.queue != nullptr) queue_names_.insert(name);
     SetExpiry(record, version.expires);
   }
 }
@@ -353,10 +408,24 @@ absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t vers
   Table shared = content.Share();
   std::string name = absl::StrCat(kResultPrefix, RandomId());
   const absl::MutexLock lock(mu_);
-  Record& record = records_[name] = {std::move(shared), version};
+  Record& record = records_[name] = {
+      .content = std::move(shared), .version = version, .ttl = options_.result_ttl};
   SetExpiry(record, options_.clock() + std::max(options_.result_ttl, unused_for));
   ++result_count_;
   return name;
+}
+
+Store::LeasedResult Store::AddLeasedResult(const Table& content, uint64_t version,
+                                           absl::Duration ttl) {
+  Record made{.content = content.Share(),
+              .version = version,
+              .ttl = ttl,
+              .lease_end = std::make_shared<LeaseEnd>()};
+  const LeasedResult result{absl::StrCat(kResultPrefix, kLeaseMark, RandomId()), made.lease_end};
+  const absl::MutexLock lock(mu_);
+  SetExpiry(records_[result.name] = std::move(made), options_.clock() + ttl);
+  ++result_count_;
+  return result;
 }
 
 std::vector<Table> Store::Results() {
@@ -380,6 +449,7 @@ void Store::Release(std::string_view name) {
   if (record == nullptr) return;
   // Its writer still needs the record. It is absent from now on, and RemoveExpired frees it.
   if (being_written_.contains(name)) return SetExpiry(*record, absl::InfinitePast());
+  if (record->lease_end != nullptr) *record->lease_end = INT64_MIN;
   std::swap(*record, removed);
   records_.erase(name);
   --result_count_;
@@ -405,8 +475,10 @@ void Store::RemoveExpired() {
 }
 
 Store::Counts Store::Count() {
+  const int64_t blocked = waitlists_.size();
   const absl::MutexLock lock(mu_);
-  Counts counts{.names = std::ssize(records_) - result_count_, .results = result_count_};
+  Counts counts{
+      .names = std::ssize(records_) - result_count_, .results = result_count_, .waiters = blocked};
   for (const auto& [name, waiters] : waiting_) counts.waiters += std::ssize(waiters);
   return counts;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
 #include <absl/container/flat_hash_set.h>
 #include <absl/functional/any_invocable.h>
 #include <absl/functional/function_ref.h>
@@ -18,6 +19,8 @@
 #include <absl/time/time.h>
 
 #include "core/table/table.h"
+#include "server/store/live_queue.h"
+#include "server/store/waitlists.h"
 
 namespace tdserve {
 
@@ -37,6 +40,8 @@ struct Version {
   bool locked = false;
   absl::Time expires = absl::InfiniteFuture();
   std::shared_ptr<const NameMetadata> metadata;
+  // If the name is a queue, that in place of `content`. Unlike the rest, it goes on changing.
+  std::shared_ptr<LiveQueue> queue;
 };
 
 using NamedVersions = std::vector<std::pair<std::string, Version>>;
@@ -44,7 +49,7 @@ using NamedVersions = std::vector<std::pair<std::string, Version>>;
 // kVersionConflict if `expected` is set and is not `actual`, which is 0 for an absent name.
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 
-// Named, versioned tables, and the expiring results made from them. Thread-safe.
+// Named, versioned tables and queues, and the expiring results made from them. Thread-safe.
 //
 // A write takes its names' turn and prepares their new content outside the lock. Committing that
 // can only be refused for the number of names. So writes to one name run one at a time, and readers
@@ -86,8 +91,19 @@ class Store {
 
   absl::Time Now() const { return options_.clock(); }
 
-  // kNameNotFound if absent. Renews a result.
+  // kNameNotFound if absent, and kWrongType for a queue, as from all calls on tables. Renews a
+  // result.
   absl::StatusOr<Version> Read(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // The calls for queues. All but the first two are for the holder of the name's turn.
+  absl::StatusOr<Version> ReadQueue(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  NamedVersions ListQueues() ABSL_LOCKS_EXCLUDED(mu_);
+  // The name must be absent.
+  absl::Status AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  // Gives it a new version, which it returns, and tells its waitlist.
+  uint64_t NoteQueueChange(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  Waitlists& waitlists() { return waitlists_; }
 
   // Whether Put or Update could start now, so that a doomed upload can be refused early. The second
   // returns the name's device, if it has one.
@@ -148,6 +164,14 @@ class Store {
   // its first use, it lives at least for `unused_for`.
   absl::StatusOr<std::string> AddResult(const Table& content, uint64_t version,
                                         absl::Duration unused_for = {}) ABSL_LOCKS_EXCLUDED(mu_);
+  // Likewise, with a time to live of its own. `end` follows its expiry, and passes if it is
+  // released.
+  struct LeasedResult {
+    std::string name;
+    std::shared_ptr<const LeaseEnd> end;
+  };
+  LeasedResult AddLeasedResult(const Table& content, uint64_t version, absl::Duration ttl)
+      ABSL_LOCKS_EXCLUDED(mu_);
   std::vector<Table> Results() ABSL_LOCKS_EXCLUDED(mu_);
   absl::Duration result_ttl() const { return options_.result_ttl; }
 
@@ -167,6 +191,10 @@ class Store {
     absl::Time expires = absl::InfiniteFuture();
     bool locked = false;
     std::shared_ptr<const NameMetadata> metadata;
+    std::shared_ptr<LiveQueue> queue;
+    // For a result.
+    absl::Duration ttl;
+    std::shared_ptr<LeaseEnd> lease_end;
   };
   // A name's next content, which has been checked and whose memory is allocated.
   struct PreparedWrite {
@@ -205,8 +233,10 @@ class Store {
   static Version VersionOf(const Record& record);
 
   const Options options_;
+  Waitlists waitlists_;
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
+  absl::btree_set<std::string> queue_names_ ABSL_GUARDED_BY(mu_);
   int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);

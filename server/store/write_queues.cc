@@ -46,6 +46,7 @@ void WriteQueues::WithTurn(std::string_view name, WorkerPool::Task task) {
 }
 
 void WriteQueues::PassOn(std::string_view name) {
+  if (waitlists_ != nullptr) waitlists_->RetryAfterChanges(name);
   WorkerPool::Task next;
   {
     const absl::MutexLock lock(mu_);

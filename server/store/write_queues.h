@@ -9,6 +9,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "server/runtime/worker_pool.h"
+#include "server/store/waitlists.h"
 
 namespace tdserve {
 
@@ -19,7 +20,9 @@ namespace tdserve {
 // Thread-safe. It must outlive the pool.
 class WriteQueues {
  public:
-  explicit WriteQueues(WorkerPool& workers) : workers_(workers) {}
+  // Each turn ends with the name's waitlist, if there are any.
+  explicit WriteQueues(WorkerPool& workers, Waitlists* waitlists = nullptr)
+      : workers_(workers), waitlists_(waitlists) {}
 
   // Runs `write`, which must not throw, on this thread if the name is free. Otherwise it parks it
   // and returns at once, and a worker runs it when its turn comes.
@@ -37,6 +40,7 @@ class WriteQueues {
   void PassOn(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
   WorkerPool& workers_;
+  Waitlists* waitlists_;
   absl::Mutex mu_;
   absl::flat_hash_map<std::string, std::deque<WorkerPool::Task>> parked_ ABSL_GUARDED_BY(mu_);
   int64_t parked_count_ ABSL_GUARDED_BY(mu_) = 0;

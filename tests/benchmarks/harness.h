@@ -72,7 +72,7 @@ struct ServerProcess {
   Client client;
 };
 
-// In calls.cc, device_work.cc, scaling.cc and transfers.cc.
+// In calls.cc, device_work.cc, queues.cc, scaling.cc and transfers.cc.
 void TinyCalls(const std::string& device);
 void ManyClients(const std::string& device);
 void BusyName(const std::string& device);
@@ -80,6 +80,7 @@ void Waiters(const std::string& device);
 void GroupBy(const std::string& device);
 void Sampling(const std::string& device);
 void PaddedGet(const std::string& device);
+void Queues(const std::string& device);
 void Keys(const std::string& device);
 void Buffers(const std::string& device);
 void RowWrites(const std::string& device);

@@ -22,6 +22,7 @@ int Main(int argc, char** argv) {
       {"writers", BusyName},
       {"row_writes", RowWrites},
       {"waiters", Waiters},
+      {"queues", Queues},
       {"keys", Keys},
       {"buffers", Buffers},
       {"ragged", Ragged},

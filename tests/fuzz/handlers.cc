@@ -46,6 +46,9 @@ const std::vector<v1::ValueChunk>& Values() {
         Dict({{"x", at::empty({many, 0})}, {"s", NonTensor::Shared("all")}}, {many}),
         Dict({}),
         Dict({}, {3, 0}),
+        Dict({{"k", Longs({0, 1, 2})}, {"x", Longs({2, 1, 2})}, {"j", Counting({3, 2})}}, {3}),
+        Dict({{"k", Longs({3, 4})}, {"j", Jagged({{1}, {2, 3}})}, {"s", Strings({"a", "b"})}}, {2}),
+        Stack({Dict({{"k", Scalar(7)}, {"x", Scalar(1)}}), Dict({{"k", Scalar(12)}})}),
         Longs({5, 6, 7}),
         Scalar(1),
         Jagged({{1}, {2}, {3, 4}}),
@@ -70,6 +73,11 @@ class Session {
       const TensorDict td = DecodeWhole(Values()[Below(15)], c10::kCPU)->get<TensorDict>();
       Require(store_.Put(name, Table(td), {}).ok(), "the first put");
     }
+    Queue queue =
+        Queue::Create({.key = "k", .consumers = {"a", "b"}, .max_rows = 7, .max_deliveries = 2},
+                      c10::kCPU)
+            .value();
+    Require(store_.AddQueue("q", std::make_shared<LiveQueue>(std::move(queue))).ok(), "the queue");
     for (int calls = 0; calls < 24 && input_.remaining_bytes() > 0; ++calls) {
       std::apply([this](auto... each) { CallOneOf(each...); }, handlers::kAll);
     }
@@ -94,6 +102,11 @@ class Session {
   void Call(Handler<Request, Result> method) {
     Request request;
     Fill(request);
+    if constexpr (requires { request.name(); }) {
+      if (Request::descriptor()->file() == v1::QueueSettings::descriptor()->file() && Below(8) < 7)
+        request.set_name("q");
+    }
+    handlers::TendQueue(context_, "q");
     const uint64_t before = store_.TakeSnapshot().last_version;
     const absl::Status status =
         CatchErrors([&] { return Finish(method(context_, request), request); });
@@ -140,7 +153,16 @@ class Session {
     if (value.is_none()) {
       TD_ASSIGN_OR_RETURN(value, DecodeWhole(request.value(), upload->device));
     }
-    return std::move(upload->commit)(std::move(value)).status();
+    return Finish(std::move(upload->commit)(std::move(value)), request);
+  }
+
+  template <typename Response, typename Request>
+  absl::Status Finish(absl::StatusOr<Blocking<Response>> work, const Request& request) {
+    TD_RETURN_IF_ERROR(work.status());
+    TD_ASSIGN_OR_RETURN(auto commit, work->prepare());
+    if (commit) return Finish(std::move(commit)(), request);
+    Require(!work->describe_shortfall().empty(), "a timeout's message");
+    return absl::OkStatus();
   }
 
   template <typename Response, typename Request>
@@ -193,8 +215,10 @@ class Session {
       size_t count = field.is_repeated() ? Below(4) : is_optional ? Below(4) / 3 : 1;
       if (field.name() == "parts") count = std::to_array({1, 1, 2, 0}).at(count);
       if (field.name() == "renamed_to" || field.name() == "steps" || field.name() == "padding" ||
-          field.name() == "by_key")
+          field.name() == "by_key" || field.name() == "operands" || field.name() == "strings")
         count *= Below(2);
+      // Most takes with all their options would be refused for those.
+      if (&type == v1::TakeWorkRequest::descriptor() && field.number() > 3) count = Below(4) / 3;
       while (count-- > 0) Add(message, field);
     }
   }

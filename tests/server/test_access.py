@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import tdserve
+from tdserve._proto import METHODS
 from tdserve._proto import service as pb
 from tests.support.processes import Server, run
 
@@ -75,19 +76,20 @@ def test_a_write_needs_a_writers_token(with_tokens, files, named, message):
 
 def test_every_call_needs_a_token_and_only_reads_pass_with_a_readers(with_tokens):
     def code(method, token):
-        call = channel.unary_stream(f"/tdserve.v1.TensorDictService/{method}")
+        call = channel.unary_stream(METHODS[method].path)
         try:
             list(call(b"", metadata=[("authorization", f"bearer {token}")] if token else None))
         except grpc.RpcError as error:
             return error.code()
         return grpc.StatusCode.OK
 
-    methods = pb.View.DESCRIPTOR.file.services_by_name["TensorDictService"].methods_by_name
     with grpc.insecure_channel(with_tokens.address) as channel:
-        assert {code(method, None) for method in methods} == {grpc.StatusCode.UNAUTHENTICATED}
-        denied = {m for m in methods if code(m, READER) == grpc.StatusCode.PERMISSION_DENIED}
+        assert {code(method, None) for method in METHODS} == {grpc.StatusCode.UNAUTHENTICATED}
+        denied = {m for m in METHODS if code(m, READER) == grpc.StatusCode.PERMISSION_DENIED}
     writes = (
-        "Put SaveAs Delete Set Update DeleteKey SetLock Append Take SetRows UpdateRows Checkpoint"
+        "Put SaveAs Delete Set Update DeleteKey SetLock Append Take SetRows UpdateRows Checkpoint "
+        "EditKeys OpenQueue AppendToQueue UpdateQueue TakeWork AckWork EndWork DeleteFromQueue "
+        "RetryFailed FinishQueue"
     )
     assert denied == set(writes.split())
 

@@ -1,4 +1,4 @@
-"""Checkpoints against kill -9, a full disk, and the folder that format version 1 wrote."""
+"""Checkpoints against kill -9, a full disk, and the folders that each format version wrote."""
 
 import contextlib
 import itertools
@@ -20,6 +20,7 @@ from tests.support.processes import Server, eventually
 from tests.support.values import assert_same, jagged
 
 FORMAT_1 = Path(__file__).with_name("format-1")
+FORMAT_2 = Path(__file__).with_name("format-2")
 AFTER_CRASHES = Path(__file__).with_name("format-1-after-crashes")
 
 
@@ -245,3 +246,35 @@ def test_a_folder_of_format_version_1_opens_whole(tmp_path, device):
         assert client["buffer"]["id"].tolist() == list(client["buffer"].row_ids) == [*range(1, 12)]
         assert client.append("buffer", {"id": torch.tensor([12])}).row_count == 11
     assert all(load_file(file) for file in FORMAT_1.glob("*.safetensors"))
+
+
+def test_a_folder_of_format_version_2_opens_whole(tmp_path, device):
+    folder = shutil.copytree(FORMAT_2, tmp_path / "data")
+    with (
+        Server("--device", device, "--data-dir", folder) as server,
+        tdserve.connect(server.address) as client,
+    ):
+        assert client.list() == ["empty", "model", "rollouts"]
+        model = client["model"].fetch()
+        assert model["head"].tolist() == model["embedding"].tolist() == [1, 2]
+        assert model["betas"] == (0.9, 0.99)
+        assert client["model"].metadata == {"format": "pt"}
+        empty = client.queue("empty").counts()
+        assert (empty.rows, empty.consumers, empty.finished, empty.key) == (
+            0,
+            {},
+            True,
+            ("a", "id"),
+        )
+
+        queue = client.queue("rollouts", key="uid", max_rows=9, max_deliveries=2)
+        rows = queue.rows().fetch()
+        assert rows["uid"] == ["a", "c", "d"]
+        assert_same(rows["tokens"], jagged([1], [4, 5, 6], [7]))
+        assert_same(rows["image"][0]["pixels"], torch.ones(2, 2))
+        assert rows["image"][1:] == [None, None]
+        assert queue.where(tdserve.col("reward") > 0)["reward"].tolist() == [0.75]
+        assert queue.failed("reward")["uid"] == ["c"]
+        queue.take(1, consumer="reward", timeout=0).release()  # It had been given out once before.
+        assert queue.failed("reward")["uid"] == ["c", "d"]
+        assert queue.counts().consumers["train"].pending == 3

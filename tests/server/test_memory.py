@@ -157,3 +157,26 @@ def test_a_put_that_fills_most_of_the_budget_can_become_a_bounded_buffer(kind):
 def test_spare_room_counts_against_no_limit():
     with watched("--max-non-tensor-values=1000") as client:
         assert client.append("queue", {"text": texts(1, 1)}).row_count == 1
+
+
+@pytest.mark.parametrize("stragglers", [False, True])
+def test_a_queues_memory_stays_flat_through_a_million_rows(stragglers):
+    """A straggler is one row of each append that stays, and would keep its neighbours' memory."""
+    with (
+        Server("--device=cpu", env={"MALLOC_ARENA_MAX": "1"}) as server,
+        tdserve.connect(server.address) as client,
+    ):
+        queue = client.queue("queue", key="uid", consumers=["reward", "train"])
+        grouped = {"select": ["tokens", "reward"], "group_by": "prompt", "group_size": 8}
+        resident = []
+        for first in range(0, 1_000_000, 4000):
+            uid = torch.cat(
+                [torch.arange(first, first + 4000), torch.tensor([-first - 8][:stragglers]).long()]
+            )
+            queue.append({"uid": uid, "prompt": uid // 8, "tokens": torch.ones(len(uid), 64)})
+            queue.take(len(uid), consumer="reward").ack({"reward": 1.0})
+            queue.take(500, consumer="train", **grouped).ack()
+            resident.append(resident_bytes(server) // MIB)
+        print("resident MiB:", resident[::25])
+        assert queue.counts().rows == 250 * stragglers
+        assert max(resident[-50:]) <= max(resident[:50]) + 8

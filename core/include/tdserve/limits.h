@@ -56,6 +56,9 @@ struct Limits {
   // fails with kLimitExceeded, and a download is cancelled.
   absl::Duration idle_timeout = absl::Minutes(2);
 
+  int64_t max_queue_columns = 1024;  // Of one queue.
+  int64_t max_consumers = 64;        // Likewise.
+
   // Fails with kInvalidValue, naming the flag, if a field is out of range. Only the three memory
   // budgets may be 0, and no field may be negative.
   absl::Status Validate() const;

@@ -56,6 +56,10 @@ enum class Reason : uint8_t {
   kCheckpointFailed,
   // INTERNAL. Something unexpected failed, such as the device or a call into libtorch.
   kInternal,
+  // ABORTED. The lease on a queue's rows has ended, so they are offered again. Nothing was written.
+  kLeaseLost,
+  // OUT_OF_RANGE. The queue is finished, and no row that is left could become ready for this take.
+  kEndOfQueue,
 };
 
 // Returns a status with `reason` and the code that belongs to it.

@@ -186,7 +186,7 @@ TEST_P(Checkpoints, ADamagedMissingOrNewerFileStopsTheStartAndNothingIsTouched) 
   for (const auto& [name, content] : good) {
     const std::string newer = absl::StrReplaceAll(
         content,
-        {{"format_version\": 1", "format_version\": 2"}, {"version\\\":1", "version\\\":2"}});
+        {{"format_version\": 1", "format_version\": 9"}, {"version\\\":1", "version\\\":9"}});
     std::vector<std::optional<std::string>> spoiled = {
         std::nullopt, "", content.substr(0, content.size() - 3), newer};
     for (const auto& [other, other_content] : good) {
@@ -206,7 +206,7 @@ TEST_P(Checkpoints, ADamagedMissingOrNewerFileStopsTheStartAndNothingIsTouched) 
       EXPECT_EQ(Files(), before);
     }
     std::ofstream(folder_ / name) << newer;
-    EXPECT_THAT(StartError(), HasSubstr("format version 2"));
+    EXPECT_THAT(StartError(), HasSubstr("format version 9"));
     std::ofstream(folder_ / name) << content;
   }
   Restart();

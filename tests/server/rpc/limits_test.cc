@@ -101,6 +101,19 @@ const std::map<std::string_view, Excess>& Excesses() {
           EXPECT_ERROR(server.client().Append("second", Small()), kLimitExceeded, "--max-names");
           return PutOf(server, Small(), "second");
         }}},
+      {"max-queue-columns",
+       {1,
+        [](Server server) {
+          const RemoteQueue queue = server.client().OpenQueue("queue", {.key = "uid"}).value();
+          return queue.Append(Dict({{"uid", Longs({1})}, {"x", Longs({1})}}, {1})).status();
+        }}},
+      {"max-consumers",
+       {1,
+        [](Server server) {
+          return server.client()
+              .OpenQueue("queue", {.key = "uid", .consumers = {{"a", "b"}}})
+              .status();
+        }}},
       {"max-results",
        {1,
         [](Server server) {

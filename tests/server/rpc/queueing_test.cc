@@ -88,12 +88,15 @@ TEST(Retries, OneThatComesAfterItsReplyIsGoneIsRefused) {
 }
 
 TEST(Methods, EachHasItsRulesAndAWriteAppliesOnce) {
-  for (int i = 0; i < TheService().method_count(); ++i) {
-    const google::protobuf::MethodDescriptor& method = *TheService().method(i);
+  for (const google::protobuf::MethodDescriptor* described : AllMethods()) {
+    const google::protobuf::MethodDescriptor& method = *described;
     const v1::CallRules& rules = RulesOf(method);
     EXPECT_EQ(&MethodOf(*method.input_type()), &method);
     EXPECT_NE(rules.needs(), v1::RIGHTS_UNSPECIFIED) << method.name();
-    EXPECT_TRUE(rules.needs() == v1::RIGHTS_READ || rules.applies_once()) << method.name();
+    const bool is_idempotent =
+        method.options().idempotency_level() == google::protobuf::MethodOptions::IDEMPOTENT;
+    EXPECT_TRUE(rules.needs() == v1::RIGHTS_READ || rules.applies_once() || is_idempotent)
+        << method.name();
   }
 }
 

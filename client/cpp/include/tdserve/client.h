@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tdserve/remote_queue.h"
 #include "tdserve/remote_tensor_dict.h"
 
 namespace tdserve {
@@ -73,7 +74,7 @@ struct ServerStatus {
   int64_t max_metadata_bytes = 0;
   int64_t name_count = 0;      // Stored names.
   int64_t result_count = 0;    // Results that are alive.
-  int64_t waiter_count = 0;    // Calls of Wait and Take that are waiting.
+  int64_t waiter_count = 0;    // Calls that wait for rows, a version or room.
   int64_t upload_count = 0;    // Uploads under way.
   int64_t download_count = 0;  // Streamed replies under way.
   // The ten names that hold the most, largest first. Empty without StatusOptions::with_holders.
@@ -196,6 +197,14 @@ class Client {
   //   auto weights = client.Wait("policy", {.newer_than = seen, .timeout = absl::Seconds(30)});
   absl::StatusOr<RemoteTensorDict> Wait(std::string_view name,
                                         const WaitOptions& options = {}) const;
+
+  // Creates the queue `name` if it does not exist and `options` has a key, and returns a handle to
+  // it. List, Contains and Delete work on a queue as on a tensordict.
+  //
+  // Fails with kInvalidValue if a setting in `options` differs from the existing queue's, with
+  // kNameNotFound if there is no such queue and no key, and with kWrongType for a tensordict.
+  absl::StatusOr<RemoteQueue> OpenQueue(std::string_view name,
+                                        const QueueOptions& options = {}) const;
 
   // Returns a handle to `name`, which need not exist yet. Does not call the server.
   RemoteTensorDict operator[](std::string_view name) const;

@@ -41,6 +41,8 @@ struct TensorDictInfo {
   absl::Duration expires_in = absl::InfiniteDuration();
   // From PutOptions::metadata. Only Describe fills this in.
   std::map<std::string, std::string> metadata;
+  // Whether the name is a queue, for Client::OpenQueue. Its batch size is its number of rows.
+  bool is_queue = false;
 };
 
 // The result of RemoteTensorDict::Describe.
@@ -87,9 +89,8 @@ struct UpdatedRows {
 //    it or a view of it exists. Writes to a result and to its source never affect each other.
 //    Results do not survive a restart of the server.
 //  - A view of a name or a result, from At, Index, Select, Reshape and the like. Making a view does
-//  not call
-//    the server, so a bad key or row is reported only when the view is read. Writing through a view
-//    fails with kReadOnly.
+//    not call the server, so a bad key or row is reported only when the view is read. Writing
+//    through a view fails with kReadOnly.
 //
 // A handle is immutable, which is why even the methods that write are const. It is cheap to copy,
 // many threads may use it at once, and destroying it never blocks.

@@ -20,6 +20,7 @@ from tdserve._errors import (
     DeadlineExceededError,
     Error,
     ForkError,
+    LeaseLostError,
     NameNotFoundError,
     ReadOnlyError,
     ResourceExhaustedError,
@@ -31,6 +32,10 @@ from tdserve._handles._groups import Groups
 from tdserve._handles._keys import KeysView
 from tdserve._handles._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._local_server import LocalServer, local_server
+from tdserve._queues._conditions import Column, Condition, col, has
+from tdserve._queues._counts import ConsumerCounts, QueueCounts
+from tdserve._queues._queue import Queue
+from tdserve._queues._work import Work
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
 __version__ = "0.2.0"
@@ -41,14 +46,20 @@ __all__ = [
     "CheckpointError",
     "Checkpointed",
     "Client",
+    "Column",
+    "Condition",
+    "ConsumerCounts",
     "DeadlineExceededError",
     "Error",
     "ForkError",
     "Groups",
     "KeysView",
+    "LeaseLostError",
     "LocalServer",
     "MemoryUse",
     "NameNotFoundError",
+    "Queue",
+    "QueueCounts",
     "ReadOnlyError",
     "RemoteTensorDict",
     "ResourceExhaustedError",
@@ -57,7 +68,10 @@ __all__ = [
     "UnknownOutcomeError",
     "UpdatedRows",
     "VersionConflictError",
+    "Work",
+    "col",
     "connect",
     "group_by",
+    "has",
     "local_server",
 ]

@@ -8,11 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdserve._codec._encode import Encoded
-from tdserve._codec._inputs import as_tensordict, check_batch_size, rows_for_server
+from tdserve._codec._inputs import (
+    NestedKey,
+    as_tensordict,
+    check_batch_size,
+    plain,
+    rows_for_server,
+)
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
+from tdserve._handles._metadata import source_of
 from tdserve._handles._remote import RemoteTensorDict
 from tdserve._proto import service as pb
+from tdserve._queues._queue import Queue, open_queue
 from tdserve._status import Checkpointed, ServerStatus, status_of
 from tdserve._transport._connection import Connection, Settings, to_ms
 from tdserve._transport._credentials import Credentials, File
@@ -132,12 +140,12 @@ class Client:
         connection = self._connection_of(name)
         request = pb.PutRequest(
             name=name,
-            expected_version=_plain(expected_version),
-            ttl_ms=to_ms(_plain(ttl)),
+            expected_version=plain(expected_version),
+            ttl_ms=to_ms(plain(ttl)),
             placement=pb.PLACEMENT_HOST if on_host else None,
             metadata=metadata,
         )
-        if _lies_on(data, connection):
+        if source_of(data, connection) is not None:
             if batch_size is not None:
                 check_batch_size(batch_size, data.batch_size)
             request.source.CopyFrom(data._handle.view)
@@ -180,11 +188,11 @@ class Client:
         connection = self._connection_of(name)
         request = pb.AppendRequest(
             name=name,
-            max_rows=_plain(max_rows),
-            expected_version=_plain(expected_version),
+            max_rows=plain(max_rows),
+            expected_version=plain(expected_version),
             keep_shared=True,
         )
-        if _lies_on(data, connection):
+        if source_of(data, connection) is not None:
             # The reply does not count the added rows, and others may write to a name meanwhile.
             source = data.snapshot() if data._handle.lease is None else data
             count = len(source)
@@ -225,11 +233,40 @@ class Client:
             ...     weights["bias"]
             tensor([1., 1.])
         """
-        request = pb.WaitRequest(
-            name=name, newer_than=_plain(newer_than), min_rows=_plain(min_rows)
-        )
-        reply = self._connection_of(name).wait(request, _plain(timeout), pb.WaitResponse)
+        request = pb.WaitRequest(name=name, newer_than=plain(newer_than), min_rows=plain(min_rows))
+        reply = self._connection_of(name).wait(request, plain(timeout), pb.WaitResponse)
         return RemoteTensorDict(self._handle(name).to_result(reply.result))
+
+    def queue(
+        self,
+        name: str,
+        *,
+        key: NestedKey | None = None,
+        consumers: Sequence[str] | None = None,
+        max_rows: int | None = None,
+        max_deliveries: int | None = None,
+    ) -> Queue:
+        """Creates a queue, or opens it and checks the settings that are given.
+
+        Args:
+            name: As for `put`. `list`, `delete` and `in` work on a queue too.
+            key: The column whose integers or strings tell the rows apart. A new queue needs it.
+            consumers: Each gets every row, and a row goes when all have acknowledged it. With an
+                empty list, rows stay until they are deleted. By default there is one, "default".
+            max_rows: Past this many rows, an append waits. By default there is no limit.
+            max_deliveries: How often a consumer is given a row before it is set aside. By default 5.
+
+        Raises:
+            NameNotFoundError: There is no such queue, and no `key`.
+            ValueError: A setting is not allowed, or differs from that of the existing queue.
+            TypeError: `name` holds a tensordict.
+
+        Example:
+            >>> queue = client.queue("rollouts", key="uid", consumers=["reward", "train"])
+            >>> list(client.queue("rollouts").counts().consumers)
+            ['reward', 'train']
+        """
+        return open_queue(self._connection_of(name), name, key, consumers, max_rows, max_deliveries)
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
         """Returns a handle to `name`, which need not exist yet. Makes no call.
@@ -296,7 +333,7 @@ class Client:
             >>> "scratch" in client
             False
         """
-        request = pb.DeleteRequest(name=name, expected_version=_plain(expected_version))
+        request = pb.DeleteRequest(name=name, expected_version=plain(expected_version))
         self._connection_of(name).unary(request, pb.DeleteResponse)
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
@@ -399,7 +436,8 @@ def connect(
         address: Where the server listens. With several, as a list or with commas between, each
             holds a share of the names; every client must spell them alike. The default is the
             variable TDSERVE_ADDRESS, or else 127.0.0.1:7340.
-        timeout: The most seconds that any call but `wait` and `take` may take.
+        timeout: The most seconds that a call may take, but for `wait`, `take`, and a
+            queue's `append` and `update`, which have timeouts of their own.
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
             its connection is tried again. A write applies once however often it is tried.
@@ -430,7 +468,7 @@ def connect(
         raise ValueError(f"address {address!r} is not HOST:PORT or unix:PATH, or a list of them")
     if len(set(servers)) < len(servers):
         raise ValueError(f"a server is listed twice in {address!r}")
-    timeout, idle_timeout, retry_for = _plain(timeout), _plain(idle_timeout), _plain(retry_for)
+    timeout, idle_timeout, retry_for = plain(timeout), plain(idle_timeout), plain(retry_for)
     if idle_timeout <= 0 or (timeout is not None and timeout <= 0):
         raise ValueError("timeouts must be positive")
     if retry_for > _MAX_RETRY_SECONDS:
@@ -443,16 +481,3 @@ def connect(
         )
         for server in servers
     )
-
-
-def _lies_on(data: Any, connection: Connection) -> bool:
-    """Whether `data` is a handle whose content need not leave the server."""
-    return (
-        isinstance(data, RemoteTensorDict)
-        and data._handle.connection.settings.address == connection.settings.address
-    )
-
-
-def _plain(number: Any) -> Any:
-    """Returns a NumPy or torch number as Python's, whose arithmetic neither wraps nor rounds."""
-    return number.item() if hasattr(number, "item") else number

@@ -45,6 +45,25 @@ class VersionConflictError(Error):
     """
 
 
+class LeaseLostError(Error):
+    """A lease on a queue's rows has ended, so the call changed nothing. Others may have the rows.
+
+    It was not renewed in time, passed its `max_hold` or was given back, or the server restarted.
+
+    Example:
+        >>> import time
+        >>> queue = client.queue("jobs", key="id")
+        >>> rows = queue.append({"id": [1]})
+        >>> work = queue.take(1, max_hold=0.01)
+        >>> time.sleep(0.02)
+        >>> try:
+        ...     work.ack()
+        ... except tdserve.LeaseLostError:
+        ...     print("too late")
+        too late
+    """
+
+
 class ReadOnlyError(Error):
     """A write went through a view. Write to the name, or to a snapshot of the view.
 
@@ -90,8 +109,8 @@ class UnavailableError(Error, ConnectionError):
 class DeadlineExceededError(Error, TimeoutError):
     """The call ran out of time, or made no progress for the client's `idle_timeout` seconds.
 
-    A `take` whose own `timeout` passes has taken nothing. Any other write that ends this way was
-    applied once or not at all.
+    A `take`, or a write to a full queue, whose own `timeout` passes has changed nothing. Any other
+    write that ends this way was applied once or not at all.
 
     Example:
         >>> try:
@@ -176,6 +195,8 @@ _BY_REASON: dict[str, type[Exception]] = {
     "UNAUTHENTICATED": AccessDeniedError,
     "PERMISSION_DENIED": AccessDeniedError,
     "CHECKPOINT_FAILED": CheckpointError,
+    "LEASE_LOST": LeaseLostError,
+    "END_OF_QUEUE": EOFError,
     "READ_ONLY": ReadOnlyError,
     "VERSION_CONFLICT": VersionConflictError,
 }

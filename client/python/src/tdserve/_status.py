@@ -40,7 +40,7 @@ class ServerStatus:
         max_metadata_bytes: The budget for those.
         name_count: How many names are stored.
         result_count: How many results are alive.
-        waiter_count: How many calls of `wait` and `take` are waiting.
+        waiter_count: How many calls are waiting for rows, a version or room.
         upload_count: How many uploads are under way.
         download_count: How many downloads are under way.
         largest_names: The bytes that each of the largest names holds. It is empty without

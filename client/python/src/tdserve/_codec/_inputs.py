@@ -72,6 +72,11 @@ def key_of(path: Sequence[str]) -> NestedKey:
     return path[0] if len(path) == 1 else tuple(path)
 
 
+def plain(number: Any) -> Any:
+    """Returns a NumPy or torch number as Python's, whose arithmetic neither wraps nor rounds."""
+    return number.item() if hasattr(number, "item") else number
+
+
 def at_key(path: Path, problem: object) -> str:
     """Returns the message of a refusal. A value without a key has the empty path."""
     return f"key {key_of(path)!r}: {problem}" if path else str(problem)

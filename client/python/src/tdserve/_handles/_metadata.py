@@ -1,7 +1,7 @@
 """The methods of RemoteTensorDict that describe a tensordict without downloading its data."""
 
 from collections.abc import Callable
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 import torch
 
@@ -13,6 +13,10 @@ from tdserve._handles._handle import Handle
 from tdserve._handles._key_sets import device_named
 from tdserve._handles._keys import BRANCH_KINDS, CLASSES, KeysView
 from tdserve._proto import service as pb
+from tdserve._transport._connection import Connection
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Metadata:
@@ -27,6 +31,11 @@ class Metadata:
         self._handle = handle
         self._written_version = written_version
         self._on_exit = on_exit  # Told whether the `with` block succeeded.
+
+    @property
+    def _plain_type(self) -> "type[Self]":
+        """The class of the views and results that are made from this."""
+        return type(self)
 
     @property
     def written_version(self) -> int | None:
@@ -263,8 +272,12 @@ class Metadata:
         return CLASSES[self._handle.describe_entry(key).kind]
 
     def _source_of(self, data: object) -> pb.View | None:
-        """Returns the view of a handle to this server. Hold `data` for as long as that is used."""
-        address = self._handle.connection.settings.address
-        if isinstance(data, Metadata) and data._handle.connection.settings.address == address:
-            return data._handle.view
-        return None
+        return source_of(data, self._handle.connection)
+
+
+def source_of(data: object, connection: Connection) -> pb.View | None:
+    """Returns the view of a handle to that server. Hold `data` for as long as that is used."""
+    address = connection.settings.address
+    if isinstance(data, Metadata) and data._handle.connection.settings.address == address:
+        return data._handle.view
+    return None

@@ -37,7 +37,7 @@ class Results(Downloads):
             ...     pinned["seed"]
             tensor(1)
         """
-        return type(self)(self._handle.snapshot())
+        return self._plain_type(self._handle.snapshot())
 
     def clone(self, recurse: bool = True) -> Self:
         """Returns a writable copy as a result, as `snapshot` does.
@@ -87,8 +87,8 @@ class Results(Downloads):
             view = self._handle.then(pb.Step(select=pb.Step.Select()))
         options = {"batch_size": batch_size, "device": device, "names": names}
         if given := {name: value for name, value in options.items() if value is not None}:
-            return type(self)(view).fetch().empty(recurse, **given)
-        return type(self)(view.snapshot())
+            return self._plain_type(view).fetch().empty(recurse, **given)
+        return self._plain_type(view.snapshot())
 
     def save_as(
         self, name: str, *, expected_version: int | None = None, ttl: float | None = None
@@ -111,7 +111,7 @@ class Results(Downloads):
         )
         self._handle.check_can_save_as(name)
         reply = self._handle.connection.unary(request, pb.SaveAsResponse)
-        return type(self)(self._handle.to_name(name), written_version=reply.version)
+        return self._plain_type(self._handle.to_name(name), written_version=reply.version)
 
     def split_keys(
         self,
@@ -161,7 +161,7 @@ class Results(Downloads):
             expected_version=expected_version,
         )
         results = source.connection.unary(request, pb.SplitKeysResponse).parts
-        parts = tuple(type(self)(source.to_result(result)) for result in results)
+        parts = tuple(self._plain_type(source.to_result(result)) for result in results)
         return (*parts, self) if inplace else parts
 
     def unflatten_keys(
@@ -231,7 +231,7 @@ class Results(Downloads):
             return self
         result = self._handle.to_result(reply.result)
         write_back.source_version = reply.result.version
-        return type(self)(result, partial(_write_back, self._handle, result, write_back))
+        return self._plain_type(result, partial(_write_back, self._handle, result, write_back))
 
     def group_by(self, key: NestedKey) -> tuple[torch.Tensor | list[Any], Groups]:
         """Returns the sorted distinct values of an entry, and a view of the rows that have each.
@@ -258,7 +258,7 @@ class Results(Downloads):
             results[:] = map(self._handle.to_result, (first.rows, first.indices))
 
         values, offsets = self._handle.download(request, pb.GroupByResponse, None, keep)
-        rows, indices = map(cast("type[RemoteTensorDict]", type(self)), results)
+        rows, indices = map(cast("type[RemoteTensorDict]", self._plain_type), results)
         if isinstance(values, NonTensorStack):
             values = [_hashable(value) for value in values.tolist()]
         return values, Groups(rows, offsets, indices)

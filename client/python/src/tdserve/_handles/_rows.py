@@ -138,6 +138,6 @@ class Rows(Metadata):
             source.check_can_save_as(save_as)
         reply = source.connection.wait(request, timeout, pb.TakeResponse)
         if not reply.HasField("result"):
-            return type(self)(source.to_name(request.save_as))
+            return self._plain_type(source.to_name(request.save_as))
         source.connection.channel().acknowledge(reply.result.name)
-        return type(self)(source.to_result(reply.result))
+        return self._plain_type(source.to_result(reply.result))

@@ -147,7 +147,7 @@ class Views(Metadata):
             >>> [row["step"] for row in remote]
             [tensor(0), tensor(1)]
         """
-        pinned = type(self)(self._handle.snapshot())
+        pinned = self._plain_type(self._handle.snapshot())
         return (pinned._then(pick_along(0, row)) for row in range(len(pinned)))
 
     def unbind(self, dim: int) -> tuple[Self, ...]:
@@ -164,7 +164,7 @@ class Views(Metadata):
             [tensor(0), tensor(1)]
         """
         pinned, dim, size = self._pin_dimension(dim)
-        return tuple(type(self)(pinned.then(pick_along(dim, at))) for at in range(size))
+        return tuple(self._plain_type(pinned.then(pick_along(dim, at))) for at in range(size))
 
     def split(self, split_size: int | Iterable[int], dim: int = 0) -> tuple[Self, ...]:
         """Cuts a batch dimension into parts of one size, or of the listed sizes.
@@ -204,7 +204,7 @@ class Views(Metadata):
         return self._cut(pinned, dim, sizes)
 
     def _then(self, *steps: pb.Step) -> Self:
-        return type(self)(self._handle.then(*steps))
+        return self._plain_type(self._handle.then(*steps))
 
     def _pin_dimension(self, dim: int) -> tuple[Handle, int, int]:
         """Returns a snapshot, `dim` as counted from the front, and its size."""
@@ -219,7 +219,7 @@ class Views(Metadata):
 
     def _cut(self, pinned: Handle, dim: int, sizes: list[int]) -> tuple[Self, ...]:
         cuts = pairwise(accumulate(sizes, initial=0))
-        return tuple(type(self)(pinned.then(pick_along(dim, slice(*cut)))) for cut in cuts)
+        return tuple(self._plain_type(pinned.then(pick_along(dim, slice(*cut)))) for cut in cuts)
 
 
 def _part_sizes(split_size: Any, total: int) -> list[int]:

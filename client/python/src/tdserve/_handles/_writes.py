@@ -209,10 +209,10 @@ class Writes(Downloads, Views, Rows):
                 inplace=True,
             )
             (part,) = self._handle.connection.unary(request, pb.SplitKeysResponse).parts
-            return type(self)(self._handle.to_result(part))
+            return self._plain_type(self._handle.to_result(part))
         # Such a split would leave a nested tensordict behind, empty.
         while True:
-            pinned = type(self)(self.select(key)._handle.snapshot())
+            pinned = self._plain_type(self.select(key)._handle.snapshot())
             with contextlib.suppress(VersionConflictError):
                 self.del_(key, expected_version=pinned.version)
                 return pinned
@@ -278,7 +278,7 @@ class Writes(Downloads, Views, Rows):
     def _set_lock(self, locked: bool) -> Self:
         request = pb.SetLockRequest(name=self._handle.writable_name(), locked=locked)
         was_locked = self._handle.connection.unary(request, pb.SetLockResponse).was_locked
-        return type(self)(self._handle, lambda _: self._set_lock(was_locked))
+        return self._plain_type(self._handle, lambda _: self._set_lock(was_locked))
 
 
 def _fitted(values: Any, stored: Sequence[pb.EntryInfo], batch_dims: int) -> Any:

@@ -4,8 +4,9 @@ Generated Python code would refuse to import under a protobuf older than the one
 The descriptors go into a pool of their own, so they cannot clash with a user's stubs.
 """
 
+from collections.abc import Iterator
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
@@ -17,19 +18,25 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(_descriptor).file:
     _pool.AddSerializedFile(_file.SerializeToString())
 
 
-def rules_by_method() -> dict[str, Any]:
-    """Returns the CallRules that service.proto gives each method."""
+class Method(NamedTuple):
+    path: str
+    rules: Any  # The CallRules that the protocol gives it.
+
+
+def _methods() -> Iterator[tuple[str, Method]]:
     # A descriptor's own options are parsed in the default pool, which lacks our extension.
     options_type = message_factory.GetMessageClass(
         _pool.FindMessageTypeByName("google.protobuf.MethodOptions")
     )
     extension = _pool.FindExtensionByName("tdserve.v1.call")
     message_factory.GetMessageClass(extension.message_type)
-    rules = {}
-    for method in _pool.FindServiceByName("tdserve.v1.TensorDictService").methods:
-        options: Any = options_type.FromString(method.GetOptions().SerializeToString())
-        rules[method.name] = options.Extensions[extension]
-    return rules
+    for service in ["tdserve.v1.TensorDictService", "tdserve.v1.QueueService"]:
+        for method in _pool.FindServiceByName(service).methods:
+            options: Any = options_type.FromString(method.GetOptions().SerializeToString())
+            yield method.name, Method(f"/{service}/{method.name}", options.Extensions[extension])
+
+
+METHODS = dict(_methods())  # By name, which no two services share.
 
 
 def names_in(path: str) -> dict[str, Any]:

@@ -45,16 +45,18 @@ FORM_STRIDED_NESTED_TENSOR: Form
 call: _descriptor.FieldDescriptor
 
 class CallRules(_message.Message):
-    __slots__ = ("needs", "applies_once", "may_use_headroom", "keeps_alive")
+    __slots__ = ("needs", "applies_once", "may_use_headroom", "keeps_alive", "repeats_after_restart")
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     APPLIES_ONCE_FIELD_NUMBER: _ClassVar[int]
     MAY_USE_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     KEEPS_ALIVE_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_AFTER_RESTART_FIELD_NUMBER: _ClassVar[int]
     needs: Rights
     applies_once: bool
     may_use_headroom: bool
     keeps_alive: bool
-    def __init__(self, needs: _Optional[_Union[Rights, str]] = ..., applies_once: _Optional[bool] = ..., may_use_headroom: _Optional[bool] = ..., keeps_alive: _Optional[bool] = ...) -> None: ...
+    repeats_after_restart: bool
+    def __init__(self, needs: _Optional[_Union[Rights, str]] = ..., applies_once: _Optional[bool] = ..., may_use_headroom: _Optional[bool] = ..., keeps_alive: _Optional[bool] = ..., repeats_after_restart: _Optional[bool] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("name", "steps")
@@ -176,7 +178,7 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +199,7 @@ class TensorDictInfo(_message.Message):
     FIRST_ROW_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    IS_QUEUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -210,7 +213,8 @@ class TensorDictInfo(_message.Message):
     first_row_id: int
     max_rows: int
     metadata: _containers.ScalarMap[str, str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    is_queue: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value", "by_key")

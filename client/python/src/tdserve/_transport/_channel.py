@@ -14,14 +14,13 @@ import grpc
 import numpy as np
 
 from tdserve._errors import Error
+from tdserve._proto import METHODS
 from tdserve._proto import service as pb
 from tdserve._transport import _forks
 from tdserve._transport._addresses import is_local
 from tdserve._transport._credentials import Credentials
 
 Headers: TypeAlias = tuple[tuple[str, str], ...]
-
-SERVICE = "/tdserve.v1.TensorDictService/"
 
 _KEEPALIVE_MS = 10_000  # The server refuses pings that come twice as often.
 _OPTIONS = (
@@ -75,7 +74,9 @@ class Channel:
         self.watched: set[Watched] = set()
         self._kept: set[str] = set()
         self._arrived: list[str] = []
+        # All that is kept is renewed together, at the pace of the shortest life that a result had.
         self._renew_every = float("inf")
+        self._pacing = threading.Lock()
         # Names to release, "" to look at the clock, None to stop.
         self._events: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tdserve", daemon=True)
@@ -105,7 +106,7 @@ class Channel:
         while True:
             with _forks.Call(is_repeatable=True) as call:
                 # A stream of one message is the same on the wire, and can be cancelled.
-                start = self.opened().unary_stream(SERVICE + method)
+                start = self.opened().unary_stream(METHODS[method].path)
                 stream = start(request(), timeout, self.headers + headers)
                 call.cancel = stream.cancel
                 try:
@@ -117,9 +118,10 @@ class Channel:
 
     def keep(self, result: pb.Result) -> None:
         self._kept.add(result.name)
-        if result.ttl_ms / 4000 != self._renew_every:
-            self._renew_every = result.ttl_ms / 4000
-            self._events.put("")
+        with self._pacing:
+            if result.ttl_ms / 4000 < self._renew_every:
+                self._renew_every = result.ttl_ms / 4000
+                self._events.put("")
 
     def acknowledge(self, name: str) -> None:
         """Tells the server that a result has arrived, and need not wait for a retry."""

@@ -23,17 +23,17 @@ from tdserve._errors import (
     UnknownOutcomeError,
     from_rpc_error,
 )
-from tdserve._proto import rules_by_method
+from tdserve._proto import METHODS
+from tdserve._proto import queue as queue_pb
 from tdserve._proto import service as pb
 from tdserve._transport import _forks
-from tdserve._transport._channel import SERVICE, Channel, Headers, Watched, reading
+from tdserve._transport._channel import Channel, Headers, Watched, reading
 from tdserve._transport._credentials import Credentials
 from tdserve._transport._request_size import serialized
 
 _Response = TypeVar("_Response", bound=Message)
 _T = TypeVar("_T")
 
-_RULES: dict[str, pb.CallRules] = rules_by_method()
 _FIRST_BACKOFF_SECONDS = 0.01
 _MAX_BACKOFF_SECONDS = 1.0
 _SETTLED_SECONDS = 6.0  # Longer than a failing connect.
@@ -102,12 +102,12 @@ class Connection:
         data = serialized(request)
         return self._retry(
             lambda headers, timeout: self._unary(data, response_type, headers, timeout),
-            writes=_RULES[_method(response_type)].applies_once,
+            writes=METHODS[_method(response_type)].rules.applies_once,
         )
 
     def wait(
         self,
-        request: pb.WaitRequest | pb.TakeRequest,
+        request: pb.WaitRequest | pb.TakeRequest | queue_pb.TakeWorkRequest,
         timeout: float | None,
         response_type: type[_Response],
     ) -> _Response:
@@ -122,17 +122,11 @@ class Connection:
                 )
             return serialized(request)
 
-        def attempt(headers: Headers, _: float) -> _Response:
-            try:
-                return response_type.FromString(
-                    self.channel().call_repeatably(
-                        _method(response_type), with_time_left, None, headers
-                    )
-                )
-            except grpc.RpcError as error:
-                raise from_rpc_error(error, self.settings.address) from None
-
-        return self._retry(attempt, writes=True, waits=True)
+        return self._retry(
+            lambda headers, _: self._call_patiently(with_time_left, response_type, headers),
+            writes=True,
+            waits=True,
+        )
 
     def checkpoint(self) -> pb.CheckpointResponse:
         """It may take long without being idle."""
@@ -141,24 +135,29 @@ class Connection:
             writes=True,
         )
 
-    def upload(self, request: Message, value: Encoded, response_type: type[_Response]) -> _Response:
-        """Sends `value`, with the fields of `request` in the first message."""
+    def upload(
+        self, request: Message, value: Encoded | None, response_type: type[_Response]
+    ) -> _Response:
+        """Sends `value`, with the fields of `request` in the first message, or just those."""
         fields = serialized(request, _FIRST_CHUNK_BYTES)
+        waits = hasattr(request, "timeout_ms")  # For room, once it has all been sent.
 
         def attempt(headers: Headers, timeout: float) -> _Response:
-            messages = value.messages(fields)
-            if value.fits_one_message:  # The same on the wire, without a sending thread.
-                return self._unary(next(messages), response_type, headers, timeout)
+            messages = iter([fields]) if value is None else value.messages(fields)
+            if value is None or value.fits_one_message:  # The same on the wire, with no thread.
+                message = next(messages)
+                if waits:
+                    return self._call_patiently(lambda: message, response_type, headers)
+                return self._unary(message, response_type, headers, timeout)
             channel = self.channel()
             with self._watching() as watched, _raising_here(messages) as requests:
                 method = channel.opened().stream_unary(_path(response_type))
-                call = method.future(
-                    _noting(requests, watched), _for_grpc(timeout), channel.headers + headers
-                )
+                noted = (_noting_until_sent if waits else _noting)(requests, watched)
+                call = method.future(noted, _for_grpc(timeout), channel.headers + headers)
                 watched.cancel = call.cancel
                 return response_type.FromString(call.result())
 
-        return self._retry(attempt, writes=True)
+        return self._retry(attempt, writes=True, waits=waits)
 
     def stream(
         self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
@@ -285,6 +284,15 @@ class Connection:
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
 
+    def _call_patiently(
+        self, request: Callable[[], bytes], response_type: type[_Response], headers: Headers
+    ) -> _Response:
+        try:
+            reply = self.channel().call_repeatably(_method(response_type), request, None, headers)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self.settings.address) from None
+        return response_type.FromString(reply)
+
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Watched]:
         channel = self.channel()
@@ -335,7 +343,7 @@ def _method(response_type: type[Message]) -> str:
 
 
 def _path(response_type: type[Message]) -> str:
-    return SERVICE + _method(response_type)
+    return METHODS[_method(response_type)].path
 
 
 def _for_grpc(timeout: float) -> float | None:
@@ -368,6 +376,11 @@ def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
     for message in messages:
         watched.progress()
         yield message
+
+
+def _noting_until_sent(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
+    yield from _noting(messages, watched)
+    watched.idle_timeout = math.inf
 
 
 def _after_fork_in_child() -> None:

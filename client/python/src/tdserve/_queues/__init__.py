@@ -1,0 +1,1 @@
+"""Queues: names whose rows have keys, and are leased to consumers."""

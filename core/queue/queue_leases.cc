@@ -1,0 +1,114 @@
+// Handing rows out, and getting them back.
+
+#include <algorithm>
+
+#include "core/base/check.h"
+#include "core/queue/queue.h"
+
+namespace tdserve {
+namespace {
+
+// A batch is kept until every rank has finished its share, which one that has left never does.
+constexpr size_t kMaxOpenSteps = 64;
+
+bool HasExpired(const Queue::Terms& terms, absl::Time now) {
+  return now >= terms.held_until || absl::ToUnixMicros(now) >= *terms.end;
+}
+
+}  // namespace
+
+void Queue::AddLease(Leased lease) {
+  for (const RowId id : lease.rows) {
+    QueueRow& row = *store_.Find(id);
+    TD_DCHECK(row.progress[lease.consumer].stage == Progress::kPending) << "a row has one lease";
+    ++row.progress[lease.consumer].deliveries;
+    SetStage(lease.consumer, id, row, Progress::kLeased);
+  }
+  std::string id = lease.terms.id;
+  leases_.emplace(std::move(id), std::move(lease));
+}
+
+void Queue::Lease(const Taker& taker, Picked picked, Terms terms) {
+  const std::optional<WorkQuery::Part>& part = taker.query.part;
+  if (part) {
+    auto& batches = consumers_[taker.consumer].batches;
+    if (!batches.contains(part->step) && batches.size() == kMaxOpenSteps)
+      batches.erase(batches.begin());
+    std::vector<Share>& shares = batches[part->step];
+    const auto reserved_until = std::make_shared<const LeaseEnd>(terms.end->load());
+    for (Picked::Share& dealt : picked.shares) {
+      const int64_t rank = std::ssize(shares);
+      Share& share = shares.emplace_back(Share{std::move(dealt)});
+      if (rank == part->rank) continue;
+      share.lease_id = absl::StrCat(terms.id, "/", rank);
+      AddLease({.terms = {share.lease_id, reserved_until, terms.held_until},
+                .consumer = taker.consumer,
+                .rows = share.rows,
+                .is_reservation = true});
+    }
+    Share& own = shares[part->rank];
+    if (const auto reservation = leases_.extract(own.lease_id))
+      End(reservation.mapped(), Ending::kRelease);
+    own.rows = picked.rows;
+    own.lease_id = terms.id;
+    own.is_done = false;
+  }
+  AddLease({std::move(terms), taker.consumer, std::move(picked.rows), part});
+  Refile();
+}
+
+absl::StatusOr<std::vector<RowId>> Queue::RowsOfLease(std::string_view id, absl::Time now) const {
+  const auto found = leases_.find(id);
+  if (found != leases_.end() && !found->second.is_reservation &&
+      !HasExpired(found->second.terms, now))
+    return found->second.rows;
+  return Error(Reason::kLeaseLost,
+               "the lease has ended: it was not renewed in time, passed its max_hold, was given "
+               "back already, or the server has restarted");
+}
+
+void Queue::End(const Leased& lease, Ending ending) {
+  for (const RowId id : lease.rows) {
+    QueueRow* row = store_.Find(id);
+    if (row == nullptr) continue;
+    int32_t& deliveries = row->progress[lease.consumer].deliveries;
+    if (lease.is_reservation) --deliveries;
+    const bool is_spent = deliveries >= settings_.max_deliveries;
+    Progress::Stage stage =
+        ending == Ending::kReject || is_spent ? Progress::kFailed : Progress::kPending;
+    if (ending == Ending::kAcknowledge) stage = Progress::kDone;
+    SetStage(lease.consumer, id, *row, stage);
+    if (std::ranges::count(row->progress, Progress::kDone, &Progress::stage) ==
+        std::ssize(consumers_)) {
+      Unlist(id, *row);
+      store_.Remove(id);
+    }
+  }
+  if (!lease.part || ending == Ending::kRelease) return;
+  auto& batches = consumers_[lease.consumer].batches;
+  const auto batch = batches.find(lease.part->step);
+  if (batch == batches.end()) return;
+  for (Share& share : batch->second) share.is_done |= share.lease_id == lease.terms.id;
+  if (std::ranges::all_of(batch->second, &Share::is_done)) batches.erase(batch);
+}
+
+void Queue::EndLease(std::string_view id, Ending ending) {
+  End(leases_.extract(id).mapped(), ending);
+  Refile();
+}
+
+bool Queue::HasExpiredLease(absl::Time now) const {
+  return std::ranges::any_of(leases_,
+                             [&](const auto& one) { return HasExpired(one.second.terms, now); });
+}
+
+void Queue::EndExpiredLeases(absl::Time now) {
+  absl::erase_if(leases_, [&](const auto& one) {
+    if (!HasExpired(one.second.terms, now)) return false;
+    End(one.second, Ending::kRelease);
+    return true;
+  });
+  Refile();
+}
+
+}  // namespace tdserve
