@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import torch
 from safetensors.torch import save_file
@@ -25,6 +26,12 @@ def test_the_readmes_shell_example_runs_on_a_small_model(cpu_server, tmp_path):
 def test_the_protocols_grpcurl_example_runs(cpu_server):
     script = code_blocks("docs/protocol.md", "sh")[0].replace("localhost:7340", cpu_server.address)
     assert '"payload": "AACAPwAAAEA="' in run("bash", "-ec", script).stdout
+
+
+def test_the_first_example_of_queues_prints_what_it_says():
+    example = code_blocks("docs/queues.md", "python")[0]
+    printed = run(sys.executable, "-c", example).stdout.splitlines()
+    assert printed == re.findall(r"print\(.*\)  # (.*)", example)
 
 
 def test_links_lead_to_files_and_headings():

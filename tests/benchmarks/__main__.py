@@ -20,10 +20,11 @@ IN_PYTHON = {
     "py-strings": "strings",
     "py-group": "group_by",
     "py-padded": "padded",
+    "py-queue": "queue",
     "py-tiny": "tiny",
 }
 ALL = ["transfer", *IN_PYTHON, "tiny", "group", "sample", "padded", "clients"]
-ALL += ["keys", "buffers", "row_writes", "ragged", "writers", "waiters", "large"]
+ALL += ["keys", "buffers", "row_writes", "ragged", "writers", "waiters", "queues", "large"]
 
 
 def in_cpp(name, device):

@@ -7,7 +7,15 @@ from matplotlib.figure import Figure
 
 from tests.benchmarks.report import HEADER
 
-PEERS = ("raw socket", "Arrow Flight", "TensorDictStore", "PyTorch", "tensordict", "empty gRPC")
+PEERS = (
+    "raw socket",
+    "Arrow Flight",
+    "TensorDictStore",
+    "PyTorch",
+    "tensordict",
+    "empty gRPC",
+    "Redis",
+)
 
 
 def rewrite(page, rows):

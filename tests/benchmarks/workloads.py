@@ -6,6 +6,8 @@ import time
 from functools import partial
 
 import grpc
+import numpy as np
+import redis
 import tensordict
 import torch
 from redis.utils import HIREDIS_AVAILABLE
@@ -170,6 +172,60 @@ def padded(device):
         ours, theirs = median_ms(*contenders)
         assert torch.equal(*(contender() for contender in contenders))
     yield Row("Padded get of 10,000 ragged rows", ours, "tensordict, in process", theirs, 1 / 2)
+
+
+def through_stream(stream, uids, rows):
+    """An entry for each row. Each step is one round trip, and copies no more than it must."""
+    arrays = {key: column.numpy() for key, column in rows.items()}
+    with stream.pipeline(transaction=False) as adding:
+        for i, uid in enumerate(uids):
+            adding.xadd(
+                "rollouts", {"uid": uid} | {k: a[i].data.cast("B") for k, a in arrays.items()}
+            )
+        adding.execute()
+    reply = stream.xreadgroup("train", "learner", {"rollouts": ">"}, count=len(uids))
+    ids, entries = zip(*reply[0][1], strict=True)
+    batch = {
+        key: torch.from_numpy(
+            np.stack([np.frombuffer(e[key.encode()], array.dtype) for e in entries])
+        )
+        for key, array in arrays.items()
+    }
+    stream.xackdel("rollouts", "train", *ids)
+    return [entry[b"uid"].decode() for entry in entries], batch
+
+
+def through_queue(rollouts, uids, rows):
+    rollouts.append({"uid": uids, **rows})
+    with rollouts.take(len(uids)) as work:
+        batch = work.fetch()
+    return batch["uid"], {key: batch[key] for key in rows}
+
+
+def queue(device):
+    assert HIREDIS_AVAILABLE
+    with serving(device) as client, peers.redis_server() as port:
+        rollouts = client.queue("rollouts", key="uid")
+        stream = redis.Redis("127.0.0.1", port)
+        stream.xgroup_create("rollouts", "train", mkstream=True)
+        for count in (8, 64, 512):
+            uids = [f"rollout {i}" for i in range(count)]
+            rows = {
+                "tokens": torch.randint(50_000, (count, 4096)),
+                "logprob": torch.rand(count, 4096),
+                "reward": torch.rand(count, 1),
+            }
+            contenders = [
+                partial(through_queue, rollouts, uids, rows),
+                partial(through_stream, stream, uids, rows),
+            ]
+            ours, theirs = median_ms(*contenders, calls=max(1, 256 // count))
+            for keys, batch in (contender() for contender in contenders):
+                assert keys == uids
+                check_equal(rows, batch)
+            assert rollouts.counts().rows == stream.xlen("rollouts") == 0
+            work = f"Append, take, fetch and ack {count} rows of 4,096 tokens"
+            yield Row(work, ours, "Redis streams", theirs, 1 / 3)
 
 
 def tiny(device):
