@@ -254,7 +254,7 @@ class Client:
             consumers: Each gets every row, and a row goes when all have acknowledged it. With an
                 empty list, rows stay until they are deleted. By default there is one, "default".
             max_rows: Past this many rows, an append waits. By default there is no limit.
-            max_deliveries: How often a consumer is given a row before it is set aside. By default 5.
+            max_deliveries: A row is set aside once a consumer has had it this often. By default 5.
 
         Raises:
             NameNotFoundError: There is no such queue, and no `key`.

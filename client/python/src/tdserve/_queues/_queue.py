@@ -127,7 +127,7 @@ class Queue:
             where: A condition that a row must also meet.
             group_by: Take whole groups: `group_size` rows with one value in this column.
             group_size: The rows in a group.
-            group_timeout: Let an incomplete group go this many seconds after its first row is ready.
+            group_timeout: Let an incomplete group go once a row has been ready this many seconds.
             part: `(rank, size)`: take one rank's share of a batch of `count`.
             step: With `part`, a number that tells the batch from the others that these ranks take.
             balance_by: With `part`, a column whose numbers or lengths are evened out among ranks.
@@ -139,7 +139,7 @@ class Queue:
             DeadlineExceededError: `timeout` has passed. It is a TimeoutError that says what was
                 missing.
             EOFError: The queue is finished, and no row that is left could become ready.
-            TypeError: `where` or `group_by` names a column without one number or string in each row.
+            TypeError: `where` or `group_by` names a column that has no number or string per row.
             ValueError: An argument is out of range, or lacks another that it needs.
 
         Example:
