@@ -1,4 +1,5 @@
 add_library(tdserve_client
+  cpp/batches.cc
   cpp/call.cc
   cpp/client.cc
   cpp/connection.cc
@@ -6,6 +7,7 @@ add_library(tdserve_client
   cpp/placement.cc
   cpp/remote_queue.cc
   cpp/remote_reads.cc
+  cpp/remote_replay.cc
   cpp/remote_writes.cc
   cpp/retry.cc)
 add_library(tdserve::client ALIAS tdserve_client)

@@ -47,6 +47,9 @@ add_library(tdserve_core
   queue/row_store.cc
   queue/row_store_writes.cc
   queue/shares.cc
+  replay/replay.cc
+  replay/replay_draws.cc
+  replay/weight_tree.cc
   table/chunk.cc
   table/column.cc
   table/column_changes.cc

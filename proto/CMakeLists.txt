@@ -1,6 +1,8 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-set(protos tdserve/v1/queue.proto tdserve/v1/service.proto tdserve/v1/value.proto)
+set(services tdserve/v1/queue.proto tdserve/v1/replay.proto tdserve/v1/service.proto)
+set(protos ${services} tdserve/v1/value.proto)
 set(outputs queue.grpc.pb.cc queue.grpc.pb.h queue.pb.cc queue.pb.h
+  replay.grpc.pb.cc replay.grpc.pb.h replay.pb.cc replay.pb.h
   service.grpc.pb.cc service.grpc.pb.h service.pb.cc service.pb.h value.pb.cc value.pb.h)
 list(TRANSFORM outputs PREPEND ${generated}/tdserve/v1/)
 file(MAKE_DIRECTORY ${generated})
@@ -8,7 +10,7 @@ add_custom_command(
   OUTPUT ${outputs}
   COMMAND protobuf::protoc --cpp_out=${generated} ${protos}
   COMMAND protobuf::protoc --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
-          --grpc_out=${generated} tdserve/v1/queue.proto tdserve/v1/service.proto
+          --grpc_out=${generated} ${services}
   DEPENDS ${protos}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   VERBATIM)
@@ -18,6 +20,7 @@ add_library(tdserve_proto
   codec/assemble.cc
   codec/convert.cc
   codec/convert_queue.cc
+  codec/convert_replay.cc
   codec/convert_steps.cc
   codec/disassemble.cc
   codec/non_tensor_codec.cc

@@ -6,6 +6,7 @@ add_library(tdserve_server
   handlers/queue_access.cc
   handlers/queue_handlers.cc
   handlers/read_handlers.cc
+  handlers/replay_handlers.cc
   handlers/row_handlers.cc
   handlers/work_handlers.cc
   handlers/write_handlers.cc
@@ -22,6 +23,7 @@ add_library(tdserve_server
   runtime/worker_pool.cc
   server.cc
   store/store.cc
+  store/store_replays.cc
   store/waitlists.cc
   store/write_queues.cc)
 add_library(tdserve::server ALIAS tdserve_server)
@@ -34,7 +36,7 @@ target_link_libraries(tdserve_server
 
 # The list of handlers is that of the protocol's methods.
 set(handlers)
-foreach(file service queue)
+foreach(file service queue replay)
   set(service ${PROJECT_SOURCE_DIR}/proto/tdserve/v1/${file}.proto)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${service})
   file(STRINGS ${service} methods REGEX "^  rpc ")

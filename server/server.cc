@@ -27,7 +27,8 @@
 namespace tdserve {
 namespace {
 
-constexpr std::array kServiceNames = {"tdserve.v1.TensorDictService", "tdserve.v1.QueueService"};
+constexpr std::array kServiceNames = {"tdserve.v1.TensorDictService", "tdserve.v1.QueueService",
+                                      "tdserve.v1.ReplayService"};
 constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 // Two, so that freeing a large result does not hold up a renewal.

@@ -21,6 +21,7 @@ add_executable(tdserve_tests
   main.cc
   client/client_test.cc
   client/queue_test.cc
+  client/replay_test.cc
   client/rows_test.cc
   client/views_test.cc
   client/stress_test.cc
@@ -35,6 +36,7 @@ add_executable(tdserve_tests
   core/ops/property_test.cc
   core/ops/reshape_test.cc
   core/queue/model_test.cc
+  core/replay/replay_test.cc
   core/table/reconcile_test.cc
   core/table/table_test.cc
   core/model/tensor_dict_test.cc
@@ -93,8 +95,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
   main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/waitlists.cc
-  ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
+  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/store_replays.cc
+  ../server/store/waitlists.cc ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -28,8 +29,9 @@ def test_the_protocols_grpcurl_example_runs(cpu_server):
     assert '"payload": "AACAPwAAAEA="' in run("bash", "-ec", script).stdout
 
 
-def test_the_first_example_of_queues_prints_what_it_says():
-    example = code_blocks("docs/queues.md", "python")[0]
+@pytest.mark.parametrize("page", ["queues", "replay"])
+def test_the_first_example_of_a_guide_prints_what_it_says(page):
+    example = code_blocks(f"docs/{page}.md", "python")[0]
     printed = run(sys.executable, "-c", example).stdout.splitlines()
     assert printed == re.findall(r"print\(.*\)  # (.*)", example)
 

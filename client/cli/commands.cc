@@ -275,7 +275,14 @@ absl::StatusOr<std::string> Show(const Client& client, const Arguments& argument
   Json json = ToJson(description.info);
   Json& entries = json["entries"] = Json::array();
   for (const EntryInfo& entry : description.entries) entries.push_back(ToJson(entry));
-  return Output(arguments.json, json, FormatTree(description));
+  std::string text = FormatTree(description);
+  if (description.info.is_replay) {
+    TD_ASSIGN_OR_RETURN(const RemoteReplay replay, client.OpenReplay(arguments.name));
+    TD_ASSIGN_OR_RETURN(const ReplayCounts counts, replay.Counts());
+    json["replay"] = ToJson(counts);
+    text += FormatReplay(counts);
+  }
+  return Output(arguments.json, json, std::move(text));
 }
 
 absl::StatusOr<std::string> Head(const Client& client, const Arguments& arguments) {

@@ -140,6 +140,39 @@ Json ToJson(const TensorDictInfo& info) {
           {"expires_in_ms", expires ? Json(absl::ToInt64Milliseconds(info.expires_in)) : Json()}};
 }
 
+Json ToJson(const ReplayCounts& counts) {
+  const ReplaySettings& settings = counts.settings;
+  return {{"alpha", settings.alpha},
+          {"episode", settings.episode ? Json(settings.episode->parts()) : Json()},
+          {"min_rows", settings.min_rows},
+          {"samples_per_insert",
+           settings.samples_per_insert ? Json(*settings.samples_per_insert) : Json()},
+          {"slack", settings.slack},
+          {"inserted", counts.inserted},
+          {"sampled", counts.sampled},
+          {"episodes", counts.episodes},
+          {"max_priority", counts.max_priority},
+          {"waiting_appends", counts.waiting_appends},
+          {"waiting_samples", counts.waiting_samples}};
+}
+
+std::string FormatReplay(const ReplayCounts& counts) {
+  const ReplaySettings& settings = counts.settings;
+  Table table = {{"replay", absl::StrCat("alpha ", settings.alpha, ", largest priority ",
+                                         counts.max_priority)},
+                 {"rows", absl::StrCat(counts.inserted, " appended, ", counts.sampled, " drawn")},
+                 {"limiter", absl::StrCat("min_rows ", settings.min_rows)},
+                 {"waiting", absl::StrCat(counts.waiting_appends, " appends, ",
+                                          counts.waiting_samples, " samples")}};
+  if (settings.samples_per_insert)
+    absl::StrAppend(&table[2][1], ", ", *settings.samples_per_insert, " samples per insert, slack ",
+                    settings.slack);
+  if (settings.episode)
+    table.push_back(
+        {"episodes", absl::StrCat(counts.episodes, " by ", FormatKey(*settings.episode))});
+  return "\n" + FormatTable(table);
+}
+
 Json ToJson(const EntryInfo& entry) {
   return {{"key", entry.key.parts()},
           {"kind", KindToken(entry.kind)},

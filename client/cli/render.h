@@ -35,6 +35,9 @@ std::string FormatTree(const Description& description);
 Json ToJson(const TensorDictInfo& info);
 Json ToJson(const EntryInfo& entry);
 
+Json ToJson(const ReplayCounts& counts);
+std::string FormatReplay(const ReplayCounts& counts);
+
 // "4m59s", or "-" for a name that does not expire.
 std::string FormatExpiry(const TensorDictInfo& info);
 

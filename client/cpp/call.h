@@ -26,7 +26,7 @@ struct RequestId {
   std::string caller;
 };
 
-enum class Effect : uint8_t { kReads, kWrites, kWaitsAndWrites };
+enum class Effect : uint8_t { kReads, kWrites, kWaitsAndReads, kWaitsAndWrites };
 
 // Calls `attempt` until it gives something other than UNAVAILABLE or the time for retries is up.
 absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
@@ -48,7 +48,7 @@ class Call {
   bool Wait();
 
   // For a reply that the server holds back on purpose.
-  void DropIdleTimeout() { idle_timeout_ = absl::InfiniteDuration(); }
+  void set_idle_timeout(absl::Duration timeout) { idle_timeout_ = timeout; }
 
   // Gives up, unless `cause` is OK. The first cause becomes the outcome.
   void Abort(const absl::Status& cause);
@@ -128,20 +128,26 @@ absl::StatusOr<Response> CallWaiting(
   return response;
 }
 
+// Whether the server may hold a streaming call back before its reply.
+template <typename Request>
+constexpr bool kMayWait = requires(const Request& request) { request.timeout_ms(); };
+
 // Hands each message to `consume`, which says whether more may follow.
-template <typename Request, typename Response, typename Consume>
+template <typename Request, typename Response, typename AnyStub, typename Consume>
 absl::Status AttemptStream(Connection& connection,
-                           StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
+                           StubMethod<Request, grpc::ClientAsyncReader<Response>, AnyStub> method,
                            const Request& request, const CallOptions& options,
                            const Consume& consume) {
   Call call(connection, options, {});
-  const auto rpc = (connection.stub().*method)(call.context(), request, call.queue());
+  const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
   rpc->StartCall(&call);
   connection.CountSent(request.ByteSizeLong());
+  if (kMayWait<Request>) call.set_idle_timeout(absl::InfiniteDuration());
   for (bool more = call.Wait(); more;) {
     Response response;
     rpc->Read(&response, &call);
     if (!call.Wait()) break;
+    call.set_idle_timeout(options.idle_timeout);
     connection.CountReceived(response.ByteSizeLong());
     const absl::StatusOr<bool> consumed =
         CatchErrors([&]() -> absl::StatusOr<bool> { return consume(response); });
@@ -171,35 +177,32 @@ absl::StatusOr<std::vector<Response>> Collect(
 }
 
 // Receives a value. `on_first` sees the first message of each attempt.
-template <typename Request, typename Response>
+template <typename Request, typename Response, typename AnyStub>
 absl::StatusOr<Value> Download(
-    Connection& connection, StubMethod<Request, grpc::ClientAsyncReader<Response>> method,
+    Connection& connection, StubMethod<Request, grpc::ClientAsyncReader<Response>, AnyStub> method,
     const Request& request, const DownloadOptions& options,
     const std::type_identity_t<std::function<void(const Response&)>>& on_first = {}) {
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Value value;
   TD_RETURN_IF_ERROR(
-      Retry(connection, options.call, Effect::kReads, [&](const RequestId&) -> absl::Status {
-        ValueReader reader(options.device);
-        bool first = true;
-        TD_RETURN_IF_ERROR(AttemptStream(
-            connection, method, request, options.call,
-            [&](Response& response) -> absl::StatusOr<bool> {
-              if (std::exchange(first, false) && on_first) on_first(response);
-              TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
-              if (options.call.on_progress)
-                options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
-              return !reader.is_complete();
+      Retry(connection, options.call, kMayWait<Request> ? Effect::kWaitsAndReads : Effect::kReads,
+            [&](const RequestId&) -> absl::Status {
+              ValueReader reader(options.device);
+              bool first = true;
+              TD_RETURN_IF_ERROR(AttemptStream(
+                  connection, method, request, options.call,
+                  [&](Response& response) -> absl::StatusOr<bool> {
+                    if (std::exchange(first, false) && on_first) on_first(response);
+                    TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
+                    if (options.call.on_progress)
+                      options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
+                    return !reader.is_complete();
+                  }));
+              TD_ASSIGN_OR_RETURN(value, reader.Finish());
+              return absl::OkStatus();
             }));
-        TD_ASSIGN_OR_RETURN(value, reader.Finish());
-        return absl::OkStatus();
-      }));
   return value;
 }
-
-// Whether the server may hold an upload back until there is room for it.
-template <typename Request>
-constexpr bool kMayWaitForRoom = requires(const Request& request) { request.timeout_ms(); };
 
 template <typename Request, typename Response, typename AnyStub>
 using UploadMethod = std::unique_ptr<grpc::ClientAsyncWriter<Request>> (AnyStub::*)(
@@ -244,7 +247,7 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
       }));
     }
   }
-  if (kMayWaitForRoom<Request>) call.DropIdleTimeout();
+  if (kMayWait<Request>) call.set_idle_timeout(absl::InfiniteDuration());
   grpc::Status status;
   rpc->Finish(&status, &call);
   call.Wait();
@@ -261,7 +264,7 @@ absl::StatusOr<Response> Upload(Connection& connection,
                                 const CallOptions& options) {
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Response response;
-  const Effect effect = kMayWaitForRoom<Request> ? Effect::kWaitsAndWrites : Effect::kWrites;
+  const Effect effect = kMayWait<Request> ? Effect::kWaitsAndWrites : Effect::kWrites;
   TD_RETURN_IF_ERROR(Retry(connection, options, effect, [&](const RequestId& id) {
     return AttemptUpload(connection, method, request, value, options, id, response);
   }));

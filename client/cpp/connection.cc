@@ -83,7 +83,8 @@ Connection::Connection(std::string address, std::vector<std::string> servers,
       authorization_(credentials.authorization),
       retry_for_(retry_for),
       channel_(OpenChannel(address_, credentials)),
-      stubs_(v1::TensorDictService::NewStub(channel_), v1::QueueService::NewStub(channel_)) {}
+      stubs_(v1::TensorDictService::NewStub(channel_), v1::QueueService::NewStub(channel_),
+             v1::ReplayService::NewStub(channel_)) {}
 
 void Connection::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata(kAuthorizationHeader, authorization_);

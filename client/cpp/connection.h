@@ -12,12 +12,14 @@
 
 #include "client/cpp/credentials.h"
 #include "tdserve/v1/queue.grpc.pb.h"
+#include "tdserve/v1/replay.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
 
 using Stub = v1::TensorDictService::Stub;
 using QueueStub = v1::QueueService::Stub;
+using ReplayStub = v1::ReplayService::Stub;
 
 // A channel to one server, and the results that are kept alive through it. Thread-safe.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -78,7 +80,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::string authorization_;
   const absl::Duration retry_for_;
   const std::shared_ptr<grpc::Channel> channel_;
-  const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>> stubs_;
+  const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>, std::unique_ptr<ReplayStub>>
+      stubs_;
   std::atomic<int64_t> sent_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;
 

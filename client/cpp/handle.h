@@ -17,6 +17,7 @@ struct Handle {
 
   RemoteTensorDict ToResult(const v1::Result& result) const;
   RemoteTensorDict WithStep(const ViewStep& step) const;
+  RemoteTensorDict WithStepsOf(const v1::View& other) const;
 
   // kInvalidValue if `name` belongs on another of the client's servers.
   absl::Status CheckCanSaveAs(std::string_view name) const;
@@ -53,6 +54,20 @@ absl::StatusOr<Response> UploadFrom(Connection& connection,
     TD_ASSIGN_OR_RETURN(value, source.Fetch({.call = options}));
   }
   return Upload(connection, method, request, value, options);
+}
+
+template <typename Request>
+Request On(std::string_view name) {
+  Request request;
+  request.set_name(name);
+  return request;
+}
+
+template <typename Request>
+Request WaitingOn(std::string_view name, absl::Duration timeout) {
+  auto request = On<Request>(name);
+  if (timeout != absl::InfiniteDuration()) request.set_timeout_ms(CeilToMs(timeout));
+  return request;
 }
 
 template <typename Request, typename Options>

@@ -7,20 +7,6 @@
 namespace tdserve {
 namespace {
 
-template <typename Request>
-Request On(const std::string& queue) {
-  Request request;
-  request.set_name(queue);
-  return request;
-}
-
-template <typename Request>
-Request WaitingOn(const std::string& queue, absl::Duration timeout) {
-  auto request = On<Request>(queue);
-  if (timeout != absl::InfiniteDuration()) request.set_timeout_ms(CeilToMs(timeout));
-  return request;
-}
-
 template <typename Response>
 absl::StatusOr<int64_t> CountIn(const absl::StatusOr<Response>& response) {
   TD_RETURN_IF_ERROR(response.status());

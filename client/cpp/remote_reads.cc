@@ -97,6 +97,12 @@ RemoteTensorDict Handle::WithStep(const ViewStep& step) const {
   return RemoteTensorDict(std::move(handle));
 }
 
+RemoteTensorDict Handle::WithStepsOf(const v1::View& other) const {
+  auto handle = std::make_shared<Handle>(*this);
+  handle->view.mutable_steps()->MergeFrom(other.steps());
+  return RemoteTensorDict(std::move(handle));
+}
+
 std::optional<uint64_t> RemoteTensorDict::written_version() const {
   return handle_->written_version;
 }
@@ -126,7 +132,8 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
           .expires_in = message.has_expires_in_ms() ? absl::Milliseconds(message.expires_in_ms())
                                                     : absl::InfiniteDuration(),
           .metadata = {message.metadata().begin(), message.metadata().end()},
-          .is_queue = message.is_queue()};
+          .is_queue = message.is_queue(),
+          .is_replay = message.is_replay()};
 }
 
 const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }

@@ -38,14 +38,16 @@ absl::StatusOr<std::string> InstanceOf(Connection& connection, const CallOptions
 
 absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
                    absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
+  const bool writes = effect == Effect::kWrites || effect == Effect::kWaitsAndWrites;
+  const bool waits = effect == Effect::kWaitsAndReads || effect == Effect::kWaitsAndWrites;
   RequestId id;
   Connection::Caller caller;
-  if (effect != Effect::kReads) {
+  if (writes) {
     caller = connection.TakeCaller();
     id = {.id = RandomId(), .caller = absl::StrCat(caller.name, ":", caller.call_number)};
   }
   const absl::Cleanup give_back = [&] {
-    if (effect != Effect::kReads) connection.ReturnCaller(std::move(caller));
+    if (writes) connection.ReturnCaller(std::move(caller));
   };
   const auto try_once = [&]() -> absl::Status {
     const bool is_first = id.instance_id.empty();
@@ -67,7 +69,7 @@ absl::Status Retry(Connection& connection, const CallOptions& options, Effect ef
     absl::Status status = try_once();
     const absl::Time now = absl::Now();
     // A wait that had settled in meets a new outage, not the old one.
-    const bool new_outage = effect == Effect::kWaitsAndWrites && now - start > kSettledAfter;
+    const bool new_outage = waits && now - start > kSettledAfter;
     if (give_up == absl::InfiniteFuture() || new_outage) give_up = now + connection.retry_for();
     if (!absl::IsUnavailable(status) || now >= give_up) return status;
     Sleep(backoff, options);

@@ -142,7 +142,7 @@ class Reshaper {
     for (int64_t i = 0; i < td.batch_size()[dim]; ++i) {
       TD_RETURN_IF_ERROR(parts.Add(SelectAlong(whole, dim, i)));
       // Members exist already, and are charged for.
-      if (i == 0 && !(td.is_lazy_stack() && td.stack_dim() == dim))
+      if (i == 0 && (!td.is_lazy_stack() || td.stack_dim() != dim))
         TD_RETURN_IF_ERROR(parts.Expect(td.batch_size()[dim] - 1, parts.list().back()));
     }
     return absl::OkStatus();

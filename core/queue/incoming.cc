@@ -90,6 +90,9 @@ class Splitter {
 
   absl::Status AddLeaf(Value leaf, std::vector<int64_t> positions) {
     TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_queue_columns, std::ssize(columns_) + 1, "columns"));
+    // As a tensorclass's field that is still None, one None for all rows stands for no column.
+    if (leaf.kind() == Kind::kNonTensorData && leaf.get<NonTensor>()[0].is_null())
+      return absl::OkStatus();
     const std::optional<ListItems> inferred = inferred_.Find(path_);
     TD_ASSIGN_OR_RETURN(
         leaf, InContext(WithOneDim(std::move(leaf), std::ssize(positions), inferred.has_value())));
@@ -178,6 +181,7 @@ absl::StatusOr<Incoming> Incoming::From(const TensorDict& td, int64_t row_count,
     Incoming incoming{.row_count = row_count};
     TD_ASSIGN_OR_RETURN(incoming.columns, Splitter(row_count, inferred).Run(td));
     std::vector<Cells*> all;
+    all.reserve(incoming.columns.size());
     for (IncomingColumn& column : incoming.columns) all.push_back(&column.cells);
     TD_RETURN_IF_ERROR(
         CheckMetadataRoom(static_cast<double>(all.size() * row_count * sizeof(Cells::Number))));

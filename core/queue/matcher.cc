@@ -53,9 +53,10 @@ absl::StatusOr<Datum> LiteralOf(const NonTensorValue& value, const NestedKey& ke
                  " numbers, which cannot be compared with ", Format(datum));
   }
   // As in torch, 0.7 means the float32 that was stored for 0.7, which is a little less.
-  const auto* number = std::get_if<double>(&datum);
-  if (number == nullptr || !tensor->is_floating_point()) return datum;
-  const auto rounded = at::tensor(*number, at::kDouble).to(tensor->scalar_type()).item<double>();
+  if (!tensor->is_floating_point()) return datum;
+  const auto* whole = std::get_if<int64_t>(&datum);
+  const double number = whole != nullptr ? static_cast<double>(*whole) : std::get<double>(datum);
+  const auto rounded = at::tensor(number, at::kDouble).to(tensor->scalar_type()).item<double>();
   return std::isfinite(rounded) ? DatumOf(rounded) : datum;
 }
 

@@ -32,7 +32,7 @@ absl::Status CheckSettings(const QueueSettings& settings) {
     if (std::ranges::count(settings.consumers, name) > 1)
       return Error(Reason::kInvalidValue, "consumer ", Quote(name), " is listed twice");
   }
-  if (settings.max_rows.value_or(1) < 1)
+  if (settings.max_rows && *settings.max_rows < 1)
     return Error(Reason::kInvalidValue, "max_rows must be positive, got ", *settings.max_rows);
   if (settings.max_deliveries < 1 || settings.max_deliveries >= INT32_MAX) {
     return Error(Reason::kInvalidValue, "max_deliveries must be from 1 to ", INT32_MAX - 1,

@@ -65,13 +65,9 @@ class Queue {
   };
   // What a take is about to be given.
   struct Picked {
-    struct Share {
-      std::vector<RowId> rows;
-      int64_t unit_count = 0;
-    };
-
-    std::vector<RowId> rows;
-    std::vector<Share> shares;  // If it is the first of its step: all of them, with its own.
+    std::vector<Unit> units;
+    std::vector<std::vector<Unit>> shares;  // If it is the first of its step: all, with its own.
+    std::vector<RowId> rows;                // Those of `units`, in the order of the work.
     RowStore::Gather gather;
   };
   struct Terms {
@@ -131,7 +127,7 @@ class Queue {
   // In queue_takes.cc.
 
   // Checks a take, and sees that it has an index. Call it before each Pick. It changes no row, and
-  // returns whether the index is new, which may let an append go that completes a group.
+  // returns whether it asks for more than before, which may let an append go that waits for room.
   absl::StatusOr<bool> Enrol(Taker& taker);
 
   // Gives nothing if the take must wait, and kEndOfQueue if that would be for ever.
@@ -167,9 +163,16 @@ class Queue {
   absl::Status Resume(absl::Time now);
 
  private:
-  struct Share : Picked::Share {
+  struct Share {
+    std::vector<Unit> units;
     std::string lease_id;  // Of the last lease or reservation that it had.
     bool is_done = false;
+  };
+  // One step of the takes with a `part`.
+  struct Batch {
+    int64_t count = 0;
+    IndexShape shape;
+    std::vector<Share> shares;
   };
   struct Leased {
     Terms terms;
@@ -184,7 +187,7 @@ class Queue {
     // Of the latest take.
     std::shared_ptr<const Matcher> matcher;
     int64_t count = 0;
-    absl::btree_map<int64_t, std::vector<Share>> batches;  // By step, until all shares are done.
+    absl::btree_map<int64_t, Batch> batches;  // By step, until all shares are done.
   };
   // Whether rows that a take was not given could yet be.
   struct Outlook {
@@ -201,6 +204,7 @@ class Queue {
   void Refile();
 
   // In queue_writes.cc.
+  bool IsStuckOnGroups(int64_t added) const;
   bool CompletesGroups(const Incoming& incoming, absl::Span<const RowId> owners) const;
   absl::StatusOr<RowWrite> PrepareColumns(RowWrite write, const Incoming& incoming,
                                           absl::Span<const RowId> owners,
@@ -208,14 +212,18 @@ class Queue {
 
   // In queue_takes.cc.
   const ReadyIndex& IndexOf(const Taker& taker) const;
-  absl::StatusOr<std::optional<std::vector<Unit>>> PickUnits(const Taker& taker, int64_t count,
-                                                             absl::Time now) const;
+  enum class AtTheEnd : uint8_t { kWaitForLeases, kIgnoreLeases };
+  absl::StatusOr<std::optional<std::vector<Unit>>> PickUnits(
+      const Taker& taker, int64_t count, absl::Time now,
+      AtTheEnd at_the_end = AtTheEnd::kWaitForLeases) const;
   Outlook LookAhead(const Taker& taker, absl::Span<const Unit> picked) const;
-  absl::StatusOr<std::optional<Picked>> PickShare(const Taker& taker, absl::Time now) const;
-  bool IsStillThere(const Taker& taker, const Share& share) const;
+  absl::StatusOr<std::optional<Picked>> PickShare(const Taker& taker, const WorkQuery::Part& part,
+                                                  absl::Time now) const;
+  absl::StatusOr<const Batch*> BatchOf(const Taker& taker, const WorkQuery::Part& part) const;
+  std::vector<Unit> UnitsLeftOf(const Taker& taker, const Share& share) const;
 
   // In queue_leases.cc.
-  void AddLease(Leased lease);
+  void AddLease(const Leased& lease);
   void End(const Leased& lease, Ending ending);
 
   QueueSettings settings_;

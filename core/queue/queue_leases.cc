@@ -17,15 +17,14 @@ bool HasExpired(const Queue::Terms& terms, absl::Time now) {
 
 }  // namespace
 
-void Queue::AddLease(Leased lease) {
+void Queue::AddLease(const Leased& lease) {
   for (const RowId id : lease.rows) {
     QueueRow& row = *store_.Find(id);
     TD_DCHECK(row.progress[lease.consumer].stage == Progress::kPending) << "a row has one lease";
     ++row.progress[lease.consumer].deliveries;
     SetStage(lease.consumer, id, row, Progress::kLeased);
   }
-  std::string id = lease.terms.id;
-  leases_.emplace(std::move(id), std::move(lease));
+  leases_.emplace(lease.terms.id, lease);
 }
 
 void Queue::Lease(const Taker& taker, Picked picked, Terms terms) {
@@ -34,22 +33,23 @@ void Queue::Lease(const Taker& taker, Picked picked, Terms terms) {
     auto& batches = consumers_[taker.consumer].batches;
     if (!batches.contains(part->step) && batches.size() == kMaxOpenSteps)
       batches.erase(batches.begin());
-    std::vector<Share>& shares = batches[part->step];
+    if (!picked.shares.empty()) batches[part->step] = {taker.count, taker.shape};
+    std::vector<Share>& shares = batches[part->step].shares;
     const auto reserved_until = std::make_shared<const LeaseEnd>(terms.end->load());
-    for (Picked::Share& dealt : picked.shares) {
+    for (std::vector<Unit>& dealt : picked.shares) {
       const int64_t rank = std::ssize(shares);
       Share& share = shares.emplace_back(Share{std::move(dealt)});
       if (rank == part->rank) continue;
       share.lease_id = absl::StrCat(terms.id, "/", rank);
       AddLease({.terms = {share.lease_id, reserved_until, terms.held_until},
                 .consumer = taker.consumer,
-                .rows = share.rows,
+                .rows = RowsOf(share.units),
                 .is_reservation = true});
     }
     Share& own = shares[part->rank];
     if (const auto reservation = leases_.extract(own.lease_id))
       End(reservation.mapped(), Ending::kRelease);
-    own.rows = picked.rows;
+    own.units = std::move(picked.units);
     own.lease_id = terms.id;
     own.is_done = false;
   }
@@ -88,8 +88,8 @@ void Queue::End(const Leased& lease, Ending ending) {
   auto& batches = consumers_[lease.consumer].batches;
   const auto batch = batches.find(lease.part->step);
   if (batch == batches.end()) return;
-  for (Share& share : batch->second) share.is_done |= share.lease_id == lease.terms.id;
-  if (std::ranges::all_of(batch->second, &Share::is_done)) batches.erase(batch);
+  for (Share& share : batch->second.shares) share.is_done |= share.lease_id == lease.terms.id;
+  if (std::ranges::all_of(batch->second.shares, &Share::is_done)) batches.erase(batch);
 }
 
 void Queue::EndLease(std::string_view id, Ending ending) {

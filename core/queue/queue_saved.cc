@@ -69,6 +69,8 @@ absl::StatusOr<SavedQueue> Queue::Save() const {
           {number, chunk, store_.LiveRowsOf(number, *chunk), chunk->live_weight});
   }
   TD_RETURN_IF_ERROR(saved.state.Set("keys", NonTensor::Stack(std::move(keys))));
+  // Files that are kept may have cells of rows that have gone, so their ids must not come again.
+  TD_RETURN_IF_ERROR(saved.state.Set("next_id", HostTensor({store_.next_id()})));
   TD_RETURN_IF_ERROR(saved.state.Set("ids", HostTensor(ids)));
   TD_RETURN_IF_ERROR(
       saved.state.Set("progress", HostTensor(progress).view({size(), std::ssize(consumers_)})));
@@ -132,6 +134,11 @@ absl::Status Queue::RestoreState(const TensorDict& state) {
     for (size_t i = 0; i < consumers_.size(); ++i)
       row.progress.push_back(Decode(*next++, settings_));
   }
+  TD_ASSIGN_OR_RETURN(const at::Tensor next_id, LongsIn(state, "next_id", 1));
+  if (next_id.numel() != 1 || HostValues(next_id)[0] < store_.next_id() ||
+      !CountElements(HostValues(next_id)).ok())
+    return Malformed("its next id does not follow the others");
+  store_.SkipIdsBelow(HostValues(next_id)[0]);
   return absl::OkStatus();
 }
 

@@ -19,7 +19,7 @@ constexpr int64_t kMaxParts = 65'536;
 absl::Status CheckQuery(int64_t count, const WorkQuery& query, const QueueSettings& settings) {
   const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };
   if (count < 1) return invalid("the count must be positive, got ", count);
-  if (count > settings.max_rows.value_or(count))
+  if (settings.max_rows && count > *settings.max_rows)
     return invalid("a take of ", count, " would never end: max_rows is ", *settings.max_rows);
   if (query.group_by && query.group_size < 1)
     return invalid("group_by needs a positive group_size");
@@ -69,10 +69,10 @@ absl::Status Bind(Queue::Taker& taker, const RowStore& store) {
   return absl::OkStatus();
 }
 
-std::vector<RowId> RowsOf(absl::Span<const Unit> units) {
-  std::vector<RowId> rows;
-  for (const Unit& unit : units) rows.insert(rows.end(), unit.begin(), unit.end());
-  return rows;
+// Numbers come before strings.
+bool Precedes(const Datum& a, const Datum& b) {
+  const std::partial_ordering order = Compare(a, b);
+  return order == std::partial_ordering::unordered ? a.index() < b.index() : std::is_lt(order);
 }
 
 bool HasFailedElsewhere(const QueueRow& row) {
@@ -92,16 +92,16 @@ absl::StatusOr<bool> Queue::Enrol(Taker& taker) {
   Consumer& consumer = consumers_[taker.consumer];
   std::list<ReadyIndex>& indexes = consumer.indexes;
   const auto found = std::ranges::find(indexes, taker.shape, &ReadyIndex::shape);
-  const bool is_new = found == indexes.end();
-  if (is_new) {
+  const bool is_latest = found != indexes.end() && found == indexes.begin();
+  if (found == indexes.end()) {
     indexes.emplace_front(taker.shape, taker.consumer, store_);
     if (indexes.size() > kMaxIndexesPerConsumer) indexes.pop_back();
   } else {
     indexes.splice(indexes.begin(), indexes, found);
   }
   consumer.matcher = taker.matcher;
-  consumer.count = taker.count;
-  return is_new;
+  const bool asks_for_more = std::exchange(consumer.count, taker.count) < taker.count;
+  return !is_latest || asks_for_more;
 }
 
 const ReadyIndex& Queue::IndexOf(const Taker& taker) const {
@@ -145,73 +145,108 @@ Queue::Outlook Queue::LookAhead(const Taker& taker, absl::Span<const Unit> picke
 }
 
 absl::StatusOr<std::optional<std::vector<Unit>>> Queue::PickUnits(const Taker& taker, int64_t count,
-                                                                  absl::Time now) const {
+                                                                  absl::Time now,
+                                                                  AtTheEnd at_the_end) const {
   if (count == 0) return std::vector<Unit>();
-  std::vector<Unit> units =
-      IndexOf(taker).Pick(count, *taker.matcher, now - taker.query.group_timeout);
+  const ReadyIndex& index = IndexOf(taker);
+  std::vector<Unit> units = index.Pick(count, *taker.matcher, now - taker.query.group_timeout);
   if (std::ssize(units) == count) return units;
   if (!is_finished_) return std::nullopt;
+  if (taker.shape.has_group_timeout) {
+    // If no row lacks a column, no group can grow any more, and there is nothing to wait for.
+    ConsumerCounts counts;
+    index.Explain(*taker.matcher, counts);
+    if (counts.lacking.empty()) units = index.Pick(count, *taker.matcher, absl::InfiniteFuture());
+    if (std::ssize(units) == count) return units;
+  }
   // A short batch does not wait for leases, because the taker itself may hold them.
   const Outlook outlook = LookAhead(taker, units);
-  if (outlook.may_arrive || (units.empty() && outlook.may_return)) return std::nullopt;
+  if (outlook.may_arrive ||
+      (units.empty() && outlook.may_return && at_the_end == AtTheEnd::kWaitForLeases))
+    return std::nullopt;
   if (!units.empty()) return units;
   return Error(Reason::kEndOfQueue, "it is finished, and no row is left for this take");
 }
 
-// Whether a rank can have the very rows that were dealt to it.
-bool Queue::IsStillThere(const Taker& taker, const Share& share) const {
+// Of the rows or groups that were dealt to a rank, those that it can still have whole.
+std::vector<Unit> Queue::UnitsLeftOf(const Taker& taker, const Share& share) const {
   const Progress::Stage stage =
       leases_.contains(share.lease_id) ? Progress::kLeased : Progress::kPending;
-  return !share.is_done && std::ranges::all_of(share.rows, [&](RowId id) {
+  const auto is_free = [&](RowId id) {
     const auto row = store_.rows().find(id);
     return row != store_.rows().end() && row->second.progress[taker.consumer].stage == stage &&
            IndexOf(taker).HasAllNeeds(row->second);
-  });
+  };
+  std::vector<Unit> left;
+  for (const Unit& unit : share.units) {
+    if (!share.is_done && std::ranges::all_of(unit, is_free)) left.push_back(unit);
+  }
+  return left;
+}
+
+// Null if the step has yet to be dealt. One that a job with other arguments has left counts as
+// that.
+absl::StatusOr<const Queue::Batch*> Queue::BatchOf(const Taker& taker,
+                                                   const WorkQuery::Part& part) const {
+  const auto& batches = consumers_[taker.consumer].batches;
+  const auto found = batches.find(part.step);
+  if (found == batches.end()) return nullptr;
+  const Batch& batch = found->second;
+  if (std::ssize(batch.shares) == part.size && batch.count == taker.count &&
+      batch.shape == taker.shape)
+    return &batch;
+  const auto is_held = [&](const Share& share) { return leases_.contains(share.lease_id); };
+  if (std::ranges::none_of(batch.shares, is_held)) return nullptr;
+  return Error(Reason::kInvalidValue, "step ", part.step, " is leased to ", batch.shares.size(),
+               " ranks with a count of ", batch.count,
+               "; all ranks must give the same count, size, columns and groups");
 }
 
 absl::StatusOr<std::optional<Queue::Picked>> Queue::PickShare(const Taker& taker,
+                                                              const WorkQuery::Part& part,
                                                               absl::Time now) const {
-  const auto [rank, size, step] = taker.query.part.value();
-  const auto& batches = consumers_[taker.consumer].batches;
-  const auto batch = batches.find(step);
-  if (batch == batches.end()) {
+  TD_ASSIGN_OR_RETURN(const Batch* batch, BatchOf(taker, part));
+  if (batch == nullptr) {
     TD_ASSIGN_OR_RETURN(auto units, PickUnits(taker, taker.count, now));
     if (!units) return std::nullopt;
     const std::optional<NestedKey>& balance_by = taker.query.balance_by;
-    Picked picked;
-    for (const std::vector<Unit>& share :
-         Deal(*std::move(units), size, store_,
-              balance_by ? store_.NumberOf(*balance_by) : std::nullopt)) {
-      picked.shares.push_back({RowsOf(share), std::ssize(share)});
-    }
-    picked.rows = picked.shares[rank].rows;
+    Picked picked{.shares = Deal(*std::move(units), part.size, store_,
+                                 balance_by ? store_.NumberOf(*balance_by) : std::nullopt)};
+    picked.units = picked.shares[part.rank];
     return picked;
   }
-  if (std::ssize(batch->second) != size) {
-    return Error(Reason::kInvalidValue, "step ", step, " was dealt to ", batch->second.size(),
-                 " ranks, and this take says ", size);
-  }
-  const Share& share = batch->second[rank];
+  const Share& share = batch->shares[part.rank];
   // The rank's earlier process may have died, and then its lease will soon end.
   const auto lease = leases_.find(share.lease_id);
   if (lease != leases_.end() && !lease->second.is_reservation) return std::nullopt;
-  if (IsStillThere(taker, share)) return Picked{share.rows};
-  // The other ranks go on with this step, so at the end this one gets an empty share and no error.
-  auto units = PickUnits(taker, share.unit_count, now);
+  // No take could have the rows that are kept for it, so it gets them even if some were deleted.
+  std::vector<Unit> left = UnitsLeftOf(taker, share);
+  if (left.size() == share.units.size() || (lease != leases_.end() && !left.empty()))
+    return Picked{std::move(left)};
+  // The other ranks go on with this step, and may wait for this one in a collective. So at the end
+  // it gets an empty share, and neither waits for their leases nor fails.
+  auto units = PickUnits(taker, std::ssize(share.units), now, AtTheEnd::kIgnoreLeases);
   if (ReasonOf(units.status()) == Reason::kEndOfQueue) return Picked();
-  TD_RETURN_IF_ERROR(units.status());
-  return *units ? std::optional(Picked{RowsOf(**units)}) : std::nullopt;
+  TD_ASSIGN_OR_RETURN(std::optional<std::vector<Unit>> others, std::move(units));
+  return others ? std::optional(Picked{*std::move(others)}) : std::nullopt;
 }
 
 absl::StatusOr<std::optional<Queue::Picked>> Queue::Pick(const Taker& taker, absl::Time now) const {
   std::optional<Picked> picked;
   if (taker.query.part) {
-    TD_ASSIGN_OR_RETURN(picked, PickShare(taker, now));
+    TD_ASSIGN_OR_RETURN(picked, PickShare(taker, *taker.query.part, now));
   } else {
-    TD_ASSIGN_OR_RETURN(const auto units, PickUnits(taker, taker.count, now));
-    if (units) picked = Picked{RowsOf(*units)};
+    TD_ASSIGN_OR_RETURN(auto units, PickUnits(taker, taker.count, now));
+    if (units) picked = Picked{*std::move(units)};
   }
   if (!picked) return picked;
+  // In the order of group_by, so that values which are computed group by group fit the work's rows.
+  if (taker.query.group_by) {
+    std::ranges::stable_sort(picked->units, Precedes, [&](const Unit& unit) {
+      return IndexOf(taker).GroupOf(store_.rows().at(unit[0]));
+    });
+  }
+  picked->rows = RowsOf(picked->units);
   std::optional<std::vector<NestedKey>> select = taker.query.select;
   if (select && taker.query.group_by) select->push_back(*taker.query.group_by);
   picked->gather = store_.PlanGather(picked->rows, select);
@@ -219,6 +254,13 @@ absl::StatusOr<std::optional<Queue::Picked>> Queue::Pick(const Taker& taker, abs
 }
 
 std::string Queue::DescribeShortfall(const Taker& taker) const {
+  if (const std::optional<WorkQuery::Part>& part = taker.query.part) {
+    const Batch* batch = BatchOf(taker, *part).value_or(nullptr);
+    const auto lease =
+        batch != nullptr ? leases_.find(batch->shares[part->rank].lease_id) : leases_.end();
+    if (lease != leases_.end() && !lease->second.is_reservation)
+      return absl::StrCat("rank ", part->rank, " still holds its share of step ", part->step);
+  }
   const auto& in_stage = consumers_[taker.consumer].rows_in_stage;
   ConsumerCounts counts;
   IndexOf(taker).Explain(*taker.matcher, counts);
@@ -233,7 +275,8 @@ std::string Queue::DescribeShortfall(const Taker& taker) const {
     if (rows > 0) facts.push_back(absl::StrCat(rows, " rows ", what));
   };
   for (const auto& [column, rows] : counts.lacking) add(rows, absl::StrCat("lack ", column));
-  add(counts.in_incomplete_groups, "are ready in incomplete groups");
+  add(counts.in_incomplete_groups,
+      "are ready, but in incomplete groups or in a second one of the same value");
   add(counts.unmatched, "do not meet the condition");
   add(in_stage[Progress::kLeased], "are leased");
   add(in_stage[Progress::kFailed], "have failed");

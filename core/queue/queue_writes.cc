@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/shape.h"
 #include "core/queue/queue.h"
 #include "core/table/conform.h"
 
@@ -20,10 +21,10 @@ absl::Status CheckUnique(absl::Span<const Datum> keys, const NestedKey& column) 
 
 // The key's cells for the rows that an update creates, as if they had come in a plain list.
 IncomingColumn KeyColumnOf(const NestedKey& name, const Queue::RowWrite& write,
-                           absl::Span<const RowId> owners, RowId first_new) {
+                           absl::Span<const RowId> owners, const RowStore& store) {
   IncomingColumn column{.key = name, .inferred = ListItems()};
   for (int64_t position = 0; position < std::ssize(owners); ++position) {
-    if (owners[position] >= first_new) column.positions.push_back(position);
+    if (owners[position] >= store.next_id()) column.positions.push_back(position);
   }
   std::vector<int64_t> integers;
   std::vector<NonTensorValue> strings;
@@ -36,6 +37,11 @@ IncomingColumn KeyColumnOf(const NestedKey& name, const Queue::RowWrite& write,
   }
   column.cells.rows =
       strings.empty() ? Value(HostTensor(integers)) : NonTensor::Stack(std::move(strings));
+  const auto* model =
+      store.columns().empty() ? nullptr : store.columns()[0].model.get_if<at::Tensor>();
+  if (model != nullptr && strings.empty())  // Its shape may be [n, 1].
+    column.cells.rows =
+        DataOf(column.cells.rows).view(WithRows(model->sizes().vec(), std::ssize(integers)));
   return column;
 }
 
@@ -63,9 +69,20 @@ absl::StatusOr<std::vector<Datum>> Queue::KeysIn(const Incoming& incoming) const
   return keys;
 }
 
-// Whether a taker of groups may be waiting for these very rows, so that making them wait for room
-// would be a deadlock. That is so if all of them join groups that lack rows. If only some do, it is
-// so only while the taker has too few whole groups, or such appends would never wait at all.
+// Whether the rows that one consumer has yet to acknowledge leave no room by themselves, and still
+// make too few whole groups for its take. Only more rows can end that, whichever groups they join:
+// their writer may hold the missing ones next.
+bool Queue::IsStuckOnGroups(int64_t added) const {
+  return std::ranges::any_of(consumers_, [&](const Consumer& consumer) {
+    if (consumer.indexes.empty() || !consumer.indexes.front().shape().group_by) return false;
+    const int64_t own =
+        consumer.rows_in_stage[Progress::kPending] + consumer.rows_in_stage[Progress::kLeased];
+    return own + added > settings_.max_rows.value_or(INT64_MAX) &&
+           consumer.indexes.front().full_group_count() < consumer.count;
+  });
+}
+
+// Whether some consumer's groups that have begun lack every one of the new rows.
 bool Queue::CompletesGroups(const Incoming& incoming, absl::Span<const RowId> owners) const {
   const auto is_new = [&](RowId id) { return id >= store_.next_id(); };
   for (const Consumer& consumer : consumers_) {
@@ -73,15 +90,14 @@ bool Queue::CompletesGroups(const Incoming& incoming, absl::Span<const RowId> ow
       const std::optional<NestedKey>& group_by = index.shape().group_by;
       const IncomingColumn* column = group_by ? incoming.Find(*group_by) : nullptr;
       if (column == nullptr) continue;
+      absl::flat_hash_map<Datum, int64_t> offered;
       int64_t joining = 0;
       for (int64_t row = 0; row < std::ssize(column->positions); ++row) {
-        if (is_new(owners[column->positions[row]]) && index.LacksRows(column->cells.DatumAt(row)))
+        const Datum group = column->cells.DatumAt(row);
+        if (is_new(owners[column->positions[row]]) && ++offered[group] <= index.RowsLackedBy(group))
           ++joining;
       }
-      if (joining == std::ranges::count_if(owners, is_new) ||
-          (joining > 0 && index.full_group_count() < consumer.count)) {
-        return true;
-      }
+      if (joining == std::ranges::count_if(owners, is_new)) return true;
     }
   }
   return false;
@@ -114,12 +130,13 @@ absl::StatusOr<std::optional<Queue::RowWrite>> Queue::PrepareWrite(
   const int64_t max_rows = settings_.max_rows.value_or(INT64_MAX);
   if (added > max_rows)
     return Error(Reason::kInvalidValue, added, " rows would never fit: max_rows is ", max_rows);
-  if (added > 0 && size() + added > max_rows && !CompletesGroups(incoming, owners))
+  if (added > 0 && size() + added > max_rows && !IsStuckOnGroups(added) &&
+      !CompletesGroups(incoming, owners))
     return std::nullopt;
 
   std::optional<IncomingColumn> made;
   if (writing != Writing::kAppend && added > 0)
-    made = KeyColumnOf(settings_.key, write, owners, store_.next_id());
+    made = KeyColumnOf(settings_.key, write, owners, store_);
   const IncomingColumn* key_column = made ? &*made : nullptr;
   if (writing == Writing::kAppend) key_column = incoming.Find(settings_.key);
   if (writing != Writing::kAppend && incoming.Find(settings_.key) != nullptr) {
@@ -165,6 +182,14 @@ absl::StatusOr<Queue::RowWrite> Queue::PrepareColumns(RowWrite write, const Inco
     if (column.key != settings_.key) columns.push_back(&column);
   }
   TD_ASSIGN_OR_RETURN(write.columns, store_.Prepare(columns, owners));
+  // Fitting the key to its column could have made something else of it, such as a list of one.
+  for (size_t row = 0; key_column != nullptr && row < write.new_rows.size(); ++row) {
+    const Datum& key = write.new_rows[row].second;
+    if (write.columns[0].chunks.back()->cells.DatumAt(static_cast<int64_t>(row)) == key) continue;
+    return Error(Reason::kWrongType, "the key, ", settings_.key, ", has ",
+                 DescribeForm(store_.columns().at(0).model), ", which cannot hold ", Format(key),
+                 " in the form in which it came");
+  }
   return write;
 }
 

@@ -17,6 +17,12 @@ int64_t CountMatches(const Signature& signature, const Matcher& matcher) {
 
 }  // namespace
 
+std::vector<RowId> RowsOf(absl::Span<const Unit> units) {
+  std::vector<RowId> rows;
+  for (const Unit& unit : units) rows.insert(rows.end(), unit.begin(), unit.end());
+  return rows;
+}
+
 ReadyIndex::ReadyIndex(IndexShape shape, size_t consumer, const RowStore& store)
     : shape_(std::move(shape)),
       consumer_(consumer),
@@ -50,7 +56,9 @@ void ReadyIndex::Note(RowId id, const QueueRow& row, int sign) {
   Facts facts;
   if (is_ready) {
     facts = facts_.Read(row);
-    if ((rows_by_facts_[facts] += sign) == 0) rows_by_facts_.erase(facts);
+    const auto alike = rows_by_facts_.try_emplace(facts).first;
+    alike->second += sign;
+    if (alike->second == 0) rows_by_facts_.erase(alike);
   }
   if (shape_.group_by) return NoteInGroup(id, row, sign, is_ready ? &facts : nullptr);
   if (!is_ready) return;
@@ -175,9 +183,11 @@ void ReadyIndex::Explain(const Matcher& matcher, ConsumerCounts& counts) const {
   counts.lacking.resize(std::min(counts.lacking.size(), kMaxLackingListed));
 }
 
-bool ReadyIndex::LacksRows(const Datum& group) const {
+int64_t ReadyIndex::RowsLackedBy(const Datum& group) const {
   const auto found = groups_.find(group);
-  return found != groups_.end() && found->second.unacknowledged % shape_.group_size != 0;
+  const int64_t begun =
+      found == groups_.end() ? 0 : found->second.unacknowledged % shape_.group_size;
+  return begun == 0 ? 0 : shape_.group_size - begun;
 }
 
 }  // namespace tdserve

@@ -25,6 +25,8 @@ struct IndexShape {
 // What a take counts: one row, or the rows of one group. Oldest first.
 using Unit = std::vector<RowId>;
 
+std::vector<RowId> RowsOf(absl::Span<const Unit> units);
+
 // The rows that one consumer could be given by takes of one shape, kept up to date so that no take
 // has to look at the others.
 //
@@ -57,7 +59,7 @@ class ReadyIndex {
   Datum GroupOf(const QueueRow& row) const { return row.DatumIn(group_column_); }
 
   // These two go by the rows that the consumer has yet to acknowledge, ready or not.
-  bool LacksRows(const Datum& group) const;
+  int64_t RowsLackedBy(const Datum& group) const;  // 0 unless it has begun.
   int64_t full_group_count() const { return full_group_count_; }
 
  private:

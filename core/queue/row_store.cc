@@ -86,6 +86,27 @@ RowStore::Gather RowStore::PlanGather(absl::Span<const RowId> ids,
   gather.device_ = device_;
   gather.row_count_ = std::ssize(ids);
   std::vector<bool> is_planned(columns_.size());
+  std::vector<NestedKey> keys = select.value_or(std::vector<NestedKey>());
+  std::ranges::sort(keys);  // A tensordict comes before what lies under it.
+  for (const NestedKey& key : keys) {
+    const std::vector<size_t> numbers = NumbersUnder(key);
+    const auto is_in_some = [&](size_t column) {
+      const int64_t count = std::ranges::count_if(
+          ids, [&](RowId id) { return rows_.at(id).Find(column) != nullptr; });
+      return count > 0 && count < std::ssize(ids);
+    };
+    if (numbers.size() < 2 || is_planned[numbers[0]] || std::ranges::none_of(numbers, is_in_some))
+      continue;
+    Gather::Stack& stack = gather.stacks_.emplace_back(
+        Gather::Stack{key, std::vector<std::vector<Gather::Part>>(ids.size())});
+    for (const size_t column : numbers) {
+      is_planned[column] = true;
+      for (size_t row = 0; row < ids.size(); ++row) {
+        Gather::Part part = PlanColumn(column, ids.subspan(row, 1));
+        if (!part.model.is_none()) stack.members[row].push_back(std::move(part));
+      }
+    }
+  }
   const auto plan = [&](size_t column) {
     if (is_planned[column]) return;
     is_planned[column] = true;
@@ -109,11 +130,29 @@ absl::StatusOr<Value> RowStore::Gather::Join(const Part& part, bool may_share) {
   return JoinEntries(sources, part.runs);
 }
 
+absl::StatusOr<TensorDict> RowStore::Gather::Join(const Stack& stack) const {
+  std::vector<TensorDict> members;
+  for (const std::vector<Part>& parts : stack.members) {
+    TD_ASSIGN_OR_RETURN(TensorDict row, TensorDict::Create({1}, {.device = device_}));
+    for (const Part& part : parts) {
+      TD_ASSIGN_OR_RETURN(Value cell, Join(part, /*may_share=*/true));
+      TD_RETURN_IF_ERROR(
+          row.Set(KeyOf(Path(part.key.parts()).subspan(stack.key.size())), std::move(cell)));
+    }
+    TD_ASSIGN_OR_RETURN(members.emplace_back(), row.Index(0));
+  }
+  return TensorDict::LazyStack(std::move(members));
+}
+
 absl::StatusOr<TensorDict> RowStore::Gather::Run() const {
   TD_ASSIGN_OR_RETURN(TensorDict td, TensorDict::Create({row_count_}, {.device = device_}));
   for (const Part& part : parts_) {
     TD_ASSIGN_OR_RETURN(Value rows, Join(part, /*may_share=*/true));
     TD_RETURN_IF_ERROR(td.Set(part.key, std::move(rows)));
+  }
+  for (const Stack& stack : stacks_) {
+    TD_ASSIGN_OR_RETURN(TensorDict members, Join(stack));
+    TD_RETURN_IF_ERROR(td.Set(stack.key, std::move(members)));
   }
   return td;
 }

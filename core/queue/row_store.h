@@ -101,11 +101,18 @@ class RowStore {
       std::vector<std::shared_ptr<const LogChunk>> chunks;
       std::vector<RowRun> runs;
     };
+    // A nested tensordict whose rows differ in their columns.
+    struct Stack {
+      NestedKey key;
+      std::vector<std::vector<Part>> members;  // Each part has one row.
+    };
+    absl::StatusOr<TensorDict> Join(const Stack& stack) const;
     static absl::StatusOr<Value> Join(const Part& part, bool may_share);
 
     c10::Device device_ = c10::kCPU;
     int64_t row_count_ = 0;
     std::vector<Part> parts_;
+    std::vector<Stack> stacks_;
   };
 
   // `row_bytes` is what the owner's records take for each row, to be counted with the key's cell.
@@ -136,6 +143,7 @@ class RowStore {
   absl::StatusOr<std::vector<ColumnWrite>> PrepareCompaction() const;
 
   // The key's column and then, of those at or under `select` or of all, each that every row has.
+  // A selected tensordict in which the rows have different columns becomes a lazy stack.
   Gather PlanGather(absl::Span<const RowId> ids,
                     const std::optional<std::vector<NestedKey>>& select) const;
 
@@ -147,6 +155,7 @@ class RowStore {
 
   // The caller then sets its key, and writes that cell.
   QueueRow& AddRow(RowId id);
+  void SkipIdsBelow(RowId id) { next_id_ = id; }
   void SetKey(RowId id, const Datum& key) { ids_.emplace(key, id); }
   // Makes the columns exist, in their new forms. It comes before Write.
   void Declare(absl::Span<const ColumnWrite> writes);

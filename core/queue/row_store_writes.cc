@@ -163,7 +163,8 @@ absl::StatusOr<std::vector<ColumnWrite>> RowStore::PrepareCompaction() const {
       lists.back().first.push_back(chunk.owners[row]);
       lists.back().second += chunk.WeightOf(row);
     }
-    if ((copied += chunk.live_weight) >= tolerated) break;
+    copied += chunk.live_weight;
+    if (copied >= tolerated) break;
   }
   for (auto& [column, lists] : blocks) {
     ColumnWrite& write = writes.emplace_back(ColumnWrite{.column = column});

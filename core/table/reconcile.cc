@@ -112,7 +112,8 @@ absl::StatusOr<Reconciled> ReconcileTensors(Value rows, const StoredRows& column
   const bool is_jagged = rows.kind() == Kind::kJaggedTensor;
   const bool fits =
       stored_shape.size() == shape.size() && Merged(stored_shape, shape) == stored_shape;
-  if (fits && !(how.takes_any_length && is_jagged && !ragged_dim)) {
+  const bool makes_it_ragged = how.takes_any_length && is_jagged && !ragged_dim;
+  if (fits && !makes_it_ragged) {
     TD_ASSIGN_OR_RETURN(rows, WithRaggedDim(rows, ragged_dim));
     return Reconciled{std::move(rows)};
   }

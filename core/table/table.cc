@@ -99,6 +99,16 @@ absl::Status Table::CheckHasRows(std::string_view verb) const {
                                   : "whose members differ in their number of rows");
 }
 
+absl::Status Table::CheckWereGiven(absl::Span<const int64_t> ids) const {
+  const int64_t next = next_id();
+  for (const int64_t id : ids) {
+    if (id < 0 || id >= next)
+      return Error(Reason::kIndexOutOfRange, "no row has had id ", id, "; the next will have ",
+                   next);
+  }
+  return absl::OkStatus();
+}
+
 // For a table that has rows and is stacked by row.
 absl::StatusOr<Table::ByColumn> Table::ToColumns() const {
   if (!is_whole()) return *by_column_;
@@ -379,8 +389,8 @@ absl::StatusOr<std::vector<Table>> Table::Map(KeyOperation operation, const Tabl
     std::optional<ByColumn> other;
     if (operand != nullptr) {
       Table moved = operand->Share();
-      if (moved.is_whole() && device()) {
-        TD_ASSIGN_OR_RETURN(moved.whole_, moved.whole_.To(*device()));
+      if (const std::optional<c10::Device> own = device(); own && moved.is_whole()) {
+        TD_ASSIGN_OR_RETURN(moved.whole_, moved.whole_.To(*own));
       }
       TD_ASSIGN_OR_RETURN(other, moved.ToColumns());
     }
@@ -419,6 +429,7 @@ std::vector<Sections::Section> Table::ListSections() const {
     return {{.stamp = stamp_, .end = rows()}};
   }
   std::vector<Sections::Section> list;
+  list.reserve(sections.size());
   for (int64_t i = 0; i < sections.size(); ++i) list.push_back(sections[i]);
   return list;
 }

@@ -70,12 +70,16 @@ class Table {
   int64_t next_id() const { return ids_ ? ids_->Next(rows()) : rows(); }
 
   std::optional<int64_t> max_rows() const { return max_rows_; }
+  void set_max_rows(int64_t max_rows) { max_rows_ = max_rows; }  // At least rows().
   std::optional<c10::Device> device() const { return form().device(); }
   bool is_whole() const { return by_column_ == nullptr; }
   const ColumnSet& columns() const { return by_column_->set; }  // Unless it is whole.
 
   // kIncompatible, saying that it cannot `verb` it, unless it has a number of rows.
   absl::Status CheckHasRows(std::string_view verb) const;
+
+  // kIndexOutOfRange for an id that no row has had yet.
+  absl::Status CheckWereGiven(absl::Span<const int64_t> ids) const;
 
   // Reading; in table.cc.
 

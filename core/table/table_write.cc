@@ -245,13 +245,10 @@ absl::StatusOr<int64_t> Table::UpdateRows(absl::Span<const int64_t> ids, const T
                                           const InferredKeys& inferred) {
   TD_RETURN_IF_ERROR(CheckHasRows("write rows of"));
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(ids), "rows to write"));
+  TD_RETURN_IF_ERROR(CheckWereGiven(ids));
   const RowIds own = ids_.value_or(RowIds());
   std::vector<RowMove> moves;
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    if (ids[i] < 0 || ids[i] >= next_id()) {
-      return Error(Reason::kIndexOutOfRange, "no row has had id ", ids[i], "; the next will have ",
-                   next_id());
-    }
     if (const std::optional<int64_t> row = own.RowOf(ids[i], rows())) moves.push_back({i, *row});
   }
   const int64_t skipped = std::ssize(ids) - std::ssize(moves);

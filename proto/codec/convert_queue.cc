@@ -30,8 +30,8 @@ absl::StatusOr<Condition> ConditionOf(const v1::Condition& message, int64_t& val
   if (message.test() == v1::Condition::TEST_UNSPECIFIED ||
       !v1::Condition::Test_IsValid(message.test()))
     return Malformed("a condition has the unknown test ", static_cast<int>(message.test()));
-  if ((value_count += message.values_size()) > kMaxValuesInCondition ||
-      message.operands_size() > kMaxOperands) {
+  value_count += message.values_size();
+  if (value_count > kMaxValuesInCondition || message.operands_size() > kMaxOperands) {
     return Error(Reason::kLimitExceeded, "a condition has more than ", kMaxValuesInCondition,
                  " values or ", kMaxOperands, " parts");
   }

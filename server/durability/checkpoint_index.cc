@@ -9,8 +9,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Version 2 adds queues. An index without any is written as version 1, which older releases can
-// open.
+// Version 2 adds queues and replay buffers. An index without any is written as version 1, which
+// older releases can open.
 constexpr int kFormatVersion = 2;
 
 Json ToJson(const CheckpointIndex::Queue& queue) {
@@ -46,6 +46,31 @@ CheckpointIndex::Queue QueueFrom(const Json& json) {
   return queue;
 }
 
+Json ToJson(const CheckpointIndex::Replay& replay) {
+  const ReplaySettings& settings = replay.settings;
+  Json json = {{"alpha", settings.alpha},
+               {"min_rows", settings.min_rows},
+               {"slack", settings.slack},
+               {"file", replay.state.file},
+               {"checksum", replay.state.seal}};
+  if (settings.episode) json["episode"] = settings.episode->parts();
+  if (settings.samples_per_insert) json["samples_per_insert"] = *settings.samples_per_insert;
+  return json;
+}
+
+// JSON of the wrong form makes it throw.
+CheckpointIndex::Replay ReplayFrom(const Json& json, int64_t max_rows) {
+  ReplaySettings settings{.max_rows = max_rows,
+                          .alpha = json.at("alpha"),
+                          .min_rows = json.at("min_rows"),
+                          .slack = json.at("slack")};
+  if (json.contains("episode"))
+    settings.episode = NestedKey(json.at("episode").get<std::vector<std::string>>());
+  if (json.contains("samples_per_insert"))
+    settings.samples_per_insert = json.at("samples_per_insert").get<double>();
+  return {std::move(settings), {json.at("file"), json.at("checksum")}};
+}
+
 Json ToJson(const CheckpointIndex::Name& name) {
   Json json = {{"version", name.version},
                {"locked", name.locked},
@@ -57,6 +82,7 @@ Json ToJson(const CheckpointIndex::Name& name) {
         {{"first", range.first}, {"count", range.count}, {"first_now", range.first_now}});
   }
   if (name.max_rows) json["max_rows"] = *name.max_rows;
+  if (name.replay) json["replay"] = ToJson(*name.replay);
   if (!name.metadata.empty()) json["metadata"] = name.metadata;
   if (name.expires != absl::InfiniteFuture())
     json["expires_unix_us"] = absl::ToUnixMicros(name.expires);
@@ -76,6 +102,7 @@ absl::StatusOr<CheckpointIndex::Name> NameFrom(const Json& json) {
   for (const Json& range : json.value("earlier_row_ids", Json::array()))
     name.ids.earlier.push_back({range.at("first"), range.at("count"), range.at("first_now")});
   if (json.contains("max_rows")) name.max_rows = json.at("max_rows").get<int64_t>();
+  if (json.contains("replay")) name.replay = ReplayFrom(json.at("replay"), json.at("max_rows"));
   name.metadata = json.value("metadata", name.metadata);
   if (json.contains("expires_unix_us"))
     name.expires = absl::FromUnixMicros(json.at("expires_unix_us"));
@@ -97,8 +124,10 @@ std::string CheckpointIndex::Serialize() const {
                   {"names", Json::object()}};
   for (const auto& [name, entry] : names) content["names"][name] = ToJson(entry);
   for (const auto& [name, entry] : queues) content["queues"][name] = ToJson(entry);
+  const bool has_replays =
+      std::ranges::any_of(names, [](const auto& one) { return one.second.replay.has_value(); });
   const std::string checksum = Checksum().Add(content.dump()).Digest();
-  return Json({{"format_version", queues.empty() ? 1 : kFormatVersion},
+  return Json({{"format_version", queues.empty() && !has_replays ? 1 : kFormatVersion},
                {"checksum", checksum},
                {"content", std::move(content)}})
              .dump(1) +

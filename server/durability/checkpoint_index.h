@@ -11,6 +11,7 @@
 
 #include "core/table/row_ids.h"
 #include "tdserve/queue_types.h"
+#include "tdserve/replay_types.h"
 
 namespace tdserve {
 
@@ -23,6 +24,12 @@ struct CheckpointIndex {
 
     bool operator==(const Part&) const = default;
   };
+  struct Replay {
+    ReplaySettings settings;
+    Part state;
+
+    bool operator==(const Replay&) const = default;
+  };
   struct Name {
     uint64_t version = 0;
     bool locked = false;
@@ -32,6 +39,7 @@ struct CheckpointIndex {
     std::optional<int64_t> max_rows;
     std::vector<Part> parts;  // At least one.
     std::map<std::string, std::string> metadata;
+    std::optional<Replay> replay;
 
     bool operator==(const Name&) const = default;
   };

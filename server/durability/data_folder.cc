@@ -110,6 +110,10 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
                                               entry.expires, NameMetadata::Of(entry.metadata)});
   }
   if (index_.may_lack_writes) SkipLostIds(snapshot.names);
+  for (auto& [name, version] : snapshot.names) {
+    if (const auto& replay = index_.names.at(name).replay)
+      TD_RETURN_IF_ERROR(WithContext(LoadReplay(*replay, version), "restoring " + Quote(name)));
+  }
   TD_RETURN_IF_ERROR(LoadQueues(now, snapshot.names));
   as_of_ = now;
   RemoveUnusedFiles();
@@ -137,6 +141,31 @@ absl::Status DataFolder::LoadQueues(absl::Time now, NamedVersions& names) {
                                      .queue = std::make_shared<LiveQueue>(std::move(queue))});
   }
   return absl::OkStatus();
+}
+
+absl::Status DataFolder::LoadReplay(const CheckpointIndex::Replay& entry, Version& version) const {
+  TD_ASSIGN_OR_RETURN(Replay replay, Replay::Create(entry.settings));
+  TD_ASSIGN_OR_RETURN(const TensorDict state, LoadFile(entry.state, c10::kCPU));
+  TD_RETURN_IF_ERROR(WithContext(replay.Restore(state, version.content), entry.state.file));
+  version.replay = std::make_shared<LiveReplay>(std::move(replay));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<CheckpointIndex::Part> DataFolder::SaveReplay(const std::string& name,
+                                                             uint64_t version,
+                                                             const Store::SavedReplay& saved,
+                                                             Progress& progress) const {
+  TD_RETURN_IF_ERROR(saved.state.status());
+  ReplayFile file{.as_of = {version, saved.revision}};
+  const auto known = replays_.find(name);
+  if (known != replays_.end() && known->second.as_of == file.as_of &&
+      known->second.fingerprint == FingerprintOf(known->second.part.file)) {
+    file = known->second;
+  } else {
+    TD_ASSIGN_OR_RETURN(file.part, SaveFile(*saved.state, progress));
+    file.fingerprint = FingerprintOf(file.part.file);
+  }
+  return (progress.replays[name] = std::move(file)).part;
 }
 
 // One name can be given the ids of another, so all skip past the highest of any.
@@ -256,9 +285,18 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
   for (auto& [name, version] : snapshot.names) {
     if (version.queue != nullptr) continue;
     index.highest_row_id = std::max(index.highest_row_id, version.content.next_id());
+    std::optional<CheckpointIndex::Replay> replay;
+    if (version.replay != nullptr) {
+      replay.emplace(version.replay->settings());
+      TD_ASSIGN_OR_RETURN(
+          replay->state,
+          WithContext(SaveReplay(name, version.number, snapshot.replays.at(name), progress),
+                      "saving " + Quote(name)));
+    }
     absl::StatusOr<CheckpointIndex::Name> entry =
         WithContext(SaveName(std::exchange(version, {}), progress), "saving " + Quote(name));
     if (entry.ok()) {
+      entry->replay = std::move(replay);
       index.names[name] = *std::move(entry);
       continue;
     }
@@ -276,6 +314,7 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
   TD_RETURN_IF_ERROR(ReplaceIndex(std::move(index)));
   files_ = std::move(progress.files);
   queues_ = std::move(progress.queues);
+  replays_ = std::move(progress.replays);
   TD_RETURN_IF_ERROR(left_behind);
   as_of_ = now;
   return Saved{.name_count = std::ssize(index_.names) + std::ssize(index_.queues),
@@ -295,6 +334,7 @@ void DataFolder::RemoveUnusedFiles() const {
   const auto keep_files_of = [&](const CheckpointIndex& index) {
     for (const auto& [name, entry] : index.names) {
       for (const CheckpointIndex::Part& part : entry.parts) used.insert(part.file);
+      if (entry.replay) used.insert(entry.replay->state.file);
     }
     for (const auto& [name, entry] : index.queues) {
       for (std::string& file : FilesOf(entry)) used.insert(std::move(file));

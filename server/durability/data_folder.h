@@ -70,10 +70,19 @@ class DataFolder {
     absl::flat_hash_map<std::string, Fingerprint> fingerprints;  // By file.
   };
 
+  // The file that has a replay buffer's state, as it was at that version and revision.
+  struct ReplayFile {
+    std::pair<uint64_t, uint64_t> as_of;
+    CheckpointIndex::Part part;
+    Fingerprint fingerprint;
+  };
+  using ReplayFiles = absl::flat_hash_map<std::string, ReplayFile>;  // By name.
+
   // What one checkpoint has done so far.
   struct Progress {
     SectionFiles files;
     SavedQueues queues;
+    ReplayFiles replays;
     std::vector<std::string> new_files;
     int64_t written_bytes = 0;
   };
@@ -94,6 +103,10 @@ class DataFolder {
   absl::StatusOr<CheckpointIndex::Queue> SaveQueue(const std::string& name, const Version& version,
                                                    Progress& progress) const;
   absl::Status LoadQueues(absl::Time now, NamedVersions& names);
+  absl::StatusOr<CheckpointIndex::Part> SaveReplay(const std::string& name, uint64_t version,
+                                                   const Store::SavedReplay& saved,
+                                                   Progress& progress) const;
+  absl::Status LoadReplay(const CheckpointIndex::Replay& entry, Version& version) const;
   void SkipLostIds(NamedVersions& names);
   absl::Status ReplaceIndex(CheckpointIndex index);
   absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes);
@@ -106,6 +119,7 @@ class DataFolder {
   Fingerprint index_fingerprint_;
   SectionFiles files_;
   SavedQueues queues_;
+  ReplayFiles replays_;
   absl::Time as_of_;
   bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.
 };

@@ -12,6 +12,7 @@
 #include "server/monitoring/monitor.h"
 #include "server/store/store.h"
 #include "tdserve/v1/queue.pb.h"
+#include "tdserve/v1/replay.pb.h"
 #include "tdserve/v1/service.pb.h"
 
 namespace tdserve {
@@ -42,7 +43,7 @@ struct Awaited {
   std::string also_writes;  // The second name that an attempt writes, if any.
 };
 
-// A write that may have to wait for its name to change. All of it runs in the name's turn.
+// A call that may have to wait for its name to change. All of it runs in the name's turn.
 template <typename Response>
 struct Blocking {
   using Commit = absl::AnyInvocable<absl::StatusOr<Response>() &&>;
@@ -165,6 +166,20 @@ absl::StatusOr<Upload<v1::AckWorkResponse>> AckWork(const Context& context,
                                                     const v1::AckWorkRequest& request);
 absl::StatusOr<v1::EndWorkResponse> EndWork(const Context& context,
                                             const v1::EndWorkRequest& request);
+
+// In replay_handlers.cc. What SampleReplay returns refers to its request.
+absl::StatusOr<v1::OpenReplayResponse> OpenReplay(const Context& context,
+                                                  const v1::OpenReplayRequest& request);
+absl::StatusOr<v1::CountReplayResponse> CountReplay(const Context& context,
+                                                    const v1::CountReplayRequest& request);
+absl::StatusOr<Upload<Blocking<v1::AppendToReplayResponse>>> AppendToReplay(
+    const Context& context, const v1::AppendToReplayRequest& request);
+absl::StatusOr<Blocking<Producer<v1::SampleReplayResponse>>> SampleReplay(
+    const Context& context, const v1::SampleReplayRequest& request);
+absl::StatusOr<v1::UpdatePrioritiesResponse> UpdatePriorities(
+    const Context& context, const v1::UpdatePrioritiesRequest& request);
+absl::StatusOr<v1::ClearReplayResponse> ClearReplay(const Context& context,
+                                                    const v1::ClearReplayRequest& request);
 
 // No call, but what the server does in the name's turn after LiveQueue::AskToTend.
 void TendQueue(const Context& context, const std::string& name);

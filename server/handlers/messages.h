@@ -1,5 +1,7 @@
 #pragma once
 
+#include <random>
+
 #include "core/ops/get.h"
 #include "proto/codec/convert.h"
 #include "proto/codec/value_stream.h"
@@ -21,6 +23,20 @@ absl::StatusOr<v1::Result> AddResult(const Context& context, const Table& conten
 template <typename Request>
 std::optional<uint64_t> ExpectedVersion(const Request& request) {
   return request.has_expected_version() ? std::optional(request.expected_version()) : std::nullopt;
+}
+
+// Infinite if the request has none. kInvalidValue if it is negative.
+template <typename Request>
+absl::StatusOr<absl::Duration> TimeoutOf(const Request& request) {
+  if (request.timeout_ms() < 0) return Error(Reason::kInvalidValue, "the timeout is negative");
+  return request.has_timeout_ms() ? absl::Milliseconds(request.timeout_ms())
+                                  : absl::InfiniteDuration();
+}
+
+template <typename Request>
+uint64_t SeedOf(const Request& request) {
+  thread_local std::mt19937_64 seeds(std::random_device{}());
+  return request.has_seed() ? request.seed() : seeds();
 }
 
 template <typename Response>

@@ -43,14 +43,6 @@ class OpenedQueue {
   std::shared_ptr<LiveQueue> queue_;
 };
 
-// Infinite if the request has none. kInvalidValue if it is negative.
-template <typename Request>
-absl::StatusOr<absl::Duration> TimeoutOf(const Request& request) {
-  if (request.timeout_ms() < 0) return Error(Reason::kInvalidValue, "the timeout is negative");
-  return request.has_timeout_ms() ? absl::Milliseconds(request.timeout_ms())
-                                  : absl::InfiniteDuration();
-}
-
 // An uploaded value as columns of `row_count` rows or, if that is unset, of its own.
 absl::StatusOr<Incoming> IncomingOf(const OpenedQueue& queue, const Value& value,
                                     std::optional<int64_t> row_count, const InferredKeys& inferred);

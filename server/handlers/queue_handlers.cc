@@ -70,7 +70,7 @@ absl::StatusOr<std::vector<RowId>> IdsToRead(const Queue& queue,
 // A write of rows, which may have to wait for room. `reply(write, version)` makes its response.
 template <typename Response, typename Reply>
 Blocking<Response> Writing(OpenedQueue queue, Queue::Writing writing, Incoming incoming,
-                           std::vector<Datum> keys, absl::Duration timeout, Reply reply) {
+                           std::vector<Datum> keys, absl::Duration timeout, const Reply& reply) {
   using Commit = Blocking<Response>::Commit;
   const auto describe = [queue, count = keys.size()] {
     const QueueCounts counts = queue->Count(/*explains=*/false);

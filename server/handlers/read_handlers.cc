@@ -34,6 +34,7 @@ absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& 
   TD_ASSIGN_OR_RETURN(const TensorDict td, version.content.Header());
   v1::TensorDictInfo info;
   info.set_name(name);
+  info.set_is_replay(version.replay != nullptr);
   info.set_version(version.number);
   info.set_kind(ToProto(Value(td).kind()));
   info.mutable_batch_size()->Assign(td.batch_size().begin(), td.batch_size().end());

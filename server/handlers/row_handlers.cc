@@ -1,7 +1,5 @@
 // The calls that add, draw, remove, overwrite and wait for rows.
 
-#include <random>
-
 #include "core/base/names.h"
 #include "core/base/text.h"
 #include "proto/rpc/transport.h"
@@ -21,14 +19,9 @@ absl::Status CheckWaitable(const Request& request, Store& store) {
 
 // A wait for more rows than the name keeps would never end.
 absl::Status CheckCanHaveRows(const Table& table, std::string_view verb, int64_t count) {
-  if (count <= table.max_rows().value_or(count)) return absl::OkStatus();
-  return Error(Reason::kInvalidValue, "cannot ", verb, " ", count, " rows: max_rows is ",
-               *table.max_rows());
-}
-
-uint64_t RandomSeed() {
-  thread_local std::mt19937_64 seeds(std::random_device{}());
-  return seeds();
+  const int64_t most = table.max_rows().value_or(count);
+  if (count <= most) return absl::OkStatus();
+  return Error(Reason::kInvalidValue, "cannot ", verb, " ", count, " rows: max_rows is ", most);
 }
 
 // Gives nothing if another call has taken the rows first.
@@ -111,12 +104,11 @@ absl::StatusOr<Producer<v1::SampleResponse>> Sample(const Context& context,
   if (request.with_ids() && std::ranges::any_of(steps, PicksRows)) {
     return Error(Reason::kInvalidValue, "a view that picks rows has no ids");
   }
-  TD_ASSIGN_OR_RETURN(
-      const Table::Sampled sampled,
-      version.content.Sample({.count = request.count(),
-                              .replacement = !request.without_replacement(),
-                              .seed = request.has_seed() ? request.seed() : RandomSeed()},
-                             steps));
+  TD_ASSIGN_OR_RETURN(const Table::Sampled sampled,
+                      version.content.Sample({.count = request.count(),
+                                              .replacement = !request.without_replacement(),
+                                              .seed = SeedOf(request)},
+                                             steps));
   v1::SampleResponse first;
   first.set_version(version.number);
   Value::List parts = {sampled.rows};

@@ -17,10 +17,10 @@ class Taking {
   absl::StatusOr<Commit> Prepare() {
     TD_RETURN_IF_ERROR(queue_.CheckStillThere());
     queue_.EndExpiredLeases();
-    TD_ASSIGN_OR_RETURN(const bool is_new,
+    TD_ASSIGN_OR_RETURN(const bool asks_for_more,
                         queue_->Change([&](Queue& own) { return own.Enrol(taker_); }));
     // Only once for each call. More shapes of take than indexes would go round for ever.
-    if (is_new && !waiting_) queue_.WakeWaiters();
+    if (asks_for_more && !waiting_) queue_.WakeWaiters();
     TD_ASSIGN_OR_RETURN(std::optional<Queue::Picked> picked, queue_->Read([&](const Queue& own) {
       return own.Pick(taker_, queue_.Now());
     }));

@@ -76,6 +76,18 @@ class Gauges final : public prometheus::Collectable {
         }
       }
     }
+    for (const auto& [name, counts] : monitor_.CountReplays()) {
+      const prometheus::Labels labels = {{"replay", Escape(name)}};
+      set("replay_rows", "Rows in a replay buffer.", counts.rows, labels);
+      set("replay_inserted_rows", "Rows appended since it was made or cleared.", counts.inserted,
+          labels);
+      set("replay_sampled_rows", "Rows drawn since it was made or cleared.", counts.sampled,
+          labels);
+      set("replay_waiting_appends", "Appends that wait for samples.", counts.waiting_appends,
+          labels);
+      set("replay_waiting_samples", "Samples that wait for appends.", counts.waiting_samples,
+          labels);
+    }
     return registry.Collect();
   }
 

@@ -9,7 +9,7 @@ namespace tdserve {
 namespace {
 
 constexpr int kLargestNames = 10;
-constexpr int kMaxQueuesCounted = 1000;
+constexpr int kMaxNamesCounted = 1000;
 
 using Storages = absl::flat_hash_set<const c10::StorageImpl*>;
 
@@ -60,8 +60,16 @@ v1::GetStatusResponse Monitor::Report() const {
 std::vector<std::pair<std::string, QueueCounts>> Monitor::CountQueues() const {
   std::vector<std::pair<std::string, QueueCounts>> counts;
   const NamedVersions queues = store_.ListQueues();
-  for (const auto& [name, version] : queues | std::views::take(kMaxQueuesCounted))
+  for (const auto& [name, version] : queues | std::views::take(kMaxNamesCounted))
     counts.emplace_back(name, version.queue->Count(/*explains=*/false));
+  return counts;
+}
+
+std::vector<std::pair<std::string, ReplayCounts>> Monitor::CountReplays() const {
+  std::vector<std::pair<std::string, ReplayCounts>> counts;
+  const NamedVersions replays = store_.ListReplays();
+  for (const auto& [name, version] : replays | std::views::take(kMaxNamesCounted))
+    counts.emplace_back(name, version.replay->Count());
   return counts;
 }
 

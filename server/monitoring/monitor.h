@@ -23,8 +23,9 @@ class Monitor {
 
   v1::GetStatusResponse Report() const;
 
-  // The first thousand by name, because each is a dozen series of metrics.
+  // The first thousand by name, because each is up to a dozen series of metrics.
   std::vector<std::pair<std::string, QueueCounts>> CountQueues() const;
+  std::vector<std::pair<std::string, ReplayCounts>> CountReplays() const;
 
   // Visits every stored tensor to say what holds the memory of a report.
   void AddHolders(v1::GetStatusResponse& report) const;

@@ -13,7 +13,7 @@
 
 namespace tdserve {
 
-// The part of a reactor that drives a Blocking write. It holds no thread while it is on its name's
+// The part of a reactor that drives a Blocking call. It holds no thread while it is on its name's
 // waitlist. Every attempt and the end run in the name's turn, so they never overlap.
 template <typename Response>
 class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
@@ -65,11 +65,30 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
     });
   }
 
+  // A streamed reply is not kept for retries.
+  static constexpr bool kIsMessage = std::is_base_of_v<google::protobuf::Message, Response>;
+
+  bool Recall() const {
+    if constexpr (kIsMessage) {
+      return call_.Recall(response_);
+    } else {
+      return false;
+    }
+  }
+
+  absl::Status RunOnce(ServerCall::Step step) const {
+    if constexpr (kIsMessage) {
+      return call_.RunOnce(response_, step);
+    } else {
+      return call_.Run(step);
+    }
+  }
+
   // Returns whether the call has ended.
   bool Attempt() {
     // An earlier attempt of this call may have taken the very rows that this one would wait for.
     absl::Status status;
-    if (!call_.Recall(response_)) {
+    if (!Recall()) {
       typename Blocking<Response>::Commit commit;
       status = call_.Run([&]() -> absl::Status {
         TD_ASSIGN_OR_RETURN(commit, work_.prepare());
@@ -77,7 +96,7 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
       });
       if (status.ok() && !commit) return false;
       if (status.ok()) {
-        status = call_.RunOnce(response_, [&]() -> absl::Status {
+        status = RunOnce([&]() -> absl::Status {
           TD_ASSIGN_OR_RETURN(response_, std::move(commit)());
           return absl::OkStatus();
         });

@@ -59,9 +59,12 @@ absl::Status ServerCall::Admit(Quota* quota) {
       (rules_.needs() == v1::RIGHTS_WRITE_IF_CHANGED && rights_ == Rights::kRead);
   if (!only_reads) TD_RETURN_IF_ERROR(AdmitWrite());
   if (workers_.IsFull()) return Overloaded();
-  if (quota == nullptr) return absl::OkStatus();
+  return quota != nullptr ? MoveTo(*quota) : absl::OkStatus();
+}
+
+absl::Status ServerCall::MoveTo(Quota& quota) {
   const LimitScope limits(runtime_.limits);
-  TD_ASSIGN_OR_RETURN(slot_, quota->Take());
+  TD_ASSIGN_OR_RETURN(slot_, quota.Take());
   return absl::OkStatus();
 }
 

@@ -86,6 +86,9 @@ class ServerCall {
   // is not known. Otherwise it holds a place in `quota`, if there is one, until it concludes.
   absl::Status Admit(Quota* quota = nullptr);
 
+  // Takes a place in `quota`, and then gives up the one that it had.
+  absl::Status MoveTo(Quota& quota);
+
   // Parses an admitted call's request, which can take many times its size in memory, and makes
   // those checks of Admit that depend on it.
   template <typename Request>

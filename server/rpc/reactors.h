@@ -91,24 +91,61 @@ class DeferredReactor final : public grpc::ServerUnaryReactor, ServerCall {
   Response& response_;
 };
 
-template <typename Request, typename Response>
+// `Outcome` is the Producer, or a Blocking call that gives it.
+template <typename Request, typename Response, typename Outcome = Producer<Response>>
 class DownloadReactor final : public grpc::ServerWriteReactor<Response>, StreamingCall {
  public:
   DownloadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
-                  Handler<Request, Producer<Response>> handler, const grpc::ByteBuffer& bytes)
+                  Handler<Request, Outcome> handler, const grpc::ByteBuffer& bytes)
       : StreamingCall(runtime, context, *Request::descriptor()), handler_(handler) {
     if (const absl::Status admitted = Admit(&runtime.quotas.downloads); !admitted.ok()) {
       End(admitted);
       return;
     }
-    Watch();
-    PostStep([this, &bytes] {
-      const absl::Status parsed = Parse(bytes, request_);
-      parsed.ok() ? WriteNext() : End(parsed);
-    });
+    if constexpr (kMayBlock) {
+      // Its client is not the idle one while it waits, so the watch starts only afterwards.
+      blocked_ = std::make_shared<BlockedCall<Producer<Response>>>(
+          static_cast<const ServerCall&>(*this), producer_, [this](const absl::Status& status) {
+            if (!status.ok()) return End(status);
+            Watch();
+            PostStep([this] { WriteNext(); });
+          });
+      Post([this, &bytes] {
+        if (const absl::Status parsed = Parse(bytes, request_); !parsed.ok()) return End(parsed);
+        this->runtime().write_queues.Run(SubjectOf(request_), [this] { Block(); });
+      });
+    } else {
+      Watch();
+      PostStep([this, &bytes] {
+        const absl::Status status = Run([&] { return Begin(bytes); });
+        status.ok() ? WriteNext() : End(status);
+      });
+    }
   }
 
  private:
+  static constexpr bool kMayBlock = !std::is_same_v<Outcome, Producer<Response>>;
+
+  absl::Status Begin(const grpc::ByteBuffer& bytes) {
+    TD_RETURN_IF_ERROR(Parse(bytes, request_));
+    TD_ASSIGN_OR_RETURN(producer_, handler_(runtime().context, request_));
+    return absl::OkStatus();
+  }
+
+  void Block() {
+    Outcome work;
+    const absl::Status status = Run([&]() -> absl::Status {
+      TD_ASSIGN_OR_RETURN(work, handler_(runtime().context, request_));
+      return absl::OkStatus();
+    });
+    if (!status.ok()) return End(status);
+    // A copy, because the call may end, and this reactor go, before Start returns.
+    std::shared_ptr(blocked_)->Start(SubjectOf(request_), std::move(work));
+  }
+
+  void OnCancel() override {
+    if (blocked_) blocked_->Cancel();
+  }
   void OnWriteDone(bool ok) override {
     PostStep([this, ok] { ok ? WriteNext() : End(broken_); });
   }
@@ -130,9 +167,6 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
     response_.Clear();
     bool more = false;
     const absl::Status status = Run([&]() -> absl::Status {
-      if (!producer_.next) {
-        TD_ASSIGN_OR_RETURN(producer_, handler_(runtime().context, request_));
-      }
       TD_ASSIGN_OR_RETURN(more, producer_.next(response_));
       return absl::OkStatus();
     });
@@ -150,11 +184,12 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
     this->Finish(Conclude(status, SubjectOf(request_)));
   }
 
-  Handler<Request, Producer<Response>> handler_;
+  Handler<Request, Outcome> handler_;
   Request request_;
   Producer<Response> producer_;
   Response response_;
   absl::Status broken_ = absl::CancelledError();
+  std::shared_ptr<BlockedCall<Producer<Response>>> blocked_;  // Null unless it may block.
 };
 
 // `Outcome` is the response, or a Blocking write that gives it.
@@ -238,7 +273,9 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   void Commit() {
     if constexpr (kMayBlock) {
       Outcome work;
-      const absl::Status status = Run(CommitInto(work));
+      // As an upload it could keep out the very writes that it waits for.
+      absl::Status status = MoveTo(runtime().quotas.waiters);
+      if (status.ok()) status = Run(CommitInto(work));
       if (!status.ok()) return Reply(Recall(response_) ? absl::OkStatus() : status);
       // A copy, because the call may end, and this reactor go, before Start returns.
       std::shared_ptr(blocked_)->Start(subject_, std::move(work));

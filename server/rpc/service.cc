@@ -5,6 +5,7 @@
 #include "proto/rpc/methods.h"
 #include "server/rpc/waiting_reactor.h"
 #include "tdserve/v1/queue.grpc.pb.h"
+#include "tdserve/v1/replay.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
 
 namespace tdserve {
@@ -29,7 +30,7 @@ class Binder final : public Services {
     std::apply([this](auto... each) { (Bind(each), ...); }, handlers::kAll);
   }
 
-  std::vector<grpc::Service*> all() override { return {&tensordicts_, &queues_}; }
+  std::vector<grpc::Service*> all() override { return {&tensordicts_, &queues_, &replays_}; }
 
  private:
   template <typename Request, typename Response>
@@ -59,11 +60,12 @@ class Binder final : public Services {
 
   template <typename Request, typename Response>
   void Bind(Handler<Request, Producer<Response>> handler) {
-    Register<Request>(
-        new grpc::internal::CallbackServerStreamingHandler<grpc::ByteBuffer, Response>(
-            [this, handler](Context* context, const grpc::ByteBuffer* bytes) {
-              return new DownloadReactor<Request, Response>(runtime_, *context, handler, *bytes);
-            }));
+    BindDownload<Request, Response>(handler);
+  }
+
+  template <typename Request, typename Response>
+  void Bind(Handler<Request, Blocking<Producer<Response>>> handler) {
+    BindDownload<Request, Response>(handler);
   }
 
   template <typename Request, typename Response>
@@ -91,6 +93,16 @@ class Binder final : public Services {
         }));
   }
 
+  template <typename Request, typename Response, typename Outcome>
+  void BindDownload(Handler<Request, Outcome> handler) {
+    Register<Request>(
+        new grpc::internal::CallbackServerStreamingHandler<grpc::ByteBuffer, Response>(
+            [this, handler](Context* context, const grpc::ByteBuffer* bytes) {
+              return new DownloadReactor<Request, Response, Outcome>(runtime_, *context, handler,
+                                                                     *bytes);
+            }));
+  }
+
   template <typename Request, typename Response, typename Start>
   void BindUnary(Start start) {
     Register<Request>(new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, Response>(start));
@@ -102,6 +114,8 @@ class Binder final : public Services {
     const google::protobuf::MethodDescriptor& method = MethodOf(*Request::descriptor());
     if (method.service()->full_name() == v1::QueueService::service_full_name()) {
       queues_.MarkMethodCallback(method.index(), handler);
+    } else if (method.service()->full_name() == v1::ReplayService::service_full_name()) {
+      replays_.MarkMethodCallback(method.index(), handler);
     } else {
       tensordicts_.MarkMethodCallback(method.index(), handler);
     }
@@ -121,6 +135,7 @@ class Binder final : public Services {
   const Runtime runtime_;
   OpenService<v1::TensorDictService> tensordicts_;
   OpenService<v1::QueueService> queues_;
+  OpenService<v1::ReplayService> replays_;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "core/queue/queue.h"
+#include "server/store/waiting_count.h"
 
 namespace tdserve {
 
@@ -37,39 +38,33 @@ class LiveQueue {
     return change(queue_);
   }
 
-  // Counts a call as waiting for as long as it lives, which this must outlive.
-  using Waiting = std::shared_ptr<void>;
-  Waiting NoteWaitingTaker(size_t consumer) { return Note(waiting_[consumer]); }
-  Waiting NoteWaitingAppend() { return Note(waiting_.back()); }
+  using Waiting = WaitingCount::Token;
+  Waiting NoteWaitingTaker(size_t consumer) { return waiting_[consumer].Add(); }
+  Waiting NoteWaitingAppend() { return waiting_.back().Add(); }
   // For a call that waits for a group's timeout, which no write announces.
-  Waiting NoteWaitingForTime() { return Note(waiting_for_time_); }
+  Waiting NoteWaitingForTime() { return waiting_for_time_.Add(); }
 
   // As Queue::Count, with the waiting calls.
   QueueCounts Count(bool explains) const {
     QueueCounts counts = Read([&](const Queue& queue) { return queue.Count(explains); });
     for (size_t i = 0; i < counts.consumers.size(); ++i)
-      counts.consumers[i].waiting_takers = waiting_[i];
-    counts.waiting_appends = waiting_.back();
+      counts.consumers[i].waiting_takers = waiting_[i].value();
+    counts.waiting_appends = waiting_.back().value();
     return counts;
   }
 
   // Whether time has given it work, and no call of Tend is on its way yet. If so, one must follow.
   bool AskToTend(absl::Time now) {
     const auto has_expired = [&](const Queue& queue) { return queue.HasExpiredLease(now); };
-    return !is_being_tended_ && (waiting_for_time_ > 0 || Read(has_expired)) &&
+    return !is_being_tended_ && (waiting_for_time_.value() > 0 || Read(has_expired)) &&
            !is_being_tended_.exchange(true);
   }
   void NoteTended() { is_being_tended_ = false; }
 
  private:
-  static Waiting Note(std::atomic<int64_t>& count) {
-    ++count;
-    return {&count, [](std::atomic<int64_t>* own) { --*own; }};
-  }
-
   const QueueSettings settings_;
-  std::vector<std::atomic<int64_t>> waiting_;  // For each consumer, and last the appends.
-  std::atomic<int64_t> waiting_for_time_ = 0;
+  std::vector<WaitingCount> waiting_;  // For each consumer, and last the appends.
+  WaitingCount waiting_for_time_;
   std::atomic<bool> is_being_tended_ = false;
   mutable absl::Mutex mu_;
   Queue queue_ ABSL_GUARDED_BY(mu_);

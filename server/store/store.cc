@@ -11,6 +11,7 @@
 #include "core/base/shape.h"
 #include "core/base/text.h"
 #include "core/model/node.h"
+#include "server/store/write_turn.h"
 
 namespace tdserve {
 namespace {
@@ -61,34 +62,6 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual) {
                describe(actual));
 }
 
-// The right to write some names, held while their new content is made outside the store's lock.
-class Store::WriteTurn {
- public:
-  WriteTurn(Store& store, std::initializer_list<std::string_view> names)
-      : store_(store), names_(names) {
-    const absl::MutexLock lock(store_.mu_);
-    // All at once or none, so that two writes cannot each hold what the other waits for.
-    while (IsAnyTaken()) store_.write_ended_.Wait(&store_.mu_);
-    for (const std::string_view name : names_) store_.being_written_.emplace(name);
-  }
-  ~WriteTurn() {
-    const absl::MutexLock lock(store_.mu_);
-    for (const std::string_view name : names_) store_.being_written_.erase(name);
-    store_.write_ended_.SignalAll();
-  }
-  WriteTurn(const WriteTurn&) = delete;
-  WriteTurn& operator=(const WriteTurn&) = delete;
-
- private:
-  bool IsAnyTaken() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(store_.mu_) {
-    const auto& taken = store_.being_written_;
-    return std::ranges::any_of(names_, [&](std::string_view name) { return taken.contains(name); });
-  }
-
-  Store& store_;
-  std::vector<std::string_view> names_;
-};
-
 // Starting from the clock keeps versions from repeating after a restart.
 Store::Store(Options options)
     : options_(WithClock(std::move(options))),
@@ -109,8 +82,8 @@ void Store::SetExpiry(Record& record, absl::Time expires) {
 }
 
 Version Store::VersionOf(const Record& record) {
-  return {record.content, record.version,  record.locked,
-          record.expires, record.metadata, record.queue};
+  return {record.content,  record.version, record.locked, record.expires,
+          record.metadata, record.queue,   record.replay};
 }
 
 absl::Status Store::CheckRoomForName(std::string_view name) {
@@ -259,6 +232,7 @@ bool Store::CancelWait(std::string_view name, uint64_t id) {
 absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
   std::vector<Table> replaced;
   replaced.reserve(writes.size());
+  std::vector<std::shared_ptr<LiveReplay>> ended;
   const absl::MutexLock lock(mu_);
   for (const PreparedWrite& write : writes) TD_RETURN_IF_ERROR(CheckRoomForName(write.name));
   const uint64_t first_version = last_version_ + 1;
@@ -266,7 +240,10 @@ absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
     Record& record = records_[write.name];  // Nothing removes a name that is being written.
     replaced.push_back(std::exchange(record.content, std::move(write.content)));
     record.version = ++last_version_;
+    if (record.replay != nullptr) waitlists_.NoteChange(write.name);
     if (write.replaces_until) {
+      if (replay_names_.erase(write.name) > 0)
+        ended.push_back(std::exchange(record.replay, nullptr));
       record.locked = false;
       record.metadata = std::move(write.metadata);
       SetExpiry(record, *write.replaces_until);
@@ -312,16 +289,17 @@ absl::StatusOr<Store::PreparedWrite> Store::StartUpdate(std::string_view name, C
   const absl::MutexLock lock(mu_);
   TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
   if (record == nullptr) return PreparedWrite{name, Table(), absl::InfiniteFuture()};
-  return PreparedWrite{name, record->content};
+  return PreparedWrite{.name = name, .content = record->content, .replay = record->replay};
 }
 
 absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
                                        std::optional<uint64_t> expected_version,
-                                       absl::FunctionRef<absl::Status(Table&)> edit) {
+                                       absl::FunctionRef<absl::Status(Table&)> edit,
+                                       absl::Span<const double> priorities) {
   const WriteTurn turn(*this, {name});
   TD_ASSIGN_OR_RETURN(PreparedWrite write, StartUpdate(name, change, expected_version));
   TD_RETURN_IF_ERROR(CatchErrors([&] { return edit(write.content); }));
-  TD_ASSIGN_OR_RETURN(const uint64_t version, Commit({&write, 1}));
+  TD_ASSIGN_OR_RETURN(const uint64_t version, CommitEdited({&write, 1}, priorities));
   Compact(name);
   return version;
 }
@@ -333,7 +311,7 @@ absl::StatusOr<uint64_t> Store::Move(std::string_view from, std::string_view to,
   TD_ASSIGN_OR_RETURN(PreparedWrite left, StartUpdate(from, Change::kKeys, std::nullopt));
   TD_ASSIGN_OR_RETURN(const Table taken, CatchErrors([&] { return take(left.content); }));
   std::array writes = {std::move(left), PreparedWrite{to, taken.Share(), absl::InfiniteFuture()}};
-  TD_ASSIGN_OR_RETURN(const uint64_t version, Commit(absl::MakeSpan(writes)));
+  TD_ASSIGN_OR_RETURN(const uint64_t version, CommitEdited(absl::MakeSpan(writes), {}));
   Compact(from);
   return version;
 }
@@ -357,7 +335,7 @@ absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expect
   if (record->lease_end != nullptr) *record->lease_end = INT64_MIN;
   std::swap(*record, removed);
   records_.erase(name);
-  if (queue_names_.erase(name) > 0) waitlists_.NoteChange(name);
+  if (queue_names_.erase(name) + replay_names_.erase(name) > 0) waitlists_.NoteChange(name);
   if (IsResult(name)) --result_count_;
   return absl::OkStatus();
 }
@@ -377,8 +355,7 @@ NamedVersions Store::List(std::string_view after, size_t limit) {
   return page;
 }
 
-Store::Snapshot Store::TakeSnapshot() {
-  const absl::MutexLock lock(mu_);
+Store::Snapshot Store::ListAll() {
   Snapshot snapshot{.last_version = last_version_};
   const absl::Time now = options_.clock();
   for (const auto& [name, record] : records_) {
@@ -397,7 +374,9 @@ void Store::Restore(Snapshot snapshot) {
               .version = version.number,
               .locked = version.locked,
               .metadata = std::move(version.metadata),
-              .queue = std::move(version.queue)};
+              .queue = std::move(version.queue),
+              .replay = std::move(version.replay)};
+    if (record.replay != nullptr) replay_names_.insert(name);
     if (record.queue != nullptr) queue_names_.insert(name);
     SetExpiry(record, version.expires);
   }

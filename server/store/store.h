@@ -20,6 +20,7 @@
 
 #include "core/table/table.h"
 #include "server/store/live_queue.h"
+#include "server/store/live_replay.h"
 #include "server/store/waitlists.h"
 
 namespace tdserve {
@@ -42,6 +43,8 @@ struct Version {
   std::shared_ptr<const NameMetadata> metadata;
   // If the name is a queue, that in place of `content`. Unlike the rest, it goes on changing.
   std::shared_ptr<LiveQueue> queue;
+  // If the name is a replay buffer, that beside `content`. It goes on changing too.
+  std::shared_ptr<LiveReplay> replay;
 };
 
 using NamedVersions = std::vector<std::pair<std::string, Version>>;
@@ -53,8 +56,8 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 //
 // A write takes its names' turn and prepares their new content outside the lock. Committing that
 // can only be refused for the number of names. So writes to one name run one at a time, and readers
-// never wait for one. A write blocks while another has its turn, which a server's never do, because
-// WriteQueues has put them in order first.
+// never wait for one. A write blocks while another has its turn, which a server's do only for a
+// checkpoint of a replay buffer, because WriteQueues has put them in order first.
 class Store {
  public:
   struct Options {
@@ -82,9 +85,14 @@ class Store {
     int64_t results = 0;
     int64_t waiters = 0;
   };
+  struct SavedReplay {
+    absl::StatusOr<TensorDict> state;  // From Replay::Save.
+    uint64_t revision = 0;
+  };
   struct Snapshot {
     NamedVersions names;
     uint64_t last_version = 0;
+    std::map<std::string, SavedReplay> replays;  // Restore ignores them.
   };
 
   explicit Store(Options options);
@@ -105,6 +113,17 @@ class Store {
   uint64_t NoteQueueChange(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
   Waitlists& waitlists() { return waitlists_; }
 
+  // The calls for replay buffers, in store_replays.cc. Each fails as ReadReplay does, which gives
+  // kWrongType for any other kind of name.
+  absl::StatusOr<Version> ReadReplay(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  NamedVersions ListReplays() ABSL_LOCKS_EXCLUDED(mu_);
+  // For a name that is absent or a plain tensordict, whose rows it keeps.
+  absl::Status MakeReplay(std::string_view name, Replay replay) ABSL_LOCKS_EXCLUDED(mu_);
+  // Runs `use` in the name's turn, so that the Replay has just the rows of the version.
+  absl::Status UseReplay(std::string_view name,
+                         absl::FunctionRef<absl::Status(const Version&, Replay&)> use)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // Whether Put or Update could start now, so that a doomed upload can be refused early. The second
   // returns the name's device, if it has one.
   absl::Status CheckPut(std::string_view name, const PutOptions& options) ABSL_LOCKS_EXCLUDED(mu_);
@@ -117,10 +136,12 @@ class Store {
   absl::StatusOr<uint64_t> Put(std::string_view name, const Table& content,
                                const PutOptions& options) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Has `edit` change the content, commits it on success, and returns the new version.
+  // Has `edit` change the content, commits it on success, and returns the new version. In a
+  // replay buffer, appended rows get `priorities`, as for Replay::Prepare.
   absl::StatusOr<uint64_t> Update(std::string_view name, Change change,
                                   std::optional<uint64_t> expected_version,
-                                  absl::FunctionRef<absl::Status(Table&)> edit)
+                                  absl::FunctionRef<absl::Status(Table&)> edit,
+                                  absl::Span<const double> priorities = {})
       ABSL_LOCKS_EXCLUDED(mu_);
 
   // As Update, and in the same commit the name `to` becomes what `take` returns, with its ids.
@@ -150,7 +171,7 @@ class Store {
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Every name at one moment, for a checkpoint.
+  // Every name at one moment, for a checkpoint. Calls on replay buffers wait for it.
   Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_);
 
   // Before any other use.
@@ -192,6 +213,7 @@ class Store {
     bool locked = false;
     std::shared_ptr<const NameMetadata> metadata;
     std::shared_ptr<LiveQueue> queue;
+    std::shared_ptr<LiveReplay> replay;
     // For a result.
     absl::Duration ttl;
     std::shared_ptr<LeaseEnd> lease_end;
@@ -203,6 +225,7 @@ class Store {
     // If set, the name starts anew, without a lock and with this expiry and metadata.
     std::optional<absl::Time> replaces_until;
     std::shared_ptr<const NameMetadata> metadata;
+    std::shared_ptr<LiveReplay> replay;  // If the name is one, and stays so.
   };
   struct Waiting {
     Condition condition;
@@ -217,16 +240,21 @@ class Store {
                                        std::optional<uint64_t> expected_version)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // These three are for the holder of the names' WriteTurn.
+  // These four are for the holder of the names' WriteTurn.
   // A write of the name's present content, for the caller to change.
   absl::StatusOr<PreparedWrite> StartUpdate(std::string_view name, Change change,
                                             std::optional<uint64_t> expected_version)
       ABSL_LOCKS_EXCLUDED(mu_);
   // Makes all visible at once, unless there would be too many names. Returns the first's version.
   absl::StatusOr<uint64_t> Commit(absl::Span<PreparedWrite> writes) ABSL_LOCKS_EXCLUDED(mu_);
+  // As Commit, where the first write came from StartUpdate. Its replay buffer follows, or refuses.
+  absl::StatusOr<uint64_t> CommitEdited(absl::Span<PreparedWrite> writes,
+                                        absl::Span<const double> priorities)
+      ABSL_LOCKS_EXCLUDED(mu_);
   // Frees what the name's dropped and overwritten rows still hold.
   void Compact(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
+  Snapshot ListAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -234,9 +262,11 @@ class Store {
 
   const Options options_;
   Waitlists waitlists_;
+  absl::Mutex snapshot_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);
   absl::btree_set<std::string> queue_names_ ABSL_GUARDED_BY(mu_);
+  absl::btree_set<std::string> replay_names_ ABSL_GUARDED_BY(mu_);
   int64_t result_count_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time no_expiry_before_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::btree_map<std::string, absl::btree_map<uint64_t, Waiting>> waiting_ ABSL_GUARDED_BY(mu_);

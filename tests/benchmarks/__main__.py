@@ -21,6 +21,7 @@ IN_PYTHON = {
     "py-group": "group_by",
     "py-padded": "padded",
     "py-queue": "queue",
+    "py-replay": "replay",
     "py-tiny": "tiny",
 }
 ALL = ["transfer", *IN_PYTHON, "tiny", "group", "sample", "padded", "clients"]

@@ -15,6 +15,7 @@ PEERS = (
     "tensordict",
     "empty gRPC",
     "Redis",
+    "TorchRL",
 )
 
 

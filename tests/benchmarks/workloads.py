@@ -228,6 +228,70 @@ def queue(device):
             yield Row(work, ours, "Redis streams", theirs, 1 / 3)
 
 
+def transitions(first, count):
+    shapes = {"obs": (64,), "next_obs": (64,), "action": (8,), "reward": (1,), "done": (1,)}
+    rows = {key: torch.rand(count, *shape) for key, shape in shapes.items()}
+    step = torch.arange(first, first + count)
+    # Eight actors take turns, in episodes of 500 steps.
+    return TensorDict(rows | {"traj": step // 4000 * 8 + step // 25 % 8}, [count])
+
+
+def learner(buffer, network):
+    """Returns one step. Without a network, it only samples and writes priorities back."""
+    optimizer = network and torch.optim.Adam(network.parameters())
+
+    def step():
+        batch = buffer.sample()
+        error = batch["reward"]
+        if network:
+            error = network(batch["obs"]) - error - network(batch["next_obs"]).detach()
+            optimizer.zero_grad()
+            (batch["priority_weight"][:, None] * error**2).mean().backward()
+            optimizer.step()
+        buffer.update_tensordict_priority(batch.set("td_error", error.detach().abs()))
+
+    return step
+
+
+def replay(device):
+    from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
+    from torchrl.modules import MLP
+
+    from tdserve.torchrl import ReplayBuffer
+
+    size, options = 1_000_000, {"alpha": 0.6, "beta": 0.4, "batch_size": 256}
+    local = TensorDictPrioritizedReplayBuffer(storage=LazyTensorStorage(size), **options)
+    with serving(device) as client:
+        remote = client.replay("buffer", max_rows=size, alpha=0.6, episode="traj")
+        for first in range(0, size, 10_000):
+            rows, priorities = transitions(first, 10_000), torch.rand(10_000)
+            remote.append(rows, priorities)
+            local.update_priority(local.extend(rows), priorities)
+        prioritised, uniform, slices = median_ms(
+            lambda: remote.sample(256, return_ids=True),
+            lambda: client["buffer"].sample(256, return_ids=True),
+            lambda: remote.sample(32, slice_len=8, return_ids=True),
+            calls=100,
+        )
+        yield Row(
+            "Prioritised sample of 256 from 1,000,000", prioritised, "a uniform one", uniform, 1.3
+        )
+        yield Row("32 slices of 8 from 1,000,000", slices, "256 rows", prioritised, 1.5)
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # The other core is the server's.
+        buffers = [ReplayBuffer(client, "buffer", prefetch=ahead, **options) for ahead in (2, 0)]
+        for work, layers in [
+            ("A learner's step", [256, 256]),
+            ("Only its sample and priority update", None),
+        ]:
+            steps = [learner(b, layers and MLP(64, 1, num_cells=layers)) for b in (*buffers, local)]
+            ahead, in_turn, theirs = median_ms(*steps, calls=50)
+            yield Row(f"{work}, with prefetch", ahead, "TorchRL, in process", theirs, 1)
+            yield Row(f"{work}, without prefetch", in_turn, "TorchRL, in process", theirs)
+        torch.set_num_threads(threads)
+
+
 def tiny(device):
     with (
         serving(device) as client,

@@ -134,26 +134,71 @@ TEST_P(Queues, AFullQueueHoldsAppendsBackButNeitherColumnsNorTheRestOfAGroup) {
   EXPECT_ERROR(queue.Append(Rows({4, 5, 6, 7})), kInvalidValue, "would never fit");
   EXPECT_OK(queue.Update(Keys{1}, Dict({{"reward", Floats({1})}}), {.timeout = {}}));
 
-  auto stranger = Blocked(
-      [&] { return queue.Append(Rows({4}, {10}), {.call = {.idle_timeout = absl::Seconds(5)}}); });
+  const WorkQuery pairs{.group_by = "group", .group_size = 2};
   auto partner = Blocked([&] { return queue.Append(Rows({5}, {8})); });
-  EXPECT_EQ(queue.Counts().value().waiting_appends, 2);
-  const auto work = queue.Take(1, {.group_by = "group", .group_size = 2});
+  EXPECT_EQ(queue.Counts().value().waiting_appends, 1);
+  const auto work = queue.Take(1, pairs);
   EXPECT_EQ(partner.get().value(), 4);
   EXPECT_EQ(UidsOf(work), (Keys{2, 5}));
+
+  // While a whole group is there, only what a group lacks gets in.
+  EXPECT_FALSE(queue.Append(Rows({6, 7}, {9, 9}), {.timeout = {}}).ok());
+  auto stranger = Blocked([&] { return queue.Append(Rows({4}, {10})); });
   ASSERT_OK(work->Ack());
   EXPECT_EQ(stranger.get().value(), 3);
+}
+
+TEST_P(Queues, AFullQueueOfIncompleteGroupsTakesAnyRowsUntilATakeCanBeServed) {
+  const RemoteQueue queue = Open({.max_rows = 3});
+  const WorkQuery pairs{.group_by = "group", .group_size = 2};
+  ASSERT_OK(queue.Append(Rows({1, 2, 3}, {7, 7, 8})));
+  ASSERT_OK(TakeNow(queue, 1, pairs).value().Release());
+  auto stranger = Blocked([&] { return queue.Append(Rows({4}, {9})); });
+  auto work = std::async(std::launch::async, [&] { return queue.Take(2, pairs); });
+  EXPECT_EQ(stranger.get().value(), 4);
+  ASSERT_OK(queue.Append(Rows({5}, {9})));
+  const auto held = work.get();
+  EXPECT_EQ(UidsOf(held), (Keys{1, 2, 4, 5}));
+  EXPECT_FALSE(queue.Append(Rows({6}), {.timeout = {}}).ok());
+}
+
+TEST_P(Queues, AfterFinishAnIncompleteGroupDoesNotWaitForItsTimeout) {
+  const RemoteQueue queue = Open();
+  ASSERT_OK(queue.Append(Rows({1, 2, 3}, {8, 8, 7})));
+  ASSERT_OK(queue.Finish());
+  EXPECT_EQ(UidsOf(TakeNow(
+                queue, 3, {.group_by = "group", .group_size = 2, .group_timeout = absl::Hours(1)})),
+            (Keys{3, 1, 2}));
+}
+
+TEST_P(Queues, ARankGetsWhatIsLeftOfItsShareAndAnAbandonedStepIsDealtAnew) {
+  const RemoteQueue queue = Open();
+  const auto share = [&](int64_t rank, int64_t size) {
+    return TakeNow(queue, 6, {.part = {{rank, size, 0}}});
+  };
+  ASSERT_OK(queue.Append(Rows({0, 1, 2, 3, 4, 5})));
+  ASSERT_OK(queue.Finish());
+  const auto first = share(0, 3);
+  EXPECT_EQ(UidsOf(first), (Keys{0, 3}));
+  EXPECT_THAT(share(0, 3).status().message(), HasSubstr("rank 0 still holds its share"));
+  EXPECT_ERROR(share(1, 2), kInvalidValue, "leased to 3 ranks");
+  ASSERT_OK(queue.Delete(Keys{1, 2, 5}));
+  const std::array others = {share(1, 3), share(2, 3)};
+  EXPECT_EQ(UidsOf(others[0]), Keys{4});
+  EXPECT_EQ(UidsOf(others[1]), Keys{});
+  clock_.Advance(absl::Hours(1));
+  EXPECT_EQ(UidsOf(share(0, 1)), (Keys{0, 3, 4}));
 }
 
 TEST_P(Queues, FinishingOrDeletingEndsTheCallsThatWait) {
   const RemoteQueue queue = Open({.max_rows = 2});
   ASSERT_OK(queue.Append(Rows({1, 2}, {7, 8})));
   auto append = Blocked([&] { return queue.Append(Rows({3})); });
-  auto groups = Blocked([&] { return queue.Take(1, {.group_by = "group", .group_size = 2}); });
+  auto never = Blocked([&] { return queue.Take(1, {.where = Col("uid") > 2}); });
   auto column = Blocked([&] { return queue.Take(1, {.select = {{"reward"}}}); });
   ASSERT_OK(queue.Finish());
   EXPECT_ERROR(append.get(), kLocked, "finished");
-  EXPECT_ERROR(groups.get(), kEndOfQueue, "finished");
+  EXPECT_ERROR(never.get(), kEndOfQueue, "finished");
   ASSERT_OK(client().Delete("queue"));
   EXPECT_ERROR(column.get(), kNameNotFound, "deleted");
   EXPECT_TRUE(Eventually([&] { return server_.UsedBytes() == 0; }));

@@ -78,6 +78,14 @@ class Session {
                       c10::kCPU)
             .value();
     Require(store_.AddQueue("q", std::make_shared<LiveQueue>(std::move(queue))).ok(), "the queue");
+    const ReplaySettings settings{
+        .max_rows = 8,
+        .alpha = 0.5,
+        .episode = Below(2) == 0 ? std::optional<NestedKey>("a") : std::nullopt,
+        .samples_per_insert = 2,
+        .slack = 4};
+    store_.MakeReplay("b", Replay::Create(settings).value())
+        .IgnoreError();  // It may not have such rows.
     for (int calls = 0; calls < 24 && input_.remaining_bytes() > 0; ++calls) {
       std::apply([this](auto... each) { CallOneOf(each...); }, handlers::kAll);
     }

@@ -254,7 +254,7 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, device):
         Server("--device", device, "--data-dir", folder) as server,
         tdserve.connect(server.address) as client,
     ):
-        assert client.list() == ["empty", "model", "rollouts"]
+        assert client.list() == ["empty", "model", "replay", "rollouts"]
         model = client["model"].fetch()
         assert model["head"].tolist() == model["embedding"].tolist() == [1, 2]
         assert model["betas"] == (0.9, 0.99)
@@ -278,3 +278,10 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, device):
         queue.take(1, consumer="reward", timeout=0).release()  # It had been given out once before.
         assert queue.failed("reward")["uid"] == ["c", "d"]
         assert queue.counts().consumers["train"].pending == 3
+
+        replay = client.replay(
+            "replay", max_rows=3, alpha=2, min_rows=2, samples_per_insert=1, slack=50
+        )
+        assert (replay.counts().inserted, replay.counts().sampled) == (4, 5)
+        assert replay.sample(1, slice_len=2)["step"].tolist() == [[1, 2]]
+        assert replay.sample(1, return_info=True)[1].min_probability == 0.2

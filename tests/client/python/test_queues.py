@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict, lazy_stack, tensorclass
 
 import tdserve
 from tdserve import col, has
@@ -149,11 +149,80 @@ def test_images_that_only_some_rows_have(open_queue):
     assert list(queue.rows([5, 6]).keys()) == ["uid"]
 
 
+def test_a_selected_tensordict_keeps_the_columns_that_only_some_rows_have(open_queue):
+    queue = open_queue()
+    rows = [
+        {"grid": torch.ones(3), "image": torch.ones(2)},
+        {"grid": torch.ones(4), "video": torch.zeros(5)},
+    ]
+    for uid, media in enumerate(rows):
+        queue.append({"uid": [uid], "media": {key: value[None] for key, value in media.items()}})
+    media = queue.take(2, select=[("media", "grid"), "media"]).fetch()["media"]
+    assert as_lists([member.to_dict() for member in media.tensordicts]) == as_lists(rows)
+
+
+def test_a_field_that_is_still_none_is_a_column_to_come(open_queue):
+    @tensorclass
+    class Rollout:
+        uid: torch.Tensor
+        reward: torch.Tensor = None
+
+    queue = open_queue()
+    queue.append(Rollout(uid=torch.arange(2), batch_size=[2]))
+    assert queue.counts().columns == {"uid": 2}
+
+
+def test_values_computed_group_by_group_land_on_their_rows(open_queue):
+    queue = open_queue(consumers=["score", "train"])
+    queue.append({"uid": [0, 1, 2, 3], "prompt": ["z", "a", "z", "a"]})
+    with queue.take(2, consumer="score", group_by="prompt", group_size=2) as work:
+        work.ack({"copy": torch.cat([group["uid"] for group in work.group_by("prompt")[1]])})
+    assert queue.rows()["copy"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_key_is_refused_if_its_column_would_make_a_list_of_it(open_queue):
+    queue = open_queue()
+    queue.append({"uid": ["a"]})
+    queue.delete(["a"])
+    with pytest.raises(TypeError, match='"uid"'):
+        queue.append({"uid": [[5]]})
+
+
+def test_a_new_row_gets_nothing_of_one_that_went_before_a_restart(tmp_path):
+    for run in range(3):
+        with Server("--data-dir", tmp_path) as server, tdserve.connect(server.address) as client:
+            queue = client.queue("queue", key="uid")
+            if run == 0:
+                queue.append({"uid": torch.arange(10), "reward": torch.ones(10)})
+                client.checkpoint()
+                queue.delete([9])
+            elif run == 1:
+                queue.append({"uid": [100]})
+            else:
+                assert queue.counts().columns == {"uid": 10, "reward": 9}
+
+
+def test_appends_that_wait_keep_no_column_out():
+    with (
+        Server("--max-uploads=1") as server,
+        tdserve.connect(server.address) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        queue = client.queue("queue", key="uid", max_rows=1)
+        queue.append({"uid": [1]})
+        waiting = pool.submit(queue.append, {"uid": [2]}, timeout=60)
+        eventually(lambda: queue.counts().waiting_appends == 1)
+        queue.take(1).ack({"reward": 1.0})
+        assert waiting.result() == 1
+
+
 def test_keys_are_taken_in_every_form_in_which_they_are_held(open_queue):
     queue = open_queue(consumers=[])
     queue.append({"uid": torch.tensor([[1], [2]], dtype=torch.int32)})
     for keys in [queue.rows()["uid"], np.array([1, 2]), range(1, 3), [np.int8(1), torch.tensor(2)]]:
         assert queue.rows(keys)["uid"].tolist() == [[1], [2]]
+    queue.update([3], {"score": torch.tensor([1001.0]).bfloat16()}, create=True)
+    assert queue.where(col("score") == 1001)["uid"].tolist() == [[3]]
     assert len(queue.rows([])) == queue.delete([]) == 0
 
 

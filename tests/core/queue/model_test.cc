@@ -71,6 +71,7 @@ struct Model {
       if (units[unit].size() == size && picked.size() < ask.count * size)
         picked.insert(picked.end(), units[unit].begin(), units[unit].end());
     }
+    if (ask.group_size > 0) std::ranges::stable_sort(picked, {}, &Row::group);
     return picked;
   }
 
@@ -164,12 +165,13 @@ class History {
   void Start() {
     ServerOptions options{.data_dir = folder_, .clock = clock_.AsFunction()};
     server_ = std::make_unique<TestServer>(device_, options);
-    queue_ = server_->client()
-                 .OpenQueue("queue", {.key = "uid",
-                                      .consumers = kConsumers,
-                                      .max_rows = kMaxRows,
-                                      .max_deliveries = kMaxDeliveries})
-                 .value();
+    queue_ =
+        std::make_unique<RemoteQueue>(server_->client()
+                                          .OpenQueue("queue", {.key = "uid",
+                                                               .consumers = kConsumers,
+                                                               .max_rows = kMaxRows,
+                                                               .max_deliveries = kMaxDeliveries})
+                                          .value());
   }
 
   void Restart() {
@@ -218,12 +220,12 @@ class History {
     } else if (model_.is_finished) {
       ASSERT_EQ(ReasonOf(status), Reason::kLocked) << status;
     } else if (status.ok()) {
-      // Past the bound, only rows that add to a group get in.
+      // Past the bound, rows get in only if they add to a group, or a take of groups is stuck.
       const auto joins = [&](const Row& row) {
         return model_.Find(row.group, &Row::group) != nullptr;
       };
       ASSERT_TRUE(std::ssize(model_.rows) + std::ssize(rows) <= kMaxRows ||
-                  std::ranges::any_of(rows, joins));
+                  std::ranges::all_of(rows, joins) || std::ranges::count(takes_groups_, true) > 0);
       model_.rows.insert(model_.rows.end(), rows.begin(), rows.end());
     } else {
       ASSERT_TRUE(absl::IsDeadlineExceeded(status)) << status;
@@ -255,6 +257,7 @@ class History {
       query.group_by = "group";
       query.group_size = ask.group_size = 2 + Below(2);
     }
+    takes_groups_.at(ask.consumer) = ask.group_size > 0;
     const int64_t hours = 1 + Below(3);
     const absl::StatusOr<RemoteWork> work =
         queue_->Take(ask.count, query,
@@ -400,9 +403,10 @@ class History {
   FakeClock clock_;
   int64_t hour_ = 0;
   int64_t last_serial_ = 0;
+  std::array<bool, 2> takes_groups_{};  // By each consumer's latest take.
   Model model_;
   std::unique_ptr<TestServer> server_;
-  std::optional<RemoteQueue> queue_;
+  std::unique_ptr<RemoteQueue> queue_;
   std::vector<Held> held_;
 };
 

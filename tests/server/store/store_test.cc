@@ -321,5 +321,34 @@ TEST(WorkerPool, FillsUpAndRunsWhatIsLeftBeforeItStops) {
   EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
 }
 
+TEST(StoreOfReplays, ASnapshotHasThePrioritiesOfItsVeryRows) {
+  Store store({});
+  const ReplaySettings settings{.max_rows = 50};
+  std::vector<std::jthread> writers;
+  for (const char* name : {"a", "b"}) {
+    writers.emplace_back([&, name](const std::stop_token& stop) {
+      ASSERT_OK(store.MakeReplay(name, Replay::Create(settings).value()));
+      for (int64_t id = 0; !stop.stop_requested(); ++id) {
+        const auto append = [&](Table& table) {
+          return table.Append(Dict({{"x", Longs({id})}}, {1}), {});
+        };
+        ASSERT_OK(
+            store.Update(name, Store::Change::kAppend, {}, append, {static_cast<double>(id)}));
+      }
+    });
+  }
+  for (int compared = 0; compared < 200;) {
+    const Store::Snapshot snapshot = store.TakeSnapshot();
+    for (const auto& [name, version] : snapshot.names) {
+      if (version.content.rows() == 0) continue;
+      const at::Tensor priorities =
+          snapshot.replays.at(name).state.value().GetTensor("priorities").value();
+      EXPECT_SAME(priorities.to(at::kLong),
+                  version.content.Join(Demand::Everything()).value().Get("x"));
+      ++compared;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tdserve

@@ -23,7 +23,7 @@ struct CallOptions {
   // The call fails with DEADLINE_EXCEEDED if it has not finished by this time, retries included.
   absl::Time deadline = absl::InfiniteFuture();
   // The call also fails with DEADLINE_EXCEEDED if it waits this long to send or receive one
-  // message. Wait, Take, Checkpoint and a wait for room in a queue ignore this.
+  // message. Time for which the server holds a call back on purpose does not count.
   absl::Duration idle_timeout = absl::Minutes(2);
   // The call fails with CANCELLED once a stop is requested, which any thread may do.
   std::stop_token stop_token;

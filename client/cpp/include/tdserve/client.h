@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tdserve/remote_queue.h"
+#include "tdserve/remote_replay.h"
 #include "tdserve/remote_tensor_dict.h"
 
 namespace tdserve {
@@ -36,13 +37,6 @@ struct ClientOptions {
   // (TDSERVE_KEY_FILE), for a server that requires client certificates. Give both or neither.
   std::string cert_file;
   std::string key_file;
-};
-
-// The result of Client::Append.
-struct Appended {
-  uint64_t version = 0;      // The name's version after the append.
-  int64_t row_count = 0;     // The number of rows that the name has after the append.
-  int64_t first_row_id = 0;  // The id of the first appended row. The others count up from it.
 };
 
 // The state of one server, from Client::GetStatus.
@@ -205,6 +199,13 @@ class Client {
   // kNameNotFound if there is no such queue and no key, and with kWrongType for a tensordict.
   absl::StatusOr<RemoteQueue> OpenQueue(std::string_view name,
                                         const QueueOptions& options = {}) const;
+
+  // Makes `name` a replay buffer, with any rows that it has, unless it is one. Returns a handle.
+  //
+  // Fails with kInvalidValue if a setting in `options` is out of range or differs from the existing
+  // buffer's. Without `max_rows`, fails with kNameNotFound or kWrongType unless it is one already.
+  absl::StatusOr<RemoteReplay> OpenReplay(std::string_view name,
+                                          const ReplayOptions& options = {}) const;
 
   // Returns a handle to `name`, which need not exist yet. Does not call the server.
   RemoteTensorDict operator[](std::string_view name) const;

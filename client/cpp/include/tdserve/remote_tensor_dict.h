@@ -43,6 +43,7 @@ struct TensorDictInfo {
   std::map<std::string, std::string> metadata;
   // Whether the name is a queue, for Client::OpenQueue. Its batch size is its number of rows.
   bool is_queue = false;
+  bool is_replay = false;  // Whether it is a replay buffer, for Client::OpenReplay.
 };
 
 // The result of RemoteTensorDict::Describe.
@@ -63,6 +64,13 @@ struct PaddedSample {
   TensorDict rows;
   TensorDict lengths;        // As in Padded.
   std::vector<int64_t> ids;  // As in Sampled.
+};
+
+// The result of Client::Append.
+struct Appended {
+  uint64_t version = 0;      // The name's version after the append.
+  int64_t row_count = 0;     // The number of rows that the name has after the append.
+  int64_t first_row_id = 0;  // The id of the first appended row. The others count up from it.
 };
 
 // The result of RemoteTensorDict::UpdateRows.

@@ -36,6 +36,7 @@ from tdserve._queues._conditions import Column, Condition, col, has
 from tdserve._queues._counts import ConsumerCounts, QueueCounts
 from tdserve._queues._queue import Queue
 from tdserve._queues._work import Work
+from tdserve._replay import Replay, ReplayCounts, SampleInfo
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
 
 __version__ = "0.2.0"
@@ -62,7 +63,10 @@ __all__ = [
     "QueueCounts",
     "ReadOnlyError",
     "RemoteTensorDict",
+    "Replay",
+    "ReplayCounts",
     "ResourceExhaustedError",
+    "SampleInfo",
     "ServerStatus",
     "UnavailableError",
     "UnknownOutcomeError",

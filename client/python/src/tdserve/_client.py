@@ -4,49 +4,33 @@ import builtins
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from tdserve._appends import Appended, append_rows
 from tdserve._codec._encode import Encoded
 from tdserve._codec._inputs import (
     NestedKey,
     as_tensordict,
     check_batch_size,
+    key_message,
     plain,
-    rows_for_server,
 )
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._handles._metadata import source_of
 from tdserve._handles._remote import RemoteTensorDict
+from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
 from tdserve._queues._queue import Queue, open_queue
+from tdserve._replay import Replay, open_replay
 from tdserve._status import Checkpointed, ServerStatus, status_of
 from tdserve._transport._connection import Connection, Settings, to_ms
 from tdserve._transport._credentials import Credentials, File
 from tdserve._transport._placement import owner_of
 
+__all__ = ["Appended", "Client", "connect"]  # Pickles name this module for all three.
+
 _MAX_RETRY_SECONDS = 60  # Half of the time for which a server remembers a reply.
-
-
-@dataclass(frozen=True)
-class Appended:
-    """What `Client.append` has done.
-
-    Attributes:
-        version: The version that the append made.
-        row_count: How many rows the name has now.
-        ids: The ids of the added rows, as `update_rows` takes them.
-
-    Example:
-        >>> done = client.append("replay", {"reward": torch.zeros(3)})
-        >>> done.row_count, done.ids
-        (3, range(0, 3))
-    """
-
-    version: int
-    row_count: int
-    ids: range
 
 
 class Client:
@@ -192,19 +176,7 @@ class Client:
             expected_version=plain(expected_version),
             keep_shared=True,
         )
-        if source_of(data, connection) is not None:
-            # The reply does not count the added rows, and others may write to a name meanwhile.
-            source = data.snapshot() if data._handle.lease is None else data
-            count = len(source)
-            request.source.CopyFrom(source._handle.view)
-            reply = connection.unary(request, pb.AppendResponse)
-        else:
-            rows, inferred = rows_for_server(data, for_append=True)
-            count = len(rows)
-            request.inferred.extend(inferred)
-            reply = connection.upload(request, Encoded(rows), pb.AppendResponse)
-        ids = range(reply.first_row_id, reply.first_row_id + count)
-        return Appended(reply.version, reply.row_count, ids)
+        return append_rows(connection, request, data, pb.AppendResponse)
 
     def wait(
         self,
@@ -267,6 +239,50 @@ class Client:
             ['reward', 'train']
         """
         return open_queue(self._connection_of(name), name, key, consumers, max_rows, max_deliveries)
+
+    def replay(
+        self,
+        name: str,
+        *,
+        max_rows: int | None = None,
+        alpha: float | None = None,
+        episode: NestedKey | None = None,
+        min_rows: int | None = None,
+        samples_per_insert: float | None = None,
+        slack: float | None = None,
+    ) -> Replay:
+        """Makes `name` a replay buffer, with any rows that it has, or checks the given settings.
+
+        Args:
+            name: As for `put`.
+            max_rows: The oldest rows past this many are dropped. A new buffer needs it.
+            alpha: A row is drawn in proportion to its priority to this power. By default 1.
+            episode: The entry with each row's episode, an integer or a string. Slices need it.
+            min_rows: A sample waits for this many rows. By default 1.
+            samples_per_insert: The rows to draw for each that is appended after the first
+                `min_rows`. By default neither side waits for the other.
+            slack: A side that is more than this many drawn rows ahead of that waits. By default
+                `samples_per_insert * min_rows`.
+
+        Raises:
+            NameNotFoundError: There is no such name, and no `max_rows`.
+            ValueError: A setting is out of range, or differs from that of the existing buffer.
+            TypeError: `name` holds a queue or, without `max_rows`, a plain tensordict.
+
+        Example:
+            >>> replay = client.replay("buffer", max_rows=1_000_000, alpha=0.6)
+            >>> client.replay("buffer").counts().alpha
+            0.6
+        """
+        settings = replay_pb.ReplaySettings(
+            max_rows=plain(max_rows),
+            alpha=plain(alpha),
+            episode=None if episode is None else key_message(episode),
+            min_rows=plain(min_rows),
+            samples_per_insert=plain(samples_per_insert),
+            slack=plain(slack),
+        )
+        return open_replay(self._handle(name), settings)
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
         """Returns a handle to `name`, which need not exist yet. Makes no call.
@@ -436,8 +452,8 @@ def connect(
         address: Where the server listens. With several, as a list or with commas between, each
             holds a share of the names; every client must spell them alike. The default is the
             variable TDSERVE_ADDRESS, or else 127.0.0.1:7340.
-        timeout: The most seconds that a call may take, but for `wait`, `take`, and a
-            queue's `append` and `update`, which have timeouts of their own.
+        timeout: The most seconds that a call may take, but for those that wait, such as `take`,
+            and have a `timeout` of their own.
         idle_timeout: The most seconds that such a call may go without progress.
         retry_for: For how many seconds, up to 60, a call that finds the server unavailable or loses
             its connection is tried again. A write applies once however often it is tried.

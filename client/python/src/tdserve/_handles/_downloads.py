@@ -1,7 +1,7 @@
 """The methods of RemoteTensorDict that download data."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ import torch
 from tdserve._codec._inputs import NestedKey, key_message
 from tdserve._codec._outputs import content_of
 from tdserve._handles._handle import Device
+from tdserve._handles._indexing import row_step
 from tdserve._handles._metadata import Metadata
 from tdserve._handles._padding import PaddingValue, optional_padding, padding_of
+from tdserve._handles._prefetch import prefetched
 from tdserve._proto import service as pb
 
 NO_DEFAULT: Any = object()
@@ -252,3 +254,52 @@ class Downloads(Metadata):
         if as_padded_tensor and not return_lengths:
             del parts[1]
         return tuple(parts) if len(parts) > 1 else parts[0]
+
+    def batches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        part: tuple[int, int] = (0, 1),
+        drop_last: bool = False,
+        prefetch: int = 2,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """Goes once through the rows of the present version, downloading `size` at a time.
+
+        Args:
+            size: The rows in a batch. The last may have fewer.
+            shuffle: Whether the rows come in a random order.
+            seed: Decides that order. By default it is drawn from torch's generator.
+            part: `(rank, ranks)`: only one rank's share of the rows. All need the same `seed`.
+            drop_last: Leave out the last rows, so that all ranks have as many batches, all whole.
+            prefetch: How many batches a thread downloads ahead.
+            **options: For `fetch`, such as `device` or `as_padded_tensor`.
+
+        Raises:
+            ValueError: An argument is out of range, or ranks shuffle without a `seed`.
+            RuntimeError: There is no batch dimension.
+
+        Example:
+            >>> remote = client.put("data", {"step": torch.arange(5)}, batch_size=[5])
+            >>> [batch["step"].tolist() for batch in remote.batches(2)]
+            [[0, 1], [2, 3], [4]]
+        """
+        size, (rank, ranks) = operator.index(size), map(operator.index, part)
+        if size < 1 or not 0 <= rank < ranks:
+            raise ValueError(f"expected a positive size and 0 <= rank < ranks, got {size}, {part}")
+        if shuffle and ranks > 1 and seed is None:
+            raise ValueError("ranks that shuffle need the same seed, or their shares would overlap")
+        pinned = self._handle.pinned()
+        count = next(iter(pinned.stat().batch_size), -1)
+        if count < 0:
+            raise RuntimeError("cannot make batches of a tensordict without a number of rows")
+        order: Any = range(count)
+        if shuffle:
+            generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+            order = torch.randperm(count, generator=generator)
+        order = order[: count - count % (ranks * size) if drop_last else count][rank::ranks]
+        steps = (row_step(order[start : start + size]) for start in range(0, len(order), size))
+        views = (self._plain_type(pinned.then(step)) for step in steps)
+        return prefetched((view.fetch(**options) for view in views), prefetch)

@@ -11,13 +11,19 @@ from tdserve._codec._fill import Filler
 from tdserve._codec._inputs import NestedKey, key_message, path_of
 from tdserve._codec._reply import Reply
 from tdserve._errors import NameNotFoundError, ReadOnlyError
+from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
 from tdserve._transport._connection import Connection, Lease
 from tdserve._transport._placement import owner_of
 
 Device: TypeAlias = torch.device | str | int | None
 _Download = TypeVar(
-    "_Download", pb.GetResponse, pb.FetchResponse, pb.GroupByResponse, pb.SampleResponse
+    "_Download",
+    pb.GetResponse,
+    pb.FetchResponse,
+    pb.GroupByResponse,
+    pb.SampleResponse,
+    replay_pb.SampleReplayResponse,
 )
 
 

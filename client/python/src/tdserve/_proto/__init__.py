@@ -30,7 +30,8 @@ def _methods() -> Iterator[tuple[str, Method]]:
     )
     extension = _pool.FindExtensionByName("tdserve.v1.call")
     message_factory.GetMessageClass(extension.message_type)
-    for service in ["tdserve.v1.TensorDictService", "tdserve.v1.QueueService"]:
+    for kind in ["TensorDict", "Queue", "Replay"]:
+        service = f"tdserve.v1.{kind}Service"
         for method in _pool.FindServiceByName(service).methods:
             options: Any = options_type.FromString(method.GetOptions().SerializeToString())
             yield method.name, Method(f"/{service}/{method.name}", options.Extensions[extension])

@@ -178,7 +178,7 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue", "is_replay")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,7 @@ class TensorDictInfo(_message.Message):
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     IS_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    IS_REPLAY_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -214,7 +215,8 @@ class TensorDictInfo(_message.Message):
     max_rows: int
     metadata: _containers.ScalarMap[str, str]
     is_queue: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ...) -> None: ...
+    is_replay: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ..., is_replay: _Optional[bool] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value", "by_key")

@@ -50,9 +50,11 @@ class Watched:
     cancel: Callable[[], object] = lambda: None
     last_progress: float = field(default_factory=time.monotonic)
     timed_out: bool = False
+    is_held_back: bool = False  # By the server and on purpose, until the next progress.
 
     def progress(self) -> None:
         self.last_progress = time.monotonic()
+        self.is_held_back = False
 
 
 class Channel:
@@ -157,7 +159,7 @@ class Channel:
                 renewed = now
                 self._send("Renew", list(self._kept))
             for call in list(self.watched):
-                if now - call.last_progress > call.idle_timeout:
+                if not call.is_held_back and now - call.last_progress > call.idle_timeout:
                     call.timed_out = True
                     call.cancel()
         self._send("Release", list(self._kept))

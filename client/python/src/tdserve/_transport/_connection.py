@@ -164,8 +164,11 @@ class Connection:
     ) -> _T:
         """Has `read` consume the reply's serialised messages, anew for each attempt."""
         data = serialized(request)
+        waits = hasattr(request, "timeout_ms")  # Before its first message.
         return self._retry(
-            lambda _, timeout: self._stream(data, response_type, read, timeout), writes=False
+            lambda _, timeout: self._stream(data, response_type, read, timeout, waits),
+            writes=False,
+            waits=waits,
         )
 
     def collect(self, request: Message, response_type: type[_Response]) -> list[_Response]:
@@ -188,9 +191,11 @@ class Connection:
         response_type: type[Message],
         read: Callable[[Iterator[bytes]], _T],
         timeout: float,
+        waits: bool = False,
     ) -> _T:
         channel = self.channel()
         with self._watching() as watched:
+            watched.is_held_back = waits
             method = channel.opened().unary_stream(_path(response_type))
             call = method(request, _for_grpc(timeout), channel.headers)
             watched.cancel = call.cancel
@@ -380,7 +385,7 @@ def _noting(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
 
 def _noting_until_sent(messages: Iterator[bytes], watched: Watched) -> Iterator[bytes]:
     yield from _noting(messages, watched)
-    watched.idle_timeout = math.inf
+    watched.is_held_back = True
 
 
 def _after_fork_in_child() -> None:

@@ -1,0 +1,72 @@
+#include "core/replay/weight_tree.h"
+
+#include <algorithm>
+
+#include "core/base/check.h"
+
+namespace tdserve {
+
+WeightTree::WeightTree(std::vector<double> weights) : weights_(std::move(weights)) {
+  const auto parents_of = [](int64_t count) {
+    return std::max<int64_t>((count + kChildren - 1) / kChildren, 1);
+  };
+  int64_t count = parents_of(std::ssize(weights_));
+  weights_.resize(count * kChildren);
+  for (bool is_root = false; !is_root; count = parents_of(count)) {
+    is_root = count == 1;
+    levels_.emplace_back(parents_of(count) * kChildren);
+    for (int64_t node = 0; node < count; ++node) Compute(levels_.size() - 1, node);
+  }
+}
+
+void WeightTree::Compute(size_t level, int64_t node) {
+  Node own;
+  for (int64_t child = node * kChildren; child < (node + 1) * kChildren; ++child) {
+    if (level == 0 && weights_[child] == 0) continue;
+    const Node part = level == 0 ? Node{weights_[child], weights_[child], weights_[child]}
+                                 : levels_[level - 1][child];
+    own = {own.sum + part.sum, std::max(own.max, part.max),
+           std::min(own.min_positive, part.min_positive)};
+  }
+  levels_[level][node] = own;
+}
+
+void WeightTree::Set(int64_t slot, double weight) {
+  weights_[slot] = weight;
+  if (stale_.empty() || stale_.back() != slot / kChildren) stale_.push_back(slot / kChildren);
+}
+
+void WeightTree::Refresh() {
+  std::vector<int64_t> stale = std::exchange(stale_, {});
+  std::ranges::sort(stale);
+  for (size_t level = 0; level < levels_.size(); ++level) {
+    stale.erase(std::ranges::unique(stale).begin(), stale.end());
+    for (int64_t& node : stale) {
+      Compute(level, node);
+      node /= kChildren;
+    }
+  }
+}
+
+int64_t WeightTree::Find(double mass) const {
+  TD_DCHECK(stale_.empty() && sum() > 0) << "a draw needs fresh sums, and something to draw";
+  // If rounding leaves some mass over, the last child that has any weight takes it.
+  const auto descend = [&](int64_t node, const auto& weight_of) {
+    int64_t found = -1;
+    for (int64_t child = node * kChildren; child < (node + 1) * kChildren; ++child) {
+      const double weight = weight_of(child);
+      if (weight == 0) continue;
+      if (mass < weight) return child;
+      found = child;
+      mass -= weight;
+    }
+    mass = std::numeric_limits<double>::infinity();
+    return found;
+  };
+  int64_t node = 0;
+  for (size_t level = levels_.size() - 1; level-- > 0;)
+    node = descend(node, [&](int64_t child) { return levels_[level][child].sum; });
+  return descend(node, [&](int64_t child) { return weights_[child]; });
+}
+
+}  // namespace tdserve
