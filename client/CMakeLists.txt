@@ -4,6 +4,8 @@ add_library(tdserve_client
   cpp/client.cc
   cpp/connection.cc
   cpp/credentials.cc
+  cpp/lane_call.cc
+  cpp/lane_pool.cc
   cpp/placement.cc
   cpp/remote_queue.cc
   cpp/remote_reads.cc

@@ -55,7 +55,7 @@ CMD ["grpo.py"]
 FROM ${BASE_IMAGE} AS runtime
 RUN groupadd --gid 10001 tdserve \
  && useradd --uid 10001 --gid 10001 --no-create-home --shell /usr/sbin/nologin tdserve \
- && install -d -o tdserve -g tdserve /var/lib/tdserve
+ && install -d -o tdserve -g tdserve /var/lib/tdserve /run/tdserve
 # The server refuses to start like this until it is given tokens, a client authority or --insecure.
 ENV PATH=/opt/tdserve/bin:$PATH \
     GRPC_DEFAULT_SSL_ROOTS_FILE_PATH=/opt/tdserve/ssl/cacert.pem \

@@ -28,6 +28,10 @@ add_library(tdserve_proto
   files/checksum.cc
   files/safetensors.cc
   files/sealed_file.cc
+  lane/lane.cc
+  lane/lane_values.cc
+  lane/socket.cc
+  lane/ticket.cc
   rpc/address.cc
   rpc/methods.cc
   rpc/tls.cc

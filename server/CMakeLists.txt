@@ -10,6 +10,8 @@ add_library(tdserve_server
   handlers/row_handlers.cc
   handlers/work_handlers.cc
   handlers/write_handlers.cc
+  lanes/lane_call.cc
+  lanes/lane_server.cc
   monitoring/device_watch.cc
   monitoring/metrics.cc
   monitoring/monitor.cc
@@ -19,6 +21,7 @@ add_library(tdserve_server
   rpc/outcomes.cc
   rpc/service.cc
   rpc/stream_watch.cc
+  runtime/lane_tickets.cc
   runtime/log.cc
   runtime/worker_pool.cc
   server.cc
@@ -32,7 +35,7 @@ target_include_directories(tdserve_server PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRE
 target_link_libraries(tdserve_server
   PUBLIC tdserve::core
   PRIVATE tdserve_proto gRPC::grpc++_reflection absl::btree nlohmann_json::nlohmann_json
-          OpenSSL::Crypto prometheus-cpp::pull)
+          OpenSSL::Crypto prometheus-cpp::pull ${CMAKE_DL_LIBS})
 
 # The list of handlers is that of the protocol's methods.
 set(handlers)

@@ -70,6 +70,14 @@ void AddFlags(CLI::App& app, tdserve::ServerOptions& options, pid_t& parent) {
   AddFlag(app, "parent-pid", parent, "Stop when this process ends; 0 is none")
       ->check(CLI::Range(0, std::numeric_limits<pid_t>::max()).description(""));
 
+  app.option_defaults()->group("Transports");
+  AddFlag(app, "bulk-listen", options.bulk_listen, "For direct lanes: HOST:PORT, auto or off");
+  AddFlag(app, "shared-listen", options.shared_listen, "For shared lanes: unix:PATH, auto or off");
+  AddFlag(app, "max-shared-bytes", options.max_shared_bytes,
+          "Memory shared with clients, at 4 MiB for each lane")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+
   app.option_defaults()->group("Access");
   AddFlag(app, "tls-cert", options.tls_cert, "The server's certificate chain")->type_name("PEM");
   AddFlag(app, "tls-key", options.tls_key, "Its private key")->type_name("PEM");
@@ -98,11 +106,16 @@ void Log(std::string_view line) {
 
 // A driver can hang at the start too, so this thread stays free to hear a request to stop. If one
 // comes, the start gets the calls' grace to finish. Nothing has been written that could be lost.
-absl::StatusOr<std::unique_ptr<tdserve::Server>> Start(const tdserve::ServerOptions& options,
+absl::StatusOr<std::unique_ptr<tdserve::Server>> Start(tdserve::ServerOptions options,
                                                        const tdserve::StopRequests& requests,
                                                        std::optional<std::string>& request) {
   TD_RETURN_IF_ERROR(options.Validate());
-  TD_RETURN_IF_ERROR(tdserve::PlanThreads(tdserve::CountWorkers(options.workers)));
+  TD_ASSIGN_OR_RETURN(
+      const int64_t lanes,
+      tdserve::PlanThreads(tdserve::CountWorkers(options.workers), options.limits.max_lanes));
+  if (std::exchange(options.limits.max_lanes, lanes) != lanes)
+    Log(absl::StrCat("--max-lanes is lowered to ", lanes,
+                     ", to fit the limits on files and threads"));
   auto starting = std::async(std::launch::async, [&] { return tdserve::Server::Start(options); });
   const auto ends_within = [&](absl::Duration time) {
     return starting.wait_for(absl::ToChronoMilliseconds(time)) == std::future_status::ready;

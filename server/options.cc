@@ -26,6 +26,17 @@ absl::Status CheckAddress(std::string_view flag, std::string_view address, bool 
 absl::Status ServerOptions::Validate() const {
   const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };
   TD_RETURN_IF_ERROR(CheckAddress("--listen", listen, /*may_be_socket=*/true));
+  if (bulk_listen != "auto" && bulk_listen != "off") {
+    TD_RETURN_IF_ERROR(CheckAddress("--bulk-listen", bulk_listen, /*may_be_socket=*/false));
+    if (!tls_cert.empty())
+      return Error(Reason::kInvalidValue,
+                   "--bulk-listen is not encrypted, so it cannot be used with --tls-cert");
+  }
+  if (shared_listen != "auto" && shared_listen != "off" && !shared_listen.starts_with(kUnixScheme))
+    return Error(Reason::kInvalidValue, "--shared-listen expects unix:PATH, auto or off, got ",
+                 Quote(shared_listen));
+  if (max_shared_bytes < 0)
+    return Error(Reason::kInvalidValue, "--max-shared-bytes must not be negative");
   if (!health_listen.empty())
     TD_RETURN_IF_ERROR(CheckAddress("--health-listen", health_listen, /*may_be_socket=*/true));
   if (!metrics_listen.empty())

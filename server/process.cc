@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -55,7 +56,7 @@ int CountStartableThreads(int count) {
 
 }  // namespace
 
-absl::Status PlanThreads(int workers) {
+absl::StatusOr<int64_t> PlanThreads(int workers, int64_t lanes) {
   const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
   // gRPC has one or two for each core up to 16, and timers; the server has a few for its upkeep.
   const int others = (2 * std::clamp(cores, 4, 16)) + 16;
@@ -63,14 +64,21 @@ absl::Status PlanThreads(int workers) {
   const int team = std::getenv("OMP_NUM_THREADS") != nullptr
                        ? at::get_num_threads()
                        : std::min({cores, 4, 1 + (2 * cores / workers)});
-  const int startable = CountStartableThreads((workers * team) + others);
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  const int most_lanes = static_cast<int>(std::min<rlim_t>(lanes, files.rlim_cur / 2));
+  const int needed = (workers * team) + others;
+  const int started = CountStartableThreads(needed + most_lanes);
+  const int startable = std::min(started, needed);
   if (startable < workers + others) {
     return absl::ResourceExhaustedError(absl::StrCat(
         workers, " workers need ", workers + others, " threads in all, but only ", startable,
         " can be started; lower --workers, or raise the limit on processes or memory"));
   }
   at::set_num_threads((startable - others) / workers);
-  return absl::OkStatus();
+  // A limit that was met may be one on memory, so half of what it leaves stays free.
+  const int spare = started - startable;
+  return std::max(1, spare == most_lanes ? spare : spare / 2);
 }
 
 void TuneProcess() {
@@ -83,6 +91,11 @@ void TuneProcess() {
   // Idle OpenMP threads would spin on the cores that the network needs.
   setenv("KMP_BLOCKTIME", "0", /*replace=*/0);
   UseExpandableSegments();
+  // The usual soft limit of 1,024 is there for programs that call select.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   // A closed log, or a limit on the size of files, must fail a write and not end the process.
   for (const int ignored : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(ignored, SIG_IGN);
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/time/time.h>
 #include <sys/types.h>
 
@@ -18,8 +18,9 @@ void TuneProcess();
 
 // Left alone, libtorch starts a thread per core for each worker, and ends the process if it cannot.
 // This bounds those teams by what is useful and what can be started. RESOURCE_EXHAUSTED if even
-// the workers cannot.
-absl::Status PlanThreads(int workers);
+// the workers cannot. Returns for how many of `lanes`, at least 1, there are threads and
+// descriptors to spare.
+absl::StatusOr<int64_t> PlanThreads(int workers, int64_t lanes);
 
 // The requests that end the program. Make it before any thread starts, so that only Wait sees the
 // signals.

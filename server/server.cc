@@ -20,6 +20,7 @@
 #include "core/memory/host_memory.h"
 #include "proto/rpc/address.h"
 #include "proto/rpc/transport.h"
+#include "server/lanes/lane_server.h"
 #include "server/monitoring/device_watch.h"
 #include "server/rpc/service.h"
 #include "server/rpc/stream_watch.h"
@@ -127,10 +128,11 @@ class Server::Impl {
         checkpointer_(store_, log_),
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
-        context_{store_, budget_, device, monitor_, checkpointer_},
-        services_(Services::Make({context_, store_, outcomes_, workers_, upkeep_, write_queues_,
-                                  streams_, quotas_, log_, saw_internal_error_, gate_, metrics_,
-                                  budget_, options_.limits})),
+        context_{store_, budget_, device, monitor_, checkpointer_, tickets_},
+        runtime_{context_,      store_,   outcomes_, workers_,       upkeep_,
+                 write_queues_, streams_, quotas_,   log_,           saw_internal_error_,
+                 gate_,         metrics_, budget_,   options_.limits},
+        services_(Services::Make(runtime_)),
         workers_(CountWorkers(options.workers), options.limits.max_queued_calls),
         upkeep_(kUpkeepThreads, options.limits.max_queued_calls),
         watch_({.device = device,
@@ -164,6 +166,7 @@ class Server::Impl {
       metrics_address_ = WithPort(options_.metrics_listen, port);
       log_.Write("serving metrics on ", metrics_address_);
     }
+    TD_RETURN_IF_ERROR(lanes_.Start(options_));
     TD_RETURN_IF_ERROR(main_.Start(options_.listen, gate_.credentials(), services_->all()));
     if (!options_.health_listen.empty()) {
       TD_RETURN_IF_ERROR(
@@ -205,7 +208,10 @@ class Server::Impl {
   absl::Status StopEverything() {
     const bool was_serving = main_.server != nullptr;
     ReportNotServing();
+    const absl::Time deadline = absl::Now() + options_.shutdown_grace;
+    lanes_.RefuseCalls();
     main_.Stop(options_.shutdown_grace);
+    lanes_.Stop(deadline);
     if (sweeper_.joinable()) sweeper_.join();
     // What a failed device gives back cannot be trusted to replace a good checkpoint.
     absl::Status status = checkpointer_.Stop(/*save=*/was_serving && watch_.failure().ok());
@@ -254,17 +260,20 @@ class Server::Impl {
   Store store_;
   Outcomes outcomes_;
   Quotas quotas_;
+  LaneTickets tickets_;
   StreamWatch streams_;
   Checkpointer checkpointer_;
   Monitor monitor_;
   Metrics metrics_;
   const handlers::Context context_;
   std::atomic<bool> saw_internal_error_ = false;
+  const Runtime runtime_;
   std::unique_ptr<Services> services_;
   WriteQueues write_queues_{workers_, &store_.waitlists()};
   // The pools come after all that their tasks use.
   WorkerPool workers_;
   WorkerPool upkeep_;
+  LaneServer lanes_{runtime_};
   Listener main_;
   Listener health_;
   std::string metrics_address_;

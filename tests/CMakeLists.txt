@@ -72,11 +72,14 @@ foreach(release 0.1.0)
 endforeach()
 
 # Loading libtorch once per test would take longer than the tests do.
-foreach(shard RANGE 3)
-  add_test(NAME tdserve_tests_${shard} COMMAND tdserve_tests --gtest_brief=1)
-  set_tests_properties(tdserve_tests_${shard} PROPERTIES
-    ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive"
-    TIMEOUT 900)
+foreach(transport shared direct grpc)
+  foreach(shard RANGE 1)
+    set(name tdserve_tests_${transport}_${shard})
+    set(variables TDSERVE_TRANSPORT=${transport} GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${shard})
+    add_test(NAME ${name} COMMAND tdserve_tests --gtest_brief=1)
+    set_tests_properties(${name} PROPERTIES
+      ENVIRONMENT "${variables};OMP_WAIT_POLICY=passive" TIMEOUT 900)
+  endforeach()
 endforeach()
 
 add_executable(tdserve_bench
@@ -106,7 +109,8 @@ endforeach()
 
 # For the asan preset, whose compiler has libFuzzer. Elsewhere it is only listed, for the linter.
 add_executable(tdserve_fuzz EXCLUDE_FROM_ALL
-  fuzz/handlers.cc fuzz/main.cc fuzz/values.cc support/random_tree.cc support/testing.cc)
+  fuzz/frames.cc fuzz/handlers.cc fuzz/main.cc fuzz/values.cc
+  support/random_tree.cc support/testing.cc)
 tdserve_configure(tdserve_fuzz)
 target_link_libraries(tdserve_fuzz PRIVATE
   tdserve::server tdserve_proto GTest::gmock nlohmann_json::nlohmann_json)

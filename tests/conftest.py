@@ -53,6 +53,19 @@ def cpu_server():
         yield running
 
 
+@pytest.fixture(params=["shared", "direct", "grpc"])
+def transport(request, monkeypatch):
+    """Runs a test on each transport: the clients that it makes, in any process, insist on that."""
+    monkeypatch.setenv("TDSERVE_TRANSPORT", request.param)
+    return request.param
+
+
+@pytest.fixture
+def socket_file(tmp_path_factory):
+    """For --shared-listen. The path of `tmp_path` can be too long for a socket."""
+    return f"unix:{tmp_path_factory.mktemp('lanes')}/socket"
+
+
 @pytest.fixture
 def client(server):
     with tdserve.connect(server.address) as connected:

@@ -11,8 +11,8 @@ from tests.support.processes import ROOT, run
 # A folder may include only from itself and those before it. The SDK may not from the server.
 CORE = ["include", "base", "memory", "device", "model", "ops", "table", "queue", "replay"]
 CORE = [f"core/{name}" for name in CORE]
-PROTO = [f"proto/{name}" for name in ["include", "codec", "files", "rpc"]]
-SERVER = ["include", "runtime", "store", "durability", "monitoring", "handlers", "rpc"]
+PROTO = [f"proto/{name}" for name in ["include", "codec", "files", "rpc", "lane"]]
+SERVER = ["include", "runtime", "store", "durability", "monitoring", "handlers", "rpc", "lanes"]
 STACKS = [
     [*CORE, *PROTO, *(f"server/{name}" for name in SERVER), "server"],
     [*CORE, *PROTO, "client/cpp", "client/cli"],

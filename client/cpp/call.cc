@@ -44,6 +44,19 @@ absl::Status CheckRequest(const Message& request) {
   return CheckText(request);
 }
 
+absl::StatusOr<std::unique_ptr<Lane>> TakeLane(Connection& connection, const CallOptions& options) {
+  return connection.lanes().Take(
+      [&]() -> absl::StatusOr<v1::OpenLaneResponse> {
+        CallOptions brief = options;  // Even for a call that may wait without end.
+        brief.idle_timeout = std::min(options.idle_timeout, CallOptions().idle_timeout);
+        v1::OpenLaneResponse offer;
+        TD_RETURN_IF_ERROR(AttemptUnary(connection, &Stub::PrepareAsyncOpenLane,
+                                        v1::OpenLaneRequest(), brief, {}, offer));
+        return offer;
+      },
+      options.deadline);
+}
+
 Call::Call(Connection& connection, const CallOptions& options, const RequestId& id)
     : connection_(connection),
       idle_timeout_(options.idle_timeout),

@@ -9,22 +9,15 @@
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/lane_call.h"
 #include "core/base/errors.h"
 #include "proto/codec/value_stream.h"
 #include "proto/rpc/methods.h"
 
-// The shapes of RPC, as blocking calls that honour CallOptions and are retried.
+// The shapes of RPC, as blocking calls that honour CallOptions and are retried. Each attempt takes
+// a lane if it can have one, and otherwise gRPC.
 
 namespace tdserve {
-
-// What makes the server apply a call once however often it is tried. Empty for a call that only
-// reads.
-struct RequestId {
-  std::string id;
-  std::string instance_id;
-  std::string caller;
-};
 
 enum class Effect : uint8_t { kReads, kWrites, kWaitsAndReads, kWaitsAndWrites };
 
@@ -32,8 +25,11 @@ enum class Effect : uint8_t { kReads, kWrites, kWaitsAndReads, kWaitsAndWrites }
 absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
                    absl::FunctionRef<absl::Status(const RequestId&)> attempt);
 
-// The state of one attempt. It has its own completion queue because waiting on one can time out,
-// which the synchronous API cannot; that is what gives streams an idle timeout.
+// Null if calls should go over gRPC.
+absl::StatusOr<std::unique_ptr<Lane>> TakeLane(Connection& connection, const CallOptions& options);
+
+// The state of one attempt over gRPC. It has its own completion queue because waiting on one can
+// time out, which the synchronous API cannot; that is what gives streams an idle timeout.
 class Call {
  public:
   Call(Connection& connection, const CallOptions& options, const RequestId& id);
@@ -82,6 +78,11 @@ absl::Status AttemptUnary(
     Connection& connection,
     StubMethod<Request, grpc::ClientAsyncResponseReader<Response>, AnyStub> method,
     const Request& request, const CallOptions& options, const RequestId& id, Response& response) {
+  TD_ASSIGN_OR_RETURN(const auto on_lane, ClientLaneCall::Start<Request>(connection, options, id));
+  if (on_lane != nullptr) {
+    TD_RETURN_IF_ERROR(on_lane->Send(request, /*is_last=*/true).status());
+    return on_lane->ReceiveOnly(response);
+  }
   Call call(connection, options, id);
   grpc::Status status;
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
@@ -128,16 +129,27 @@ absl::StatusOr<Response> CallWaiting(
   return response;
 }
 
-// Whether the server may hold a streaming call back before its reply.
-template <typename Request>
-constexpr bool kMayWait = requires(const Request& request) { request.timeout_ms(); };
-
-// Hands each message to `consume`, which says whether more may follow.
+// Hands each message to `consume`, which says whether more may follow. On a lane, a payload is
+// not in its message, and `consume` is given a function that reads it.
 template <typename Request, typename Response, typename AnyStub, typename Consume>
 absl::Status AttemptStream(Connection& connection,
                            StubMethod<Request, grpc::ClientAsyncReader<Response>, AnyStub> method,
                            const Request& request, const CallOptions& options,
                            const Consume& consume) {
+  TD_ASSIGN_OR_RETURN(const auto on_lane, ClientLaneCall::Start<Request>(connection, options, {}));
+  if (on_lane != nullptr) {
+    TD_RETURN_IF_ERROR(on_lane->Send(request, /*is_last=*/true).status());
+    const auto read_payload = [&](ValueReader& reader) { return on_lane->ReadPayload(reader); };
+    while (true) {
+      Response response;
+      TD_ASSIGN_OR_RETURN(const bool has_message, on_lane->Receive(response));
+      if (!has_message) return absl::OkStatus();
+      TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::StatusOr<bool> {
+                           return consume(response, read_payload);
+                         }).status());
+    }
+  }
+  const auto read_payload = [](ValueReader&) { return absl::OkStatus(); };
   Call call(connection, options, {});
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
   rpc->StartCall(&call);
@@ -150,7 +162,7 @@ absl::Status AttemptStream(Connection& connection,
     call.set_idle_timeout(options.idle_timeout);
     connection.CountReceived(response.ByteSizeLong());
     const absl::StatusOr<bool> consumed =
-        CatchErrors([&]() -> absl::StatusOr<bool> { return consume(response); });
+        CatchErrors([&]() -> absl::StatusOr<bool> { return consume(response, read_payload); });
     call.Abort(consumed.status());
     more = consumed.value_or(false);
   }
@@ -168,10 +180,11 @@ absl::StatusOr<std::vector<Response>> Collect(
   std::vector<Response> replies;
   TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kReads, [&](const RequestId&) {
     replies.clear();
-    return AttemptStream(connection, method, request, options, [&](Response& response) {
-      replies.push_back(std::move(response));
-      return true;
-    });
+    return AttemptStream(connection, method, request, options,
+                         [&](Response& response, const auto&) {
+                           replies.push_back(std::move(response));
+                           return true;
+                         });
   }));
   return replies;
 }
@@ -191,9 +204,10 @@ absl::StatusOr<Value> Download(
               bool first = true;
               TD_RETURN_IF_ERROR(AttemptStream(
                   connection, method, request, options.call,
-                  [&](Response& response) -> absl::StatusOr<bool> {
+                  [&](Response& response, const auto& read_payload) -> absl::StatusOr<bool> {
                     if (std::exchange(first, false) && on_first) on_first(response);
                     TD_RETURN_IF_ERROR(reader.Add(*response.mutable_value()));
+                    TD_RETURN_IF_ERROR(read_payload(reader));
                     if (options.call.on_progress)
                       options.call.on_progress(reader.received_bytes(), reader.payload_bytes());
                     return !reader.is_complete();
@@ -208,12 +222,32 @@ template <typename Request, typename Response, typename AnyStub>
 using UploadMethod = std::unique_ptr<grpc::ClientAsyncWriter<Request>> (AnyStub::*)(
     grpc::ClientContext*, Response*, grpc::CompletionQueue*);
 
+template <typename Request, typename Response>
+absl::Status UploadOnLane(ClientLaneCall& call, Request request, ValueWriter& writer,
+                          const CallOptions& options, Response& response) {
+  int64_t sent = 0;
+  for (bool wants_more = true; wants_more; request.Clear()) {
+    TD_RETURN_IF_ERROR(writer.Next(*request.mutable_value()));
+    sent += static_cast<int64_t>(request.value().payload().size());
+    if (request.has_source()) request.clear_value();
+    TD_ASSIGN_OR_RETURN(wants_more, call.Send(request, writer.done()));
+    TD_RETURN_IF_ERROR(CatchErrors([&] {
+      if (options.on_progress) options.on_progress(sent, writer.payload_bytes());
+      return absl::OkStatus();
+    }));
+  }
+  return call.ReceiveOnly(response);
+}
+
 template <typename Request, typename Response, typename AnyStub>
 absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Response, AnyStub> method,
                            Request request, const Value& value, const CallOptions& options,
                            const RequestId& id, Response& response) {
   TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleTied(value));
   TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
+  TD_ASSIGN_OR_RETURN(const auto on_lane, ClientLaneCall::Start<Request>(connection, options, id));
+  if (on_lane != nullptr)
+    return UploadOnLane(*on_lane, std::move(request), *writer, options, response);
   Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), &response, call.queue());

@@ -28,6 +28,16 @@ absl::StatusOr<std::vector<std::string>> ParseAddresses(std::string_view text) {
   return addresses;
 }
 
+absl::StatusOr<Transport> TransportOf(const ClientOptions& options) {
+  if (options.transport) return *options.transport;
+  const std::string word = OrVariable({}, "TDSERVE_TRANSPORT");
+  constexpr std::array<std::string_view, 4> kWords = {"auto", "shared", "direct", "grpc"};
+  const auto* found = std::ranges::find(kWords, word.empty() ? "auto" : word);
+  if (found != kWords.end()) return static_cast<Transport>(found - kWords.begin());
+  return Error(Reason::kInvalidValue,
+               "TDSERVE_TRANSPORT must be auto, shared, direct or grpc, got ", Quote(word));
+}
+
 // The health service's messages are so small that they need no generated code, which could clash
 // with a program's own. An empty request asks about the whole server.
 absl::Status CheckHealthOf(Connection& connection, const CallOptions& options) {
@@ -95,10 +105,11 @@ absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOpt
   TD_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                       ParseAddresses(given.empty() ? "127.0.0.1:7340" : given));
   TD_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::From(options));
+  TD_ASSIGN_OR_RETURN(const Transport transport, TransportOf(options));
   Connections connections;
   for (const std::string& each : addresses)
     connections.push_back(
-        std::make_shared<Connection>(each, addresses, credentials, options.retry_for));
+        std::make_shared<Connection>(each, addresses, credentials, options.retry_for, transport));
   return Client(std::move(connections));
 }
 
@@ -226,6 +237,16 @@ absl::StatusOr<Checkpointed> Client::Checkpoint(const CallOptions& call) const {
 void Client::WaitForReleases(absl::Duration timeout) const {
   const absl::Time end = absl::Now() + timeout;
   for (const auto& connection : connections_) connection->WaitForBackground(end - absl::Now());
+}
+
+absl::StatusOr<Transport> Client::FindTransport(const CallOptions& call) const {
+  Transport slowest = Transport::kShared;
+  for (const auto& connection : connections_) {
+    TD_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, TakeLane(*connection, call));
+    slowest = std::max(slowest, lane != nullptr ? LanePool::KindOf(*lane) : Transport::kGrpc);
+    if (lane != nullptr) connection->lanes().GiveBack(std::move(lane));
+  }
+  return slowest;
 }
 
 Traffic Client::traffic() const {

@@ -77,14 +77,16 @@ void Connection::WaitForBackground(absl::Duration timeout) {
 }
 
 Connection::Connection(std::string address, std::vector<std::string> servers,
-                       const Credentials& credentials, absl::Duration retry_for)
+                       const Credentials& credentials, absl::Duration retry_for,
+                       Transport transport)
     : address_(std::move(address)),
       servers_(std::move(servers)),
       authorization_(credentials.authorization),
       retry_for_(retry_for),
       channel_(OpenChannel(address_, credentials)),
       stubs_(v1::TensorDictService::NewStub(channel_), v1::QueueService::NewStub(channel_),
-             v1::ReplayService::NewStub(channel_)) {}
+             v1::ReplayService::NewStub(channel_)),
+      lanes_(address_, transport, credentials.uses_tls) {}
 
 void Connection::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata(kAuthorizationHeader, authorization_);

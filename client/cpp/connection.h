@@ -11,6 +11,7 @@
 #include <grpcpp/alarm.h>
 
 #include "client/cpp/credentials.h"
+#include "client/cpp/lane_pool.h"
 #include "tdserve/v1/queue.grpc.pb.h"
 #include "tdserve/v1/replay.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
@@ -29,7 +30,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // `servers` are all those of the client that makes it, with this one.
   Connection(std::string address, std::vector<std::string> servers, const Credentials& credentials,
-             absl::Duration retry_for);
+             absl::Duration retry_for, Transport transport);
 
   const std::string& address() const { return address_; }
   const std::vector<std::string>& servers() const { return servers_; }
@@ -38,6 +39,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   AnyStub& stub() const {
     return *std::get<std::unique_ptr<AnyStub>>(stubs_);
   }
+
+  LanePool& lanes() { return lanes_; }
 
   absl::Duration retry_for() const { return retry_for_; }
 
@@ -82,6 +85,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::shared_ptr<grpc::Channel> channel_;
   const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>, std::unique_ptr<ReplayStub>>
       stubs_;
+  LanePool lanes_;
   std::atomic<int64_t> sent_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;
 

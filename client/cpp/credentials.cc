@@ -51,7 +51,7 @@ absl::StatusOr<Credentials> Credentials::From(const ClientOptions& options) {
   return Credentials{tls ? grpc::SslCredentials({std::move(files.roots), std::move(files.key),
                                                  std::move(files.chain)})
                          : grpc::InsecureChannelCredentials(),
-                     token.empty() ? "" : absl::StrCat(kBearer, token)};
+                     token.empty() ? "" : absl::StrCat(kBearer, token), tls};
 }
 
 }  // namespace tdserve

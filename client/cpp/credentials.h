@@ -19,6 +19,7 @@ struct Credentials {
 
   std::shared_ptr<grpc::ChannelCredentials> channel;
   std::string authorization;  // The header's value; empty without a token.
+  bool uses_tls = false;
 };
 
 }  // namespace tdserve

@@ -39,6 +39,7 @@ constexpr auto kFlags = std::to_array<LimitFlag>({
     {&Limits::max_queued_calls, "max-queued-calls", kCount, "Calls that wait for a worker"},
     {&Limits::max_queue_columns, "max-queue-columns", kUpToDefault, "Columns of a queue"},
     {&Limits::max_consumers, "max-consumers", kUpToDefault, "Consumers of a queue"},
+    {&Limits::max_lanes, "max-lanes", kCount, "Open lanes; further clients use gRPC"},
 });
 
 constexpr Limits kDefaults;

@@ -10,7 +10,9 @@ namespace tdserve {
 void Uploader::Write(const c10::Storage& storage, int64_t offset, std::string_view bytes) {
   if (bytes.empty()) return;
   if (storage.device().is_cpu()) {
-    std::memcpy(static_cast<char*>(storage.mutable_data()) + offset, bytes.data(), bytes.size());
+    char* target = static_cast<char*>(storage.mutable_data()) + offset;
+    if (target != bytes.data())
+      std::memcpy(target, bytes.data(), bytes.size());  // Or read in place.
     return;
   }
   if (!stream_) {

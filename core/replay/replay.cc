@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include <ATen/ops/from_blob.h>
+#include <absl/container/flat_hash_set.h>
 
 #include "core/base/check.h"
 #include "core/base/limits.h"
@@ -123,8 +124,12 @@ Replay::Slices Replay::MakeSlices(int64_t length) const {
   return slices;
 }
 
-void Replay::Reserve(int64_t rows, int64_t episodes) {
-  episode_charge_.Add(std::max<int64_t>((episodes * kEpisodeBytes) - episode_charge_.bytes(), 0));
+void Replay::ReserveEpisodes(int64_t count) {
+  if (episode_charge_.bytes() > 2 * count * kEpisodeBytes) episode_charge_ = {};
+  episode_charge_.Add(std::max<int64_t>((count * kEpisodeBytes) - episode_charge_.bytes(), 0));
+}
+
+void Replay::ReserveRows(int64_t rows) {
   if (rows <= capacity_) return;
   const auto capacity = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
   MetadataCharge charge;
@@ -161,6 +166,7 @@ absl::StatusOr<Replay::Change> Replay::Prepare(const Table& table,
                  "it is a replay buffer, whose rows can only be appended and dropped");
   if (!priorities.empty()) TD_RETURN_IF_ERROR(CheckPriorities(priorities, change.inserted));
   if (added == 0) return change;
+  ReserveRows(table.rows());  // First, because rows without bytes cost their sender nothing.
 
   if (priorities.size() > 1) {
     change.priorities.assign(priorities.end() - added, priorities.end());
@@ -168,15 +174,16 @@ absl::StatusOr<Replay::Change> Replay::Prepare(const Table& table,
     const double fallback = priorities_.max() > 0 ? priorities_.max() : 1;
     change.priorities.assign(added, priorities.empty() ? fallback : priorities[0]);
   }
-  int64_t episodes = std::ssize(episodes_);
   if (settings_.episode) {
     TD_ASSIGN_OR_RETURN(change.episodes,
                         WithContext(EpisodesOfLast(table, added, *settings_.episode),
                                     absl::StrCat("the episode's key, ", *settings_.episode)));
-    for (int64_t row = 0; row < added; ++row)
-      episodes += row == 0 || change.episodes[row] != change.episodes[row - 1] ? 1 : 0;
+    absl::flat_hash_set<Datum> begun;
+    for (const Datum& episode : change.episodes) {
+      if (!episodes_.contains(episode)) begun.insert(episode);
+    }
+    ReserveEpisodes(std::ssize(episodes_) + std::ssize(begun));
   }
-  Reserve(table.rows(), episodes);
   return change;
 }
 
@@ -231,6 +238,7 @@ void Replay::Apply(const Change& change) {
     SetPriority(end_++, change.priorities[i]);
   }
   TD_DCHECK(size() <= capacity_) << "no two rows share a slot";
+  if (episodes_.empty()) episode_charge_ = {};
   inserted_ += change.inserted;
   next_id_ = change.next_id;
   is_starved_ &= change.inserted == 0;
@@ -306,7 +314,8 @@ absl::Status Replay::Restore(const TensorDict& saved, const Table& table) {
     if (place < 0 || place >= std::ssize(names)) return Malformed("a row has no episode");
     change.episodes.push_back(names[place]);
   }
-  Reserve(rows, std::ssize(names));
+  ReserveRows(rows);
+  ReserveEpisodes(std::ssize(names));
   Apply(change);
   inserted_ = HostValues(counts)[0];
   sampled_ = HostValues(counts)[1];

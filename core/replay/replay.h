@@ -105,7 +105,8 @@ class Replay {
   // In replay.cc.
   double WeightOf(double priority) const;
   absl::Status CheckPriorities(absl::Span<const double> priorities, int64_t rows) const;
-  void Reserve(int64_t rows, int64_t episodes);
+  void ReserveRows(int64_t rows);
+  void ReserveEpisodes(int64_t count);
   Slices MakeSlices(int64_t length) const;
   void SetPriority(int64_t number, double priority);
   void DropFirst();

@@ -62,6 +62,11 @@ WeightTree& Replay::WeightsFor(int64_t slice_len) {
 std::optional<Replay::Drawn> Replay::Draw(const Request& request) {
   if (size() < settings_.min_rows || Backlog() < -settings_.slack) return std::nullopt;
   WeightTree& weights = WeightsFor(request.slice_len);
+  // It stays starved until the next append, even if samples of other shapes can go on.
+  if (weights.positive_count() < (request.replacement ? 1 : std::max<int64_t>(request.count, 1))) {
+    is_starved_ = true;
+    return std::nullopt;
+  }
   const double total = weights.sum();
   Drawn drawn{.min_probability = weights.min_positive() / total};
   drawn.rows.reserve(request.count * request.slice_len);
@@ -70,7 +75,7 @@ std::optional<Replay::Drawn> Replay::Draw(const Request& request) {
   removed.reserve(request.replacement ? 0 : request.count);
 
   std::mt19937_64 random(request.seed);
-  while (std::ssize(drawn.probabilities) < request.count && weights.sum() > 0) {
+  while (std::ssize(drawn.probabilities) < request.count) {
     const int64_t slot = weights.Find(Uniform(random) * weights.sum());
     const int64_t row = SlotOf(slot - first_);
     drawn.probabilities.push_back(weights[slot] / total);
@@ -88,8 +93,6 @@ std::optional<Replay::Drawn> Replay::Draw(const Request& request) {
   for (const auto& [slot, weight] : removed) weights.Set(slot, weight);
   weights.Refresh();
 
-  is_starved_ = total == 0 || std::ssize(drawn.probabilities) < request.count;
-  if (is_starved_) return std::nullopt;
   sampled_ += std::ssize(drawn.rows);
   ++revision_;
   return drawn;

@@ -12,6 +12,7 @@ WeightTree::WeightTree(std::vector<double> weights) : weights_(std::move(weights
   };
   int64_t count = parents_of(std::ssize(weights_));
   weights_.resize(count * kChildren);
+  positive_count_ = std::ssize(weights_) - std::ranges::count(weights_, 0.0);
   for (bool is_root = false; !is_root; count = parents_of(count)) {
     is_root = count == 1;
     levels_.emplace_back(parents_of(count) * kChildren);
@@ -32,6 +33,7 @@ void WeightTree::Compute(size_t level, int64_t node) {
 }
 
 void WeightTree::Set(int64_t slot, double weight) {
+  positive_count_ += (weight > 0 ? 1 : 0) - (weights_[slot] > 0 ? 1 : 0);
   weights_[slot] = weight;
   if (stale_.empty() || stale_.back() != slot / kChildren) stale_.push_back(slot / kChildren);
 }

@@ -19,6 +19,8 @@ class WeightTree {
 
   double operator[](int64_t slot) const { return weights_[slot]; }
 
+  int64_t positive_count() const { return positive_count_; }
+
   // These go by the weights as they were at the last Refresh.
   double sum() const { return levels_.back()[0].sum; }
   double max() const { return levels_.back()[0].max; }
@@ -44,6 +46,7 @@ class WeightTree {
   void Compute(size_t level, int64_t node);
 
   std::vector<double> weights_;
+  int64_t positive_count_ = 0;
   std::vector<std::vector<Node>> levels_;  // From the weights' parents up to the root.
   std::vector<int64_t> stale_;             // Nodes of the first level.
 };

@@ -78,15 +78,28 @@ absl::Status ValueReader::Add(v1::ValueChunk& chunk) {
     TD_RETURN_IF_ERROR(AllocateBuffers(assembler));
     assembler_ = std::move(assembler);
   }
-  if (chunk.payload().empty()) return absl::OkStatus();
+  for (const std::string_view bytes : chunk.payload().Chunks())
+    TD_RETURN_IF_ERROR(AddPayload(bytes));
+  return absl::OkStatus();
+}
+
+absl::Status ValueReader::AddPayload(std::string_view bytes) {
   if (!assembler_) return Malformed("payload arrived before the last entry");
-  if (std::cmp_greater(chunk.payload().size(), payload_bytes_ - position_)) {
+  if (std::ssize(bytes) > payload_bytes_ - position_)
     return Malformed("more than the declared ", payload_bytes_, " payload bytes arrived");
-  }
   return CatchErrors([&, &assembler = *assembler_] {
-    for (const std::string_view bytes : chunk.payload().Chunks()) Write(assembler, bytes);
+    Write(assembler, bytes);
     return absl::OkStatus();
   });
+}
+
+absl::Span<char> ValueReader::NextRoom() const {
+  if (!assembler_ || next_buffer_ == buffers_.size() || !buffers_[next_buffer_].is_cpu()) return {};
+  const BufferInfo& info = assembler_->buffers()[next_buffer_];
+  const int64_t filled = position_ - ExtentOf(assembler_->entries(), info).offset();
+  if (filled < 0 || filled >= info.bytes) return {};
+  return {static_cast<char*>(buffers_[next_buffer_].mutable_data_ptr()) + filled,
+          static_cast<size_t>(info.bytes - filled)};
 }
 
 absl::Status ValueReader::CheckExtents(const Assembler& assembler) const {

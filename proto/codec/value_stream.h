@@ -47,6 +47,11 @@ class ValueReader {
   // Takes the entries out of `chunk`. After a failure the reader must be dropped.
   absl::Status Add(v1::ValueChunk& chunk);
 
+  // For payload that comes apart from the chunks. Bytes that the caller has put into NextRoom are
+  // not copied again. That is empty unless the next ones belong in host memory.
+  absl::Status AddPayload(std::string_view bytes);
+  absl::Span<char> NextRoom() const;
+
   // kMalformed unless all that was declared has arrived.
   absl::StatusOr<Value> Finish();
 

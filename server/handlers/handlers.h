@@ -10,6 +10,7 @@
 #include "core/memory/memory.h"
 #include "server/durability/checkpointer.h"
 #include "server/monitoring/monitor.h"
+#include "server/runtime/lane_tickets.h"
 #include "server/store/store.h"
 #include "tdserve/v1/queue.pb.h"
 #include "tdserve/v1/replay.pb.h"
@@ -74,6 +75,7 @@ struct Context {
   c10::Device device;
   const Monitor& monitor;
   Checkpointer& checkpointer;
+  LaneTickets& tickets;
   std::string instance_id = RandomId();  // Tells this run of the server from others.
 };
 
@@ -99,6 +101,11 @@ absl::StatusOr<v1::ReleaseResponse> Release(const Context& context,
                                             const v1::ReleaseRequest& request);
 absl::StatusOr<v1::GetStatusResponse> GetStatus(const Context& context,
                                                 const v1::GetStatusRequest& request);
+absl::StatusOr<v1::OpenLaneResponse> OpenLane(const Context& context,
+                                              const v1::OpenLaneRequest& request);
+// For a caller that may not write.
+absl::StatusOr<v1::OpenLaneResponse> OpenLaneToRead(const Context& context,
+                                                    const v1::OpenLaneRequest& request);
 
 // In write_handlers.cc.
 absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::PutRequest& request);
@@ -194,5 +201,18 @@ inline constexpr std::tuple kAll{
 
 template <typename Request, typename Result>
 using Handler = absl::StatusOr<Result> (*)(const handlers::Context&, const Request&);
+
+// Two methods mean less to a caller who may only read. It may leave a `with` block of
+// unflatten_keys as long as it has changed nothing there, and its lanes have its rights.
+template <typename Request, typename Result>
+Handler<Request, Result> ForCaller(Handler<Request, Result> handler,
+                                   absl::FunctionRef<bool()> may_write) {
+  if constexpr (std::is_same_v<Request, v1::WriteBackRequest>) {
+    if (!may_write()) return &handlers::WriteBackNothing;
+  } else if constexpr (std::is_same_v<Request, v1::OpenLaneRequest>) {
+    if (!may_write()) return &handlers::OpenLaneToRead;
+  }
+  return handler;
+}
 
 }  // namespace tdserve

@@ -247,4 +247,14 @@ absl::StatusOr<v1::GetStatusResponse> GetStatus(const Context& context,
   return response;
 }
 
+absl::StatusOr<v1::OpenLaneResponse> OpenLane(const Context& context,
+                                              const v1::OpenLaneRequest& /*request*/) {
+  return context.tickets.Issue(Rights::kReadWrite, context.store.Now());
+}
+
+absl::StatusOr<v1::OpenLaneResponse> OpenLaneToRead(const Context& context,
+                                                    const v1::OpenLaneRequest& /*request*/) {
+  return context.tickets.Issue(Rights::kRead, context.store.Now());
+}
+
 }  // namespace tdserve::handlers

@@ -40,6 +40,13 @@ struct Waiter {
   std::string shortfall;
 };
 
+// Before the draw, so that a sample with a wrong key is not counted.
+absl::Status CheckKeys(const Table& table, std::vector<ViewStep> steps) {
+  if (steps.empty() || table.rows() == 0) return absl::OkStatus();
+  steps.insert(steps.begin(), RowIndex(Slice{0, 1}));
+  return table.View(steps, Demand::MetadataOnly()).status();
+}
+
 // The reply's value, as SampleReplayResponse describes it.
 absl::StatusOr<Value::List> Gather(const Table& table, const v1::SampleReplayRequest& request,
                                    Replay::Drawn drawn) {
@@ -184,11 +191,12 @@ absl::StatusOr<Blocking<Producer<v1::SampleReplayResponse>>> SampleReplay(
                               .replacement = !request.without_replacement(),
                               .seed = SeedOf(request)};
   const auto call = std::make_shared<Waiter>();
-  const auto prepare = [&context, &request, asked, call]() -> absl::StatusOr<Work::Commit> {
+  const auto prepare = [&context, &request, asked, steps, call]() -> absl::StatusOr<Work::Commit> {
     const std::string& name = request.view().name();
     Work::Commit commit;
     TD_RETURN_IF_ERROR(context.store.UseReplay(name, [&](const Version& version, Replay& replay) {
       TD_RETURN_IF_ERROR(replay.Check(asked));
+      TD_RETURN_IF_ERROR(CheckKeys(version.content, steps));
       const bool appends_waited = replay.MustAppendWait();
       if (std::optional<Replay::Drawn> drawn = replay.Draw(asked)) {
         commit = [reply = Sending(version.content, request, *std::move(drawn))]() mutable {

@@ -13,7 +13,7 @@
 
 namespace tdserve {
 
-// The part of a reactor that drives a Blocking call. It holds no thread while it is on its name's
+// What drives a Blocking call. It holds no thread while it is on its name's
 // waitlist. Every attempt and the end run in the name's turn, so they never overlap.
 template <typename Response>
 class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
@@ -21,7 +21,7 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
   using Finish = absl::AnyInvocable<void(const absl::Status&) &&>;
 
   // `finish` is called once after Start. Nothing touches `call` or `response` after it.
-  BlockedCall(const ServerCall& call, Response& response, Finish finish)
+  BlockedCall(const AnyCall& call, Response& response, Finish finish)
       : call_(call), response_(response), finish_(std::move(finish)) {}
 
   // In the name's turn.
@@ -76,7 +76,7 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
     }
   }
 
-  absl::Status RunOnce(ServerCall::Step step) const {
+  absl::Status RunOnce(AnyCall::Step step) const {
     if constexpr (kIsMessage) {
       return call_.RunOnce(response_, step);
     } else {
@@ -127,7 +127,7 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
     std::move(finish_)(status);
   }
 
-  const ServerCall& call_;
+  const AnyCall& call_;
   Response& response_;
   Finish finish_;
   Blocking<Response> work_;
@@ -149,8 +149,7 @@ class BlockingReactor final : public grpc::ServerUnaryReactor, ServerCall {
       : ServerCall(runtime, context, *Request::descriptor()),
         response_(response),
         blocked_(std::make_shared<BlockedCall<Response>>(
-            static_cast<const ServerCall&>(*this), response,
-            [this](const absl::Status& status) { End(status); })) {
+            call(), response, [this](const absl::Status& status) { End(status); })) {
     if (const absl::Status admitted = Admit(&runtime.quotas.waiters); !admitted.ok()) {
       End(admitted);
       return;

@@ -39,19 +39,19 @@ bool ConcernsTheOperator(const absl::Status& status) {
 
 }  // namespace
 
-ServerCall::ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
-                       const google::protobuf::Descriptor& request_type)
+AnyCall::AnyCall(const Runtime& runtime, const Exchange& exchange,
+                 const google::protobuf::Descriptor& request_type)
     : runtime_(runtime),
-      context_(context),
+      exchange_(exchange),
       rules_(RulesOf(MethodOf(request_type))),
       method_(runtime.metrics.MethodOf(request_type)),
       workers_(rules_.keeps_alive() ? runtime.upkeep : runtime.workers),
       start_(absl::Now()),
-      request_id_(rules_.applies_once() ? RequestHeader(context, kRequestIdHeader) : ""),
+      request_id_(rules_.applies_once() ? exchange.Header(kRequestIdHeader) : ""),
       is_for_queue_(request_type.file() == v1::QueueSettings::descriptor()->file()) {}
 
-absl::Status ServerCall::Admit(Quota* quota) {
-  TD_ASSIGN_OR_RETURN(rights_, runtime_.gate.RightsOf(context_));
+absl::Status AnyCall::Admit(Quota* quota) {
+  TD_ASSIGN_OR_RETURN(rights_, exchange_.RightsOfClient());
   if (request_id_.size() > kMaxIdBytes)
     return Malformed("the request id has more than ", kMaxIdBytes, " characters");
   const bool only_reads =
@@ -62,7 +62,7 @@ absl::Status ServerCall::Admit(Quota* quota) {
   return quota != nullptr ? MoveTo(*quota) : absl::OkStatus();
 }
 
-absl::Status ServerCall::MoveTo(Quota& quota) {
+absl::Status AnyCall::MoveTo(Quota& quota) {
   const LimitScope limits(runtime_.limits);
   TD_ASSIGN_OR_RETURN(slot_, quota.Take());
   return absl::OkStatus();
@@ -70,16 +70,16 @@ absl::Status ServerCall::MoveTo(Quota& quota) {
 
 // A call that only reads needs none of this. If a restart has lost the result of an earlier
 // attempt, it simply makes another.
-absl::Status ServerCall::AdmitWrite() {
+absl::Status AnyCall::AdmitWrite() {
   if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
-  if (const std::string_view instance = RequestHeader(context_, kInstanceHeader);
+  if (const std::string_view instance = exchange_.Header(kInstanceHeader);
       !instance.empty() && instance != runtime_.context.instance_id &&
       !rules_.repeats_after_restart()) {
     return Error(Reason::kUnknownOutcome,
                  "the server has restarted, so it cannot tell whether an earlier attempt of this "
                  "call was applied");
   }
-  if (const std::string_view caller = RequestHeader(context_, kCallerHeader);
+  if (const std::string_view caller = exchange_.Header(kCallerHeader);
       !caller.empty() && !request_id_.empty()) {
     TD_ASSIGN_OR_RETURN(caller_, ParseCaller(caller));
     TD_RETURN_IF_ERROR(runtime_.outcomes.CheckNotForgotten(request_id_, *caller_));
@@ -89,8 +89,8 @@ absl::Status ServerCall::AdmitWrite() {
   return absl::OkStatus();
 }
 
-absl::Status ServerCall::ParseInto(const grpc::ByteBuffer& bytes,
-                                   google::protobuf::Message& request) const {
+absl::Status AnyCall::ParseInto(const grpc::ByteBuffer& bytes,
+                                google::protobuf::Message& request) const {
   method_.CountReceived(bytes.Length());
   grpc::ByteBuffer readable = bytes;  // Shares the bytes.
   return CatchErrors([&] {
@@ -101,18 +101,17 @@ absl::Status ServerCall::ParseInto(const grpc::ByteBuffer& bytes,
   });
 }
 
-void ServerCall::InTurn(std::string_view name, WorkerPool::Task task) const {
+void AnyCall::InTurn(std::string_view name, WorkerPool::Task task) const {
   writes_ ? runtime_.write_queues.Run(name, std::move(task)) : std::move(task)();
 }
 
-void ServerCall::InTurn(std::string_view name, std::string_view other,
-                        WorkerPool::Task task) const {
+void AnyCall::InTurn(std::string_view name, std::string_view other, WorkerPool::Task task) const {
   if (other.empty()) return InTurn(name, std::move(task));
   runtime_.write_queues.Run(name, other, std::move(task));
 }
 
-absl::Status ServerCall::Run(Step step) const {
-  if (context_.IsCancelled()) return absl::CancelledError("the call was cancelled");
+absl::Status AnyCall::Run(Step step) const {
+  if (exchange_.HasClientGone()) return absl::CancelledError("the call was cancelled");
   const LimitScope limits(runtime_.limits);
   const MemoryBudget::Scope scope(runtime_.budget, rules_.may_use_headroom()
                                                        ? MemoryBudget::Use::kRead
@@ -120,7 +119,7 @@ absl::Status ServerCall::Run(Step step) const {
   return CatchErrors(step);
 }
 
-absl::Status ServerCall::RunOnce(google::protobuf::Message& response, Step step) const {
+absl::Status AnyCall::RunOnce(google::protobuf::Message& response, Step step) const {
   if (request_id_.empty()) return Run(step);
   const LimitScope limits(runtime_.limits);
   const auto apply = [&]() -> absl::StatusOr<std::string> {
@@ -132,27 +131,32 @@ absl::Status ServerCall::RunOnce(google::protobuf::Message& response, Step step)
                                          : Malformed("the request id was used for another call");
 }
 
-bool ServerCall::Recall(google::protobuf::Message& response) const {
+bool AnyCall::Recall(google::protobuf::Message& response) const {
   const std::optional<std::string> reply =
       request_id_.empty() ? std::nullopt : runtime_.outcomes.Recall(request_id_);
   return reply && response.ParseFromString(*reply);
 }
 
-grpc::Status ServerCall::Conclude(const absl::Status& status, std::string_view subject,
-                                  const google::protobuf::Message* reply) {
+absl::Status AnyCall::Conclude(const absl::Status& status, std::string_view subject,
+                               const google::protobuf::Message* reply) {
   slot_.reset();
   method_.CountCall(status.code(), absl::Now() - start_);
   if (status.ok()) {
     if (reply != nullptr) method_.CountSent(reply->ByteSizeLong());
-    return grpc::Status::OK;
+    return status;
   }
   const char* kind = is_for_queue_ ? "queue " : IsResult(subject) ? "result " : "tensordict ";
-  const absl::Status named = subject.empty() ? status : WithContext(status, kind + Quote(subject));
+  absl::Status named = subject.empty() ? status : WithContext(status, kind + Quote(subject));
   if (absl::IsInternal(status)) runtime_.saw_internal_error = true;
   if (ConcernsTheOperator(status))
-    runtime_.log.WriteSparingly(
-        absl::StrCat(method_.name(), " from ", context_.peer(), " failed: ", named.message()));
-  return ToGrpc(named, context_);
+    runtime_.log.WriteSparingly(absl::StrCat(method_.name(), " from ", exchange_.DescribeClient(),
+                                             " failed: ", named.message()));
+  return named;
+}
+
+grpc::Status ServerCall::Conclude(const absl::Status& status, std::string_view subject,
+                                  const google::protobuf::Message* reply) {
+  return ToGrpc(AnyCall::Conclude(status, subject, reply), context());
 }
 
 }  // namespace tdserve

@@ -65,22 +65,34 @@ std::string_view TargetOf(const Request& request) {
   }
 }
 
-// What the reactors share: one call's access, its place in the queues, its retries and its metrics,
-// all by the rules that service.proto gives its method.
+// What a call needs to know of its client, whichever transport has brought it. Thread-safe.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  // kUnauthenticated for a client that may do nothing.
+  virtual absl::StatusOr<Rights> RightsOfClient() const = 0;
+  // Empty if there is none.
+  virtual std::string_view Header(const char* name) const = 0;
+  virtual bool HasClientGone() const = 0;
+  virtual std::string DescribeClient() const = 0;
+};
+
+// What all transports share: one call's access, its place in the queues, its retries and its
+// metrics, all by the rules that the protocol gives its method.
 //
-// A call is admitted on gRPC's thread, which must not block, before anything of its request is
-// parsed. All else runs on a worker, one step at a time.
-class ServerCall {
+// A call is admitted without blocking, before anything of its request is parsed. Its steps then run
+// one at a time.
+class AnyCall {
  protected:
   using Step = absl::FunctionRef<absl::Status()>;
 
-  ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
-             const google::protobuf::Descriptor& request_type);
+  AnyCall(const Runtime& runtime, const Exchange& exchange,
+          const google::protobuf::Descriptor& request_type);
 
   const Runtime& runtime() const { return runtime_; }
   const Metrics::Method& method() const { return method_; }
   void Post(WorkerPool::Task task) const { workers_.Post(std::move(task)); }
-  void Cancel() const { context_.TryCancel(); }
 
   // Refuses a call that lacks the rights, finds the server overloaded, or is a retry whose outcome
   // is not known. Otherwise it holds a place in `quota`, if there is one, until it concludes.
@@ -117,7 +129,7 @@ class ServerCall {
 
   // Counts and logs the call, and gives the status to finish it with. Call it once. `reply` is a
   // unary call's.
-  grpc::Status Conclude(const absl::Status& status, std::string_view subject,
+  absl::Status Conclude(const absl::Status& status, std::string_view subject,
                         const google::protobuf::Message* reply = nullptr);
 
  private:
@@ -128,7 +140,7 @@ class ServerCall {
   absl::Status ParseInto(const grpc::ByteBuffer& bytes, google::protobuf::Message& request) const;
 
   const Runtime& runtime_;
-  grpc::CallbackServerContext& context_;
+  const Exchange& exchange_;
   const v1::CallRules& rules_;
   const Metrics::Method& method_;
   WorkerPool& workers_;
@@ -140,6 +152,38 @@ class ServerCall {
   bool writes_ = false;
   bool is_for_queue_;
   Quota::Slot slot_;
+};
+
+class GrpcExchange : public Exchange {
+ public:
+  GrpcExchange(const Gate& gate, grpc::CallbackServerContext& context)
+      : gate_(gate), context_(context) {}
+
+  absl::StatusOr<Rights> RightsOfClient() const override { return gate_.RightsOf(context_); }
+  std::string_view Header(const char* name) const override { return RequestHeader(context_, name); }
+  bool HasClientGone() const override { return context_.IsCancelled(); }
+  std::string DescribeClient() const override { return context_.peer(); }
+
+ protected:
+  grpc::CallbackServerContext& context() const { return context_; }
+
+ private:
+  const Gate& gate_;
+  grpc::CallbackServerContext& context_;
+};
+
+// The base of gRPC's reactors. It is admitted on gRPC's thread, and its steps run on workers.
+class ServerCall : GrpcExchange, protected AnyCall {
+ protected:
+  ServerCall(const Runtime& runtime, grpc::CallbackServerContext& context,
+             const google::protobuf::Descriptor& request_type)
+      : GrpcExchange(runtime.gate, context), AnyCall(runtime, *this, request_type) {}
+
+  const AnyCall& call() const { return *this; }
+  void Cancel() const { context().TryCancel(); }
+
+  grpc::Status Conclude(const absl::Status& status, std::string_view subject,
+                        const google::protobuf::Message* reply = nullptr);
 };
 
 }  // namespace tdserve

@@ -98,15 +98,19 @@ class DownloadReactor final : public grpc::ServerWriteReactor<Response>, Streami
   DownloadReactor(const Runtime& runtime, grpc::CallbackServerContext& context,
                   Handler<Request, Outcome> handler, const grpc::ByteBuffer& bytes)
       : StreamingCall(runtime, context, *Request::descriptor()), handler_(handler) {
-    if (const absl::Status admitted = Admit(&runtime.quotas.downloads); !admitted.ok()) {
+    if (const absl::Status admitted =
+            Admit(kMayBlock ? &runtime.quotas.waiters : &runtime.quotas.downloads);
+        !admitted.ok()) {
       End(admitted);
       return;
     }
     if constexpr (kMayBlock) {
       // Its client is not the idle one while it waits, so the watch starts only afterwards.
       blocked_ = std::make_shared<BlockedCall<Producer<Response>>>(
-          static_cast<const ServerCall&>(*this), producer_, [this](const absl::Status& status) {
-            if (!status.ok()) return End(status);
+          call(), producer_, [this](const absl::Status& status) {
+            const absl::Status begun =
+                status.ok() ? MoveTo(this->runtime().quotas.downloads) : status;
+            if (!begun.ok()) return End(begun);
             Watch();
             PostStep([this] { WriteNext(); });
           });
@@ -203,8 +207,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
         response_(response) {
     if constexpr (kMayBlock) {
       blocked_ = std::make_shared<BlockedCall<Response>>(
-          static_cast<const ServerCall&>(*this), response,
-          [this](const absl::Status& status) { Reply(status); });
+          call(), response, [this](const absl::Status& status) { Reply(status); });
     }
     if (const absl::Status admitted = Admit(&runtime.quotas.uploads); !admitted.ok()) {
       this->Finish(Conclude(admitted, {}));

@@ -37,7 +37,10 @@ class Binder final : public Services {
   void Bind(Handler<Request, Response> handler) {
     BindUnary<Request, Response>([this, handler](Context* context, const grpc::ByteBuffer* bytes,
                                                  Response* response) {
-      return new UnaryReactor(runtime_, *context, ForCaller(handler, *context), *bytes, *response);
+      const auto may_write = [&] {
+        return runtime_.gate.RightsOf(*context).value_or(Rights::kRead) == Rights::kReadWrite;
+      };
+      return new UnaryReactor(runtime_, *context, ForCaller(handler, may_write), *bytes, *response);
     });
   }
 
@@ -119,17 +122,6 @@ class Binder final : public Services {
     } else {
       tensordicts_.MarkMethodCallback(method.index(), handler);
     }
-  }
-
-  // A reader may leave a `with` block of unflatten_keys, as long as it has changed nothing there.
-  template <typename Request, typename Response>
-  Handler<Request, Response> ForCaller(Handler<Request, Response> handler,
-                                       const Context& context) const {
-    if constexpr (std::is_same_v<Request, v1::WriteBackRequest>) {
-      if (runtime_.gate.RightsOf(context).value_or(Rights::kRead) == Rights::kRead)
-        return &handlers::WriteBackNothing;
-    }
-    return handler;
   }
 
   const Runtime runtime_;

@@ -11,7 +11,7 @@ import torch
 from tests.benchmarks import report
 from tests.support.processes import variables_for
 
-# The functions of workloads.py. That module and page.py are imported only when they are needed, so
+# The functions of workloads.py. That module, peers.py and page.py are imported only when they are needed, so
 # that the C++ rows run on a host without the peers' packages.
 IN_PYTHON = {
     "py-transfer": "transfer",
@@ -24,17 +24,17 @@ IN_PYTHON = {
     "py-replay": "replay",
     "py-tiny": "tiny",
 }
-ALL = ["transfer", *IN_PYTHON, "tiny", "group", "sample", "padded", "clients"]
+ALL = ["transfer", *IN_PYTHON, "redis", "tiny", "group", "sample", "padded", "clients"]
 ALL += ["keys", "buffers", "row_writes", "ragged", "writers", "waiters", "queues", "large"]
 
 
-def in_cpp(name, device):
+def in_cpp(name, device, **variables):
     done = subprocess.run(
         ["tdserve_bench", name, device],
         capture_output=True,
         text=True,
         check=False,
-        env=variables_for(device),
+        env=variables_for(device) | variables,
     )
     if done.returncode != 0:
         sys.exit(done.stderr)
@@ -42,6 +42,11 @@ def in_cpp(name, device):
 
 
 def run(name, device):
+    if name == "redis":
+        from tests.benchmarks import peers
+
+        with peers.redis_server() as port:
+            return in_cpp(name, device, TDSERVE_BENCH_REDIS=f"127.0.0.1:{port}")
     if name not in IN_PYTHON:
         return in_cpp(name, device)
     from tests.benchmarks import workloads

@@ -1,12 +1,16 @@
 // Small calls: alone, beside others, and from many clients.
 
+#include <sys/socket.h>
+
 #include <algorithm>
+#include <cstdlib>
 #include <iostream>
 #include <thread>
 
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
+#include "proto/lane/socket.h"
 #include "tdserve/v1/service.grpc.pb.h"
 #include "tests/benchmarks/harness.h"
 
@@ -68,8 +72,11 @@ void TinyCalls(const std::string& device) {
   };
   const RemoteTensorDict tiny = server.client.Put("tiny", Holding(96)).value();
   const auto get = [&] { return tiny.GetTensor("x").value().numel() == 96; };
-  const std::vector<double> ms = MeanMs({get, empty_call}, 500);
-  Report({"C++ tiny get", ms[0], "empty gRPC call", ms[1], 1.25});
+  const RemoteTensorDict over_grpc =
+      Client::Connect(server.process.address(), {.transport = Transport::kGrpc}).value()["tiny"];
+  const std::vector<double> ms =
+      MeanMs({[&] { return over_grpc.GetTensor("x").ok(); }, empty_call}, 500);
+  Report({"C++ tiny get, grpc", ms[0], "empty gRPC call", ms[1], 1.25});
 
   const TensorDict large = Holding(256 * kMiB);
   const Client other = Client::Connect(server.process.address()).value();
@@ -77,7 +84,32 @@ void TinyCalls(const std::string& device) {
        {std::pair(other, "another client's"), std::pair(server.client, "the same client's")}) {
     const auto put_and_get = [&] { return client.Put("large", large).value().Fetch().ok(); };
     Report({absl::StrCat("Tiny get, p99, beside ", whose, " bulk transfers"),
-            P99Ms(get, put_and_get), "the target", 10, 1});
+            P99Ms(get, put_and_get), "the target", 3, 1});
+  }
+}
+
+void TinyCallsBesideRedis(const std::string& device) {
+  const char* address = std::getenv("TDSERVE_BENCH_REDIS");
+  Require(address != nullptr, "finding Redis; use ./run bench");
+  const Descriptor redis = Dial(address, absl::Seconds(10)).value();
+  // No client library could do less than one write and one read.
+  const auto ask = [&](std::string_view command) {
+    std::array<char, 256> reply{};
+    send(redis.get(), command.data(), command.size(), 0);
+    return recv(redis.get(), reply.data(), reply.size(), 0);
+  };
+  ask(absl::StrCat("SET x ", std::string(96, 'x'), "\r\n"));
+  const auto redis_get = [&] { return ask("*2\r\n$3\r\nGET\r\n$1\r\nx\r\n") > 96; };
+
+  const ServerProcess server(device);
+  for (const auto& [name, transport] :
+       {std::pair("direct", Transport::kDirect), std::pair("shared", Transport::kShared)}) {
+    const Client client =
+        Client::Connect(server.process.address(), {.transport = transport}).value();
+    const RemoteTensorDict tiny = client.Put("tiny", Holding(96)).value();
+    const std::vector<double> ms =
+        MeanMs({[&] { return tiny.GetTensor("x").value().numel() == 96; }, redis_get}, 500);
+    Report({absl::StrCat("C++ tiny get, ", name), ms[0], "Redis GET", ms[1], 1.5});
   }
 }
 

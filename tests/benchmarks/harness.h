@@ -74,6 +74,7 @@ struct ServerProcess {
 
 // In calls.cc, device_work.cc, queues.cc, scaling.cc and transfers.cc.
 void TinyCalls(const std::string& device);
+void TinyCallsBesideRedis(const std::string& device);
 void ManyClients(const std::string& device);
 void BusyName(const std::string& device);
 void Waiters(const std::string& device);

@@ -18,6 +18,7 @@ int Main(int argc, char** argv) {
       {"sample", Sampling},
       {"padded", PaddedGet},
       {"tiny", TinyCalls},
+      {"redis", TinyCallsBesideRedis},
       {"clients", ManyClients},
       {"writers", BusyName},
       {"row_writes", RowWrites},

@@ -33,23 +33,36 @@ void Transfer(const std::string& device) {
   const c10::Device local = OpenDevice(device).value();
   const at::Tensor bytes = RandomBytes(256 * kMiB);
   const TensorDict td = TensorDict::FromEntries({{"x", bytes}}).value();
-  const auto get = [&] { return server.client["td"].GetTensor("x").value(); };
   const auto copy = [&] {
     const at::Tensor result = Allocate(bytes.sizes(), at::kByte, at::kCPU).value();
     std::memcpy(result.mutable_data_ptr(), bytes.const_data_ptr(), bytes.nbytes());
   };
-  std::vector<std::function<void()>> contenders = {
-      [&] { Require(server.client.Put("td", td).ok(), "put"); }, [&] { socket.Put(bytes); }, get,
-      [&] { socket.Get(); }, copy};
-  std::ranges::copy(PinnedCopies(local, bytes.numel()), std::back_inserter(contenders));
-  const std::vector<double> ms = MedianMs(contenders, 15);
-  Require(get().equal(bytes) && socket.Get().equal(bytes), "the bytes come back");
-  Report({"C++ put, 256 MiB", ms[0], "raw socket", ms[1], 1.8});
-  Report({"C++ get, 256 MiB", ms[2], "raw socket", ms[3], 1.8});
-  Report({"C++ get, 256 MiB", ms[2], "memcpy", ms[4]});
-  if (local.is_cpu()) return;
-  Report({"C++ put, 256 MiB", ms[0], "pinned copy to the device", ms[5]});
-  Report({"C++ get, 256 MiB", ms[2], "pinned copy from it", ms[6]});
+  struct Way {
+    std::string name;
+    Transport transport;
+    double target;  // Against the raw socket.
+  };
+  for (const Way& way :
+       {Way{"direct", Transport::kDirect, 1.1}, Way{"shared", Transport::kShared, 0.5},
+        Way{"grpc", Transport::kGrpc, 1.8}}) {
+    const Client client =
+        Client::Connect(server.process.address(), {.transport = way.transport}).value();
+    const auto get = [&] { return client["td"].GetTensor("x").value(); };
+    std::vector<std::function<void()>> contenders = {
+        [&] { Require(client.Put("td", td).ok(), "put"); }, [&] { socket.Put(bytes); }, get,
+        [&] { socket.Get(); }, copy};
+    std::ranges::copy(PinnedCopies(local, bytes.numel()), std::back_inserter(contenders));
+    const std::vector<double> ms = MedianMs(contenders, 15);
+    Require(get().equal(bytes) && socket.Get().equal(bytes), "the bytes come back");
+    const std::string putting = "C++ put, 256 MiB, " + way.name;
+    const std::string getting = "C++ get, 256 MiB, " + way.name;
+    Report({putting, ms[0], "raw socket", ms[1], way.target});
+    Report({getting, ms[2], "raw socket", ms[3], way.target});
+    if (way.transport == Transport::kShared) Report({getting, ms[2], "memcpy", ms[4], 2.2});
+    if (local.is_cpu()) continue;
+    Report({putting, ms[0], "pinned copy to the device", ms[5]});
+    Report({getting, ms[2], "pinned copy from it", ms[6]});
+  }
 }
 
 void Large(const std::string& device) {

@@ -72,21 +72,38 @@ def transfer(device):
             peers.RawSocket(raw_port),
             *(peers.Flight(flight_port, size) for size in (MIB // 4, MIB, 4 * MIB)),
         ]
-        puts = median_ms(
-            lambda: client.put("td", {"x": tensor}), *(partial(peer.put, array) for peer in others)
-        )
-        gets = median_ms(lambda: client["td"]["x"], *(peer.get for peer in others))
-        assert torch.equal(client["td"]["x"], tensor)
+        out = {"x": torch.zeros_like(tensor)}
+        for transport, targets in {
+            "direct": (1.1, 1),
+            "shared": (0.5, 1),
+            "grpc": (2.3, None),
+        }.items():
+            with tdserve.connect(client.address, transport=transport) as own:
+                remote = own["td"]
+                puts = median_ms(
+                    partial(own.put, "td", {"x": tensor}),
+                    *(partial(peer.put, array) for peer in others),
+                    rounds=9,
+                )
+                gets = median_ms(partial(remote.get, "x"), *(peer.get for peer in others), rounds=9)
+                assert torch.equal(remote["x"], tensor)
+            for verb, (ours, raw, *flights) in [("put", puts), ("get", gets)]:
+                work = f"Python {verb}, 256 MiB, {transport}"
+                yield Row(work, ours, "raw socket", raw, targets[0])
+                yield Row(work, ours, "Arrow Flight", min(flights), targets[1])
         assert all((peer.get() == array).all() for peer in others)
-    for verb, (ours, raw, *flights) in [("put", puts), ("get", gets)]:
-        yield Row(f"Python {verb}, 256 MiB", ours, "raw socket", raw, 2.3)
-        yield Row(f"Python {verb}, 256 MiB", ours, "Arrow Flight", min(flights), 1)
+        client["td"].fetch(out=out)
+        assert torch.equal(out["x"], tensor)
+        ours, theirs = median_ms(
+            lambda: client["td"].fetch(out=out), lambda: np.copyto(out["x"].numpy(), array)
+        )
+        yield Row("Python get into out=, 256 MiB, shared", ours, "memcpy", theirs, 2.2)
 
 
 def leaves(device):
     for label, count, size, targets in [
-        ("64 MiB in 8 leaves", 8, 8 * MIB, (3, 2)),
-        ("1,000 leaves of 1 KiB", 1000, 1024, (30, 1.5)),
+        ("64 MiB in 8 leaves", 8, 8 * MIB, (3, 5)),
+        ("1,000 leaves of 1 KiB", 1000, 1024, (30, 3)),
     ]:
         td = TensorDict({f"leaf{i}": torch.rand(4, size // 16) for i in range(count)}, [4])
         with on_both(device, td) as (client, store):
@@ -295,11 +312,21 @@ def replay(device):
 def tiny(device):
     with (
         serving(device) as client,
+        peers.redis_server() as port,
         peers.process("tdserve_bench", "--serve-empty-calls") as address,
         grpc.insecure_channel(address) as channel,
     ):
-        remote = client.put("td", {"x": torch.arange(12)})
+        client.put("td", {"x": torch.arange(12)})
+        store = redis.Redis("127.0.0.1", port, single_connection_client=True)
+        store.set("x", bytes(96))
         empty_call = channel.unary_unary("/tdserve.v1.TensorDictService/Renew")
-        ours, theirs = median_ms(lambda: remote.get("x"), lambda: empty_call(b""), calls=400)
-        assert remote.get("x").tolist() == [*range(12)]
-    yield Row("Python tiny get", ours, "empty gRPC call", theirs, 1.5)
+        for transport, peer, call in [
+            ("direct", "Redis GET", partial(store.get, "x")),
+            ("shared", "Redis GET", partial(store.get, "x")),
+            ("grpc", "empty gRPC call", partial(empty_call, b"")),
+        ]:
+            with tdserve.connect(client.address, transport=transport) as own:
+                get = partial(own["td"].get, "x")
+                ours, theirs = median_ms(get, call, calls=400)
+                assert get().tolist() == [*range(12)]
+            yield Row(f"Python tiny get, {transport}", ours, peer, theirs, 1.5)

@@ -1,11 +1,18 @@
 // Many clients at once, over connections that keep being cut.
 
+#include <unistd.h>
+
+#include <filesystem>
 #include <map>
 #include <mutex>
 #include <numeric>
 #include <thread>
 
+#include <absl/strings/str_replace.h>
+#include <grpcpp/grpcpp.h>
+
 #include "core/memory/memory.h"
+#include "tdserve/v1/service.grpc.pb.h"
 #include "tests/support/cutting_proxy.h"
 #include "tests/support/test_server.h"
 
@@ -53,23 +60,54 @@ void ExpectWholeAppends(const std::vector<int64_t>& serials) {
   }
 }
 
-class Stress : public ServerTest {
+// A proxy stands before each of the server's sockets. On another loopback address it can have the
+// same port.
+class Stress : public DeviceTest {
  protected:
+  Stress() {
+    grpc::ClientContext context;
+    v1::OpenLaneResponse offer;
+    v1::TensorDictService::NewStub(
+        grpc::CreateChannel(server_.address(), grpc::InsecureChannelCredentials()))
+        ->OpenLane(&context, {}, &offer);
+    const auto add = [&](Transport transport, const std::string& address,
+                         const std::string& target) {
+      proxies_.try_emplace(transport, address, target, /*seed=*/1);
+    };
+    add(Transport::kGrpc, address_, server_.address());
+    add(Transport::kDirect, absl::StrCat("127.0.0.2:", offer.direct_port()),
+        absl::StrCat("127.0.0.1:", offer.direct_port()));
+    std::filesystem::rename(socket_, socket_ + "-behind");
+    add(Transport::kShared, "unix:" + socket_, "unix:" + socket_ + "-behind");
+  }
+  ~Stress() override { std::filesystem::remove(socket_ + "-behind"); }
+
+  // One that is never cut.
+  const Client& client() const { return client_; }
+
   // Runs `body(client, index)` in `count` threads, each with a connection of its own.
   void Spawn(int64_t count, const std::function<void(const Client&, int64_t)>& body) {
     for (int64_t index = 0; index < count; ++index) {
       threads_.emplace_back([this, body, index] {
-        body(Client::Connect(proxy_.address(), {.retry_for = absl::Minutes(1)}).value(), index);
+        body(Client::Connect(address_, {.retry_for = absl::Minutes(1), .transport = transport_})
+                 .value(),
+             index);
       });
     }
   }
   void Join() {
     threads_.clear();
-    EXPECT_GT(proxy_.cuts(), 20);
+    EXPECT_GT(proxies_.at(transport_).cuts(), 20);
   }
 
  private:
-  CuttingProxy proxy_{server().address(), /*seed=*/1};
+  const std::string socket_ = absl::StrCat(testing::TempDir(), "tdserve-stress-", getpid());
+  const TestServer server_{GetParam(), {.shared_listen = "unix:" + socket_}};
+  const Transport transport_ = server_.client().FindTransport().value();
+  const Client client_ =
+      Client::Connect(server_.address(), {.transport = Transport::kGrpc}).value();
+  const std::string address_ = absl::StrReplaceAll(server_.address(), {{"127.0.0.1", "127.0.0.2"}});
+  std::map<Transport, CuttingProxy> proxies_;
   std::vector<std::jthread> threads_;
 };
 ON_EACH_DEVICE(Stress);
@@ -139,7 +177,7 @@ TEST_P(Stress, NoFetchMixesTwoVersions) {
 }
 
 TEST_P(Stress, RacingCompareAndSetCountersEndAtTheExactTotal) {
-  Put(Dict({{"count", Scalar(0)}}), "counter");
+  ASSERT_OK(client().Put("counter", Dict({{"count", Scalar(0)}})));
   Spawn(kWriters, [&](const Client& client, int64_t) {
     const RemoteTensorDict counter = client["counter"];
     for (int increments = 0; increments < 20;) {

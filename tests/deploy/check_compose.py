@@ -28,6 +28,16 @@ def test_only_the_server_starts_by_default_and_every_port_stays_on_loopback():
     assert {s["build"]["target"] for s in everything.values() if "build" in s} <= set(stages)
 
 
+def test_clients_can_reach_the_lanes():
+    everything = services("--profile=*")
+    (shared,) = [volume["target"] for volume in everything["grpo"]["volumes"]]
+    for server in everything["tdserve"], everything["tdserve-gpu"]:
+        port = server["environment"]["TDSERVE_BULK_LISTEN"].rpartition(":")[2]
+        assert (port, int(port)) in [(p["published"], p["target"]) for p in server["ports"]]
+        assert server["environment"]["TDSERVE_SHARED_LISTEN"].startswith(f"unix:{shared}/")
+        assert ("lanes", shared) in [(v["source"], v["target"]) for v in server["volumes"]]
+
+
 def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_name(tmp_path):
     folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus")
     address = f"127.0.0.1:{free_port()}"

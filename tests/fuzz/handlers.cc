@@ -274,7 +274,9 @@ class Session {
   Log log_{nullptr};
   Checkpointer checkpointer_{store_, log_};
   Monitor monitor_{store_, server_.budget(), c10::kCPU, quotas_, checkpointer_};
-  handlers::Context context_{store_, server_.budget(), c10::kCPU, monitor_, checkpointer_};
+  LaneTickets tickets_;
+  handlers::Context context_{store_,   server_.budget(), c10::kCPU,
+                             monitor_, checkpointer_,    tickets_};
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // libFuzzer's entry points. It leaves alone the flags that start with two dashes:
-//   --target=wire|handlers|safetensors
+//   --target=wire|frames|handlers|safetensors
 //   --seed-into=FOLDER   writes the target's seeds there first
 
 #include <cstdlib>
@@ -40,6 +40,7 @@ void RequireExpected(const absl::Status& status) {
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
   const std::map<std::string_view, Target> targets = {
       {"wire", {Wire, WireSeed}},
+      {"frames", {Frames, FramesSeed}},
       {"handlers", {Requests, RequestsSeed}},
       {"safetensors", {Safetensors, SafetensorsSeed}}};
   for (std::string_view flag : absl::MakeSpan(*argv, *argc)) {
@@ -49,7 +50,7 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
     for (uint32_t seed = 0; seed < kSeeds; ++seed)
       std::ofstream(absl::StrCat(flag, "/seed-", seed)) << chosen.seed(seed);
   }
-  Require(chosen.run != nullptr, "give --target=wire, handlers or safetensors");
+  Require(chosen.run != nullptr, "give --target=wire, frames, handlers or safetensors");
   return 0;
 }
 

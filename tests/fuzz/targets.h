@@ -39,6 +39,9 @@ std::string WireSeed(uint32_t seed);
 void Safetensors(std::string_view input);
 std::string SafetensorsSeed(uint32_t seed);
 
+void Frames(std::string_view input);
+std::string FramesSeed(uint32_t seed);
+
 void Requests(std::string_view input);
 std::string RequestsSeed(uint32_t seed);
 

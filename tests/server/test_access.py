@@ -66,7 +66,7 @@ def attempts(server, files, **named):
         ({"token_file": "reader"}, "this token is read-only"),
     ],
 )
-def test_a_write_needs_a_writers_token(with_tokens, files, named, message):
+def test_a_write_needs_a_writers_token(with_tokens, files, named, message, transport):
     for error in attempts(with_tokens, files, **named):
         assert message in error
         assert "0123456789" not in error
@@ -136,6 +136,15 @@ def test_tls_refuses_plain_text_and_clients_refuse_an_unknown_server(files):
         probe = ["tdctl", "--address", server.side_address("health")]
         assert run(*probe, "health").stdout == "serving\n"
         assert run(*probe, "ls", check=False).returncode == 1
+
+
+def test_with_tls_no_lane_crosses_the_network(files, monkeypatch):
+    monkeypatch.delenv("TDSERVE_TRANSPORT", raising=False)
+    with Server(*tls_flags(files)) as server:
+        assert "direct lanes" not in server.log()
+        assert tdserve.connect(server.address, ca_file=files / "ca.pem").transport == "shared"
+    flags = [*tls_flags(files), "--listen=127.0.0.1:0", "--bulk-listen=127.0.0.1:0"]
+    assert "--bulk-listen is not encrypted" in run("tdserve", *flags, check=False).stderr
 
 
 def test_mutual_tls_needs_a_signed_certificate_except_for_health(files, monkeypatch):

@@ -19,7 +19,7 @@ def footprint(pid):
     return {"MiB": resident >> 10, "threads": threads, "files": len(os.listdir(f"/proc/{pid}/fd"))}
 
 
-def test_memory_threads_and_descriptors_stay_flat(tmp_path, device):
+def test_memory_threads_and_descriptors_stay_flat(tmp_path, device, transport):
     # With a fixed threshold glibc returns freed messages, so resident memory shows what is held.
     env = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=65536"}
     flags = ["--device", device, "--data-dir", tmp_path, "--metrics-listen=127.0.0.1:0"]

@@ -93,7 +93,7 @@ class Server:
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
 
     def side_address(self, kind):
-        """Returns where it serves "health" or "metrics"."""
+        """Returns where it serves "health", "metrics", "direct lanes" or "shared lanes"."""
         return re.search(f"serving {kind} on (.*)", self.log())[1]
 
     def metrics(self):

@@ -59,6 +59,9 @@ struct Limits {
   int64_t max_queue_columns = 1024;  // Of one queue.
   int64_t max_consumers = 64;        // Likewise.
 
+  // Open lanes, each with a thread. Further clients use gRPC.
+  int64_t max_lanes = 1024;
+
   // Fails with kInvalidValue, naming the flag, if a field is out of range. Only the three memory
   // budgets may be 0, and no field may be negative.
   absl::Status Validate() const;

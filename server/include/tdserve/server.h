@@ -71,6 +71,15 @@ struct ServerOptions {
   // An accelerator that does not respond for this long counts as failed. At least one second.
   absl::Duration device_timeout = absl::Seconds(30);
 
+  // Where direct lanes connect: HOST:PORT, "off", or "auto" for a free port on the host of
+  // `listen`. They are not encrypted, so with TLS "auto" means "off", and an address is refused.
+  std::string bulk_listen = "auto";
+  // Where shared lanes connect: unix:PATH, "off", or "auto" for a random name in the abstract
+  // namespace, which reaches the processes of this network namespace.
+  std::string shared_listen = "auto";
+  // The memory that shared lanes may have, at 4 MiB each. Further ones send through their sockets.
+  int64_t max_shared_bytes = int64_t{512} << 20;
+
   // Fails with kInvalidValue, naming the flag, if a field is out of range or the fields contradict
   // each other. It opens no file, port or device. Server::Start calls it.
   absl::Status Validate() const;

@@ -7,11 +7,14 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import tdserve
 from tests.support.on_device import run_on, take_sim_counters
+from tests.support.processes import Server
 from tests.support.proxy import LossyProxy
 from tests.support.values import assert_same, jagged
 
 MIB = 1 << 20
 LARGE = 16 * MIB  # Elements of four bytes: far more than the client and gRPC ever buffer.
+
+pytestmark = pytest.mark.usefixtures("transport")
 
 
 def counting(*shape):
@@ -162,24 +165,34 @@ def test_non_tensor_data_that_does_not_fit_the_batch_changes_nothing(put):
 
 
 @pytest.fixture
-def proxy(cpu_server):
-    with LossyProxy(cpu_server.address) as running:
+def own_server(socket_file):
+    with Server("--device=cpu", "--shared-listen", socket_file) as running:
         yield running
 
 
 @pytest.fixture
-def publish(cpu_server):
-    """Stores a version of "cut" whose tensors all hold `value`, past the proxy."""
-    with tdserve.connect(cpu_server.address) as direct:
+def proxy(own_server, transport):
+    with LossyProxy(own_server) as running:
+        yield running
 
-        def store(value, keys=("head", "body"), size=LARGE):
-            sizes = {"head": 1, "body": size}
-            tensors = {key: zeros(sizes[key]) + value for key in keys}
-            direct.put("cut", {"label": str(value), **tensors})
 
-        store(1)
-        yield store
-        direct.delete("cut")
+@pytest.fixture
+def unproxied(own_server):
+    with tdserve.connect(own_server.address, transport="grpc") as connected:
+        yield connected
+
+
+@pytest.fixture
+def publish(unproxied):
+    """Stores a version of "cut" whose tensors all hold `value`."""
+
+    def store(value, keys=("head", "body"), size=LARGE):
+        sizes = {"head": 1, "body": size}
+        tensors = {key: zeros(sizes[key]) + value for key in keys}
+        unproxied.put("cut", {"label": str(value), **tensors})
+
+    store(1)
+    return store
 
 
 @pytest.fixture
@@ -235,15 +248,17 @@ def test_a_download_that_is_cut_before_any_write_changes_nothing(proxy, publish,
 
 
 def test_late_jagged_rows_are_filled_from_one_version_although_a_writer_never_rests(
-    cpu_server, proxy
+    unproxied, proxy
 ):
-    with tdserve.connect(cpu_server.address) as direct, tdserve.connect(proxy.address) as client:
+    with tdserve.connect(proxy.address) as client:
 
         def write():
-            value = direct["busy"].version
-            direct["busy"].update({"first": torch.tensor(value), "last": jagged([value], [0, 0])})
+            value = unproxied["busy"].version
+            unproxied["busy"].update(
+                {"first": torch.tensor(value), "last": jagged([value], [0, 0])}
+            )
 
-        direct.put("busy", {"first": 0, "body": counting(2 * MIB), "last": jagged([0], [0, 0])})
+        unproxied.put("busy", {"first": 0, "body": counting(2 * MIB), "last": jagged([0], [0, 0])})
         proxy.lose_when = write  # Returns None, so that nothing is lost.
         out = {"first": torch.tensor(-1), "body": zeros(2 * MIB), "last": jagged([-2], [0, 0])}
         client["busy"].fetch(out=out)

@@ -30,7 +30,9 @@ def test_clients_and_views_of_names_pickle_as_address_and_name_but_results_do_no
     remote = put({"n": {"x": torch.arange(3)}}, batch_size=[3])
     assert pickle.loads(pickle.dumps(remote.at("n")[1:]))["x"].tolist() == [1, 2]
     assert remote.name in pickle.loads(pickle.dumps(client))
-    assert len(pickle.dumps(remote)) < 400
+    pickled = pickle.dumps(remote)
+    remote["large"] = torch.zeros(3, 1000)
+    assert len(pickle.dumps(remote)) == len(pickled) < 3 * 1000
     with pytest.raises(TypeError, match="save_as"):
         pickle.dumps(remote.snapshot())
 

@@ -16,6 +16,8 @@ from tdserve import col, has
 from tests.support.processes import Server, eventually
 from tests.support.values import as_lists, assert_same, jagged
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 
 @pytest.fixture
 def open_queue(client):

@@ -15,6 +15,8 @@ import tdserve
 from tests.support.processes import Server, eventually
 from tests.support.values import as_lists, assert_same
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 
 @pytest.fixture
 def open_replay(client):
@@ -94,6 +96,9 @@ BAD_INPUT = [
     (IndexError, "id 2", lambda r: r.update_priorities([0, 2], 5)),
     (TypeError, "ids are integers", lambda r: r.update_priorities([0.5], 5)),
     (RuntimeError, "other", lambda r: r.append({"other": [1]})),
+    (KeyError, "typo", lambda r: r.sample(1, select=["typo"])),
+    (ValueError, "no priorities", lambda r: r.append({"traj": [1]}, [])),
+    (ValueError, "shape", lambda r: r.update_priorities([[0, 1]] * 3, torch.ones(2, 3))),
     (ValueError, "slice_len", lambda r: r.sample(1, slice_len=11)),
     (ValueError, "never end", lambda r: r.sample(11, replacement=False)),
     (ValueError, "prefetch", lambda r: r.batches(1, prefetch=-1)),
@@ -150,6 +155,23 @@ def test_actors_and_learners_of_unlike_batch_sizes_keep_the_ratio(open_replay):
             finished.set()
         assert [learner.result() for learner in learners] == [None, None]
     assert -256 <= 4 * (900 - 20) - replay.counts().sampled <= 4 * 150
+
+
+def test_a_sample_that_can_go_on_does_not_hold_back_the_appends_that_another_needs(open_replay):
+    replay = open_replay(episode="traj", samples_per_insert=1, slack=0)
+    replay.append({"traj": torch.arange(9)})
+    with ThreadPoolExecutor() as pool:
+        starved = pool.submit(replay.sample, 1, slice_len=2, timeout=60)
+        eventually(lambda: replay.counts().waiting_samples == 1)
+        replay.sample(1)
+        replay.append({"traj": [8]}, timeout=0)
+        assert starved.result()["traj"].tolist() == [[8, 8]]
+
+
+def test_interleaved_episodes_are_counted_once_against_the_budget(client, open_replay):
+    before = client.status().metadata_bytes
+    open_replay(max_rows=2**16, episode="traj").append({"traj": torch.arange(2**16) % 4})
+    assert client.status().metadata_bytes - before < 80 * 2**16
 
 
 def test_a_sample_waits_longer_than_the_idle_timeout(server, open_replay):

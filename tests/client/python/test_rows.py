@@ -13,6 +13,8 @@ from tests.support.processes import Server, eventually
 from tests.support.proxy import LossyProxy
 from tests.support.values import assert_same, jagged
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 
 @pytest.fixture
 def name(request):
@@ -81,9 +83,14 @@ def test_wait_and_take_block_until_there_are_rows_or_time_out(client, name):
     assert client[name]["x"].tolist() == [3]
 
 
-def test_a_write_whose_reply_was_lost_applies_once(server, client, name):
+def test_a_write_whose_reply_was_lost_applies_once(device, socket_file, transport, name):
     large = {"x": torch.arange(1 << 19)}
-    with LossyProxy(server.address) as proxy, tdserve.connect(proxy.address) as lossy:
+    with (
+        Server("--device", device, "--shared-listen", socket_file) as server,
+        LossyProxy(server) as proxy,
+        tdserve.connect(proxy.address) as lossy,
+        tdserve.connect(server.address, transport="grpc") as client,
+    ):
 
         def losing_its_reply(write):
             before = client[name].version
@@ -97,15 +104,17 @@ def test_a_write_whose_reply_was_lost_applies_once(server, client, name):
         assert (proxy.losses, len(client[name])) == (3, 2 + (1 << 19))
 
 
-def test_a_retry_that_meets_a_restarted_server_reports_an_unknown_outcome():
+@pytest.mark.parametrize("transport", ["direct", "grpc"], indirect=True)
+def test_a_retry_that_meets_a_restarted_server_reports_an_unknown_outcome(transport):
     servers = [Server("--device", "cpu")]
     address = servers[0].address
+    flags = ["--shutdown-grace=0s", "--bulk-listen", servers[0].side_address("direct lanes")]
 
     def restart():
         servers[-1].stop()
-        servers.append(Server("--device", "cpu", "--shutdown-grace", "0s", listen=address))
+        servers.append(Server("--device", "cpu", *flags, listen=address))
 
-    with LossyProxy(address) as proxy, tdserve.connect(proxy.address, retry_for=60) as lossy:
+    with LossyProxy(servers[0]) as proxy, tdserve.connect(proxy.address, retry_for=60) as lossy:
         try:
             with tdserve.connect(address) as direct:
                 lossy.put("first", {})

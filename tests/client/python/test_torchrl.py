@@ -10,13 +10,13 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
-from torchrl.collectors import MultiSyncCollector
+from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import (
     LazyTensorStorage,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from torchrl.envs import PendulumEnv, RenameTransform, RewardScaling
+from torchrl.envs import PendulumEnv, RenameTransform, RewardScaling, SerialEnv
 
 import tdserve
 import tdserve.torchrl
@@ -69,9 +69,10 @@ def test_extend_add_and_indexing(make):
     index = buffer.extend(steps(4, 3))
     assert (len(buffer), buffer.write_count) == (5, 7)
     assert buffer[index]["x"].tolist() == [4, 5, 6]
-    assert [int(buffer[i]["x"]) for i in range(5)] == [5, 6, 2, 3, 4]
-    buffer[3] = steps(30, 1)[0]
-    assert sorted(buffer["x"].tolist()) == [2, 4, 5, 6, 30]
+    assert sorted(int(buffer[i]["x"]) for i in range(5)) == [2, 3, 4, 5, 6]
+    assert buffer[index]["index"].tolist() == index.tolist()
+    buffer[index[1]] = steps(30, 1)[0]
+    assert sorted(buffer["x"].tolist()) == [2, 3, 4, 6, 30]
     buffer.empty()
     assert (len(buffer), buffer.write_count) == (0, 0)
     buffer.extend(steps(50, 2))
@@ -98,7 +99,8 @@ def test_priorities_decide_the_frequencies_and_the_importance_weights(make):
     shares = buffer.sample(7000)["x"].bincount() / 7000
     assert shares.tolist() == pytest.approx([1 / 7, 2 / 7, 4 / 7], abs=0.025)
     buffer.extend(steps(3, 1))
-    assert weights_by_x(buffer)[3] == pytest.approx(4**-0.8, rel=1e-5)
+    buffer.sampler.beta = 1.0
+    assert weights_by_x(buffer)[3] == pytest.approx(1 / 4, rel=1e-5)
 
 
 def test_priorities_come_from_their_key(make):
@@ -148,6 +150,24 @@ def test_a_pickled_buffer_samples_in_a_worker(make):
         timeout=TIMEOUT,
     )
     assert done.stdout.splitlines()[-1:] == [b"[1, 1, 1, 1]"], done.stderr
+
+
+def test_the_index_of_a_row_that_has_gone_finds_no_other(client):
+    buffer = tdserve.torchrl.ReplayBuffer(client, "buffer", max_rows=2)
+    old = buffer.extend(steps(0, 2))
+    buffer.extend(steps(2, 2))
+    buffer[old] = steps(50, 2)
+    assert buffer["x"].tolist() == [2, 3]
+    with pytest.raises(IndexError, match="by id"):
+        buffer[old]
+
+
+@pytest.mark.parametrize("episode", [None, ("collector", "traj_ids")])
+def test_a_collector_of_several_environments_writes_to_it(client, episode):
+    buffer = tdserve.torchrl.ReplayBuffer(client, "buffer", max_rows=99, episode=episode)
+    options = {"frames_per_batch": 8, "total_frames": 16, "replay_buffer": buffer}
+    list(Collector(SerialEnv(2, PendulumEnv), make_policy(), **options))
+    assert buffer[:].batch_size == ((16,) if episode else (4, 4))
 
 
 def test_threads_that_wait_for_the_limiter_do_not_hold_each_other_up(client):

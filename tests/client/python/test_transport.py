@@ -71,10 +71,10 @@ def test_a_request_that_is_too_large_is_refused_before_it_is_sent():
         remote.split_keys(["a"], strict=False, default=torch.zeros(17 << 20))
 
 
-def test_a_download_that_the_server_cancels_names_the_flag():
+def test_a_download_that_the_server_cancels_names_the_flag(transport):
     with (
         Server("--device", "cpu", "--idle-timeout", "500ms") as server,
-        tdserve.connect(server.address) as client,
+        tdserve.connect(server.address, retry_for=0) as client,
     ):
         handle = client.put("large", {"x": torch.zeros(1 << 24)})._handle
 

@@ -24,6 +24,8 @@ DTYPES = ["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32
 DTYPES += ["float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"]
 DTYPES += [f"float8_{bits}" for bits in ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]]
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 
 def every_kind():
     """What tests/client/interop.cc builds."""

@@ -7,7 +7,9 @@
 #include <grpcpp/grpcpp.h>
 
 #include "proto/codec/value_stream.h"
+#include "proto/lane/ticket.h"
 #include "proto/rpc/transport.h"
+#include "server/runtime/lane_tickets.h"
 #include "tdserve/v1/service.grpc.pb.h"
 #include "tests/support/test_server.h"
 
@@ -113,6 +115,17 @@ const std::map<std::string_view, Excess>& Excesses() {
           return server.client()
               .OpenQueue("queue", {.key = "uid", .consumers = {{"a", "b"}}})
               .status();
+        }}},
+      {"max-lanes",
+       {1,
+        [](Server server) {
+          const Client first =
+              Client::Connect(server.address(), {.transport = Transport::kDirect}).value();
+          const Client second =
+              Client::Connect(server.address(), {.transport = Transport::kShared}).value();
+          // It gets the one lane, unless the server's own client has that.
+          first.GetStatus().IgnoreError();
+          return second.GetStatus().status();
         }}},
       {"max-results",
        {1,
@@ -337,6 +350,17 @@ TEST(Limits, ListeningBeyondLoopbackNeedsAuthenticationOrConsent) {
   }
   for (const char* listen : {"localhost:1", "127.0.0.2:1", "[::1]:1", "unix:socket"})
     EXPECT_OK(ServerOptions{.listen = listen}.Validate());
+}
+
+TEST(LaneTickets, AreGoodOnceAndForTenSeconds) {
+  LaneTickets tickets;
+  tickets.Offer(/*direct_port=*/1, "");
+  const absl::Time now = absl::UnixEpoch();
+  const std::string timely = WordFor("direct", tickets.Issue(Rights::kReadWrite, now)->ticket());
+  const std::string late = WordFor("direct", tickets.Issue(Rights::kReadWrite, now)->ticket());
+  EXPECT_TRUE(tickets.Redeem(timely, now + absl::Seconds(9)).has_value());
+  EXPECT_FALSE(tickets.Redeem(timely, now + absl::Seconds(9)).has_value());
+  EXPECT_FALSE(tickets.Redeem(late, now + absl::Seconds(10)).has_value());
 }
 
 }  // namespace

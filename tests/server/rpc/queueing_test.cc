@@ -23,7 +23,9 @@ std::unique_ptr<v1::TensorDictService::Stub> StubOf(const TestServer& server) {
 
 TEST(Queueing, RenewAndReleaseAreAnsweredWhileEveryWorkerIsBusy) {
   const TestServer server("sim:0", {.workers = 1});
-  const RemoteTensorDict on_device = server.Put(RowsOf(4));
+  // A lane's calls would not need the worker.
+  const Client client = Client::Connect(server.address(), {.transport = Transport::kGrpc}).value();
+  const RemoteTensorDict on_device = client.Put("td", RowsOf(4)).value();
   std::jthread reader;
   sim::SetHung(true);
   const absl::Cleanup recover = [] { sim::SetHung(false); };

@@ -15,6 +15,14 @@ namespace tdserve {
 
 class Connection;
 
+// How calls travel; see docs/transports.md.
+enum class Transport : uint8_t {
+  kAuto,    // The first of the next three that works.
+  kShared,  // A Unix socket and shared memory, on the server's host.
+  kDirect,  // A plain TCP socket.
+  kGrpc,
+};
+
 // How a Client retries and authenticates. A text field that is left empty is read from the
 // environment variable named in its comment.
 struct ClientOptions {
@@ -37,6 +45,10 @@ struct ClientOptions {
   // (TDSERVE_KEY_FILE), for a server that requires client certificates. Give both or neither.
   std::string cert_file;
   std::string key_file;
+
+  // With kShared or kDirect, a call fails with UNAVAILABLE if there is no such lane. If unset, it
+  // is "auto", "shared", "direct" or "grpc" from TDSERVE_TRANSPORT, and otherwise kAuto.
+  std::optional<Transport> transport;
 };
 
 // The state of one server, from Client::GetStatus.
@@ -233,6 +245,10 @@ class Client {
   // before this call are durable. Fails with kCheckpointFailed if a server has no data folder or
   // cannot write to it; the other servers still save theirs.
   absl::StatusOr<Checkpointed> Checkpoint(const CallOptions& call = {}) const;
+
+  // The slowest way by which this client's calls travel to any of its servers; never kAuto. It
+  // opens a lane if none is open.
+  absl::StatusOr<Transport> FindTransport(const CallOptions& call = {}) const;
 
   // The totals over this client's connections. Does not call the server.
   Traffic traffic() const;

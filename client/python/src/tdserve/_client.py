@@ -26,6 +26,7 @@ from tdserve._replay import Replay, open_replay
 from tdserve._status import Checkpointed, ServerStatus, status_of
 from tdserve._transport._connection import Connection, Settings, to_ms
 from tdserve._transport._credentials import Credentials, File
+from tdserve._transport._lane_pool import TRANSPORTS
 from tdserve._transport._placement import owner_of
 
 __all__ = ["Appended", "Client", "connect"]  # Pickles name this module for all three.
@@ -62,6 +63,18 @@ class Client:
             'store-0:7340,store-1:7340'
         """
         return ",".join(self._connections)
+
+    @property
+    def transport(self) -> str:
+        """How calls travel: "shared", "direct" or "grpc". With several servers, the slowest.
+
+        It calls the server, unless a lane is open.
+
+        Example:
+            >>> tdserve.connect(client.address, transport="direct").transport
+            'direct'
+        """
+        return max((own.transport() for own in self._connections.values()), key=TRANSPORTS.index)
 
     @property
     def servers(self) -> tuple["Client", ...]:
@@ -445,6 +458,7 @@ def connect(
     ca_file: File = None,
     cert_file: File = None,
     key_file: File = None,
+    transport: str | None = None,
 ) -> Client:
     """Returns a client of the server at HOST:PORT or unix:PATH. It connects on the first call.
 
@@ -465,6 +479,8 @@ def connect(
             usual ones.
         cert_file: This client's certificate, for a server that demands one.
         key_file: That certificate's private key.
+        transport: "auto", the default, takes the fastest way that works. "shared", "direct" and
+            "grpc" insist on one.
 
     Raises:
         ValueError: An address, a timeout, the token or a PEM file is malformed.
@@ -489,11 +505,22 @@ def connect(
         raise ValueError("timeouts must be positive")
     if retry_for > _MAX_RETRY_SECONDS:
         raise ValueError(f"retry_for must be at most {_MAX_RETRY_SECONDS}")
+    transport = transport or os.environ.get("TDSERVE_TRANSPORT") or "auto"
+    if transport not in TRANSPORTS:
+        raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
     credentials = Credentials.of(tls, ca_file, cert_file, key_file, token_file, token)
     credentials.check()
     return Client(
         Connection(
-            Settings(server, servers, credentials, timeout or math.inf, idle_timeout, retry_for)
+            Settings(
+                server,
+                servers,
+                credentials,
+                timeout or math.inf,
+                idle_timeout,
+                retry_for,
+                transport,
+            )
         )
         for server in servers
     )

@@ -201,16 +201,22 @@ _BY_REASON: dict[str, type[Exception]] = {
     "VERSION_CONFLICT": VersionConflictError,
 }
 
-_BY_CODE: dict[grpc.StatusCode, type[Exception]] = {
-    grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+_UNAVAILABLE = grpc.StatusCode.UNAVAILABLE.value[0]
+_BY_CODE: dict[int, type[Exception]] = {
+    grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]: ResourceExhaustedError,
+    grpc.StatusCode.DEADLINE_EXCEEDED.value[0]: DeadlineExceededError,
 }
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> Exception:
-    """Returns the exception that stands for a failed call."""
     trailers: Any = error.trailing_metadata() or ()
-    kind = _BY_REASON.get(dict(trailers).get("tdserve-reason", ""))
-    if kind is None and error.code() == grpc.StatusCode.UNAVAILABLE:
-        return UnavailableError(f"the server at {address} is unavailable: {error.details()}")
-    return (kind or _BY_CODE.get(error.code(), Error))(error.details())
+    reason = dict(trailers).get("tdserve-reason", "")
+    return from_status(error.code().value[0], reason, error.details() or "", address)
+
+
+def from_status(code: int, reason: str, text: str, address: str) -> Exception:
+    """Returns the exception that stands for a failed call."""
+    kind = _BY_REASON.get(reason)
+    if kind is None and code == _UNAVAILABLE:
+        return UnavailableError(f"the server at {address} is unavailable: {text}")
+    return (kind or _BY_CODE.get(code, Error))(text)

@@ -140,6 +140,8 @@ class Replay(RemoteTensorDict):
             range(0, 2)
         """
         numbers = None if priorities is None else _array(priorities, "priorities").ravel().tolist()
+        if numbers == [] and len(data):
+            raise ValueError("got no priorities; pass None for the default")
         request = pb.AppendToReplayRequest(
             name=self.name, priorities=numbers, timeout_ms=to_ms(timeout)
         )
@@ -221,7 +223,7 @@ class Replay(RemoteTensorDict):
         Args:
             size: The `count` of each sample.
             prefetch: How many batches a thread draws ahead, by the priorities of that moment.
-            timeout: For each sample.
+            timeout: The most seconds that one `next` waits. A timeout ends the iterator.
             seed: For the first sample. It rises by one with each.
             **options: For `sample`.
 
@@ -231,22 +233,29 @@ class Replay(RemoteTensorDict):
             >>> len(next(replay.batches(4)))
             4
         """
+        end = math.inf  # Of the caller's wait. The thread's time while nobody waits does not count.
 
         def source() -> Iterator[Any]:
             for own_seed in itertools.repeat(None) if seed is None else itertools.count(seed):
-                end = time.monotonic() + (math.inf if timeout is None else timeout)
                 while True:
-                    left = max(end - time.monotonic(), 0)
-                    patience = min(left, _PATIENCE_SECONDS)
+                    patience = min(max(end - time.monotonic(), 0), _PATIENCE_SECONDS)
                     try:
                         yield self.sample(size, timeout=patience, seed=own_seed, **options)
                         break
                     except DeadlineExceededError:
-                        if left == patience:
+                        if time.monotonic() >= end:
                             raise
                     yield NOT_YET
 
-        return prefetched(source(), prefetch)
+        def timed(batches: Iterator[Any]) -> Iterator[Any]:
+            nonlocal end
+            while True:
+                end = time.monotonic() + (math.inf if timeout is None else timeout)
+                batch = next(batches)
+                end = math.inf
+                yield batch
+
+        return timed(prefetched(source(), prefetch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> UpdatedRows:
         """Sets the priorities of rows. Those that have gone are skipped, and counted in the reply.
@@ -272,6 +281,13 @@ class Replay(RemoteTensorDict):
             raise TypeError(f"ids are integers, got {ids.dtype}")
         if ids.ndim == 2 and priorities.size == len(ids):
             priorities = priorities.ravel().repeat(ids.shape[1])
+        elif (
+            ids.squeeze().ndim == 2 == priorities.squeeze().ndim
+            and ids.shape != priorities.shape[:2]
+        ):
+            raise ValueError(
+                f"the ids have the shape {ids.shape}, and the priorities {priorities.shape}"
+            )
         request = pb.UpdatePrioritiesRequest(
             name=self.name, ids=ids.ravel().tolist(), priorities=priorities.ravel().tolist()
         )

@@ -20,6 +20,8 @@
 {{- $_ := set $flags "tls-cert" "/etc/tdserve/tls/tls.crt" }}
 {{- $_ := set $flags "tls-key" "/etc/tdserve/tls/tls.key" }}
 {{- end }}
+{{- /* Direct lanes are not encrypted. */}}
+{{- $_ := set $flags "bulk-listen" (ternary "0.0.0.0:7342" "off" (empty .Values.tls.secret)) }}
 {{- if .Values.tls.verifyClients }}
 {{- $_ := set $flags "tls-client-ca" "/etc/tdserve/tls/ca.crt" }}
 {{- end }}
@@ -75,6 +77,7 @@ spec:
           ports:
             - { name: grpc, containerPort: 7340 }
             - { name: health, containerPort: 7341 }
+            - { name: bulk, containerPort: 7342 }
             - { name: metrics, containerPort: 9340 }
           startupProbe:
             grpc: { port: 7341 }

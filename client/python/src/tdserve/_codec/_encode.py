@@ -36,7 +36,7 @@ class Encoded:
     def __init__(self, value: Any, path: Path = ()) -> None:
         self._entries: list[pb.Entry] = []
         self._pieces: list[Piece] = []
-        self._size = 0
+        self.size = 0  # Of the payload.
         self._large_tensors: dict[Hashable, int] = {}  # The position of each, by its memory.
         self._stack_depth = 0  # The number of lazy stacks around the entry that is being added.
         self._add(pb.Entry(), [value], path)
@@ -44,25 +44,38 @@ class Encoded:
 
     @property
     def fits_one_message(self) -> bool:
-        return self._size <= _CHUNK_BYTES and len(self._entries) <= _ENTRIES_PER_MESSAGE
+        return self.size <= _CHUNK_BYTES and len(self._entries) <= _ENTRIES_PER_MESSAGE
 
     def whole(self) -> pb.ValueChunk:
         return pb.ValueChunk(
             entry_count=len(self._entries),
-            payload_bytes=self._size,
+            payload_bytes=self.size,
             entries=self._entries,
             payload=b"".join(on_host(self._pieces)),
         )
 
+    def payload(self) -> Iterator[memoryview]:
+        return on_host(self._pieces)
+
+    def outlines(self, first_fields: bytes) -> Iterator[bytes]:
+        """Yields serialised requests with the entries and no payload, the first with `first_fields`."""
+        for chunk_fields in self._chunks_of_entries():
+            yield _framing.frame(first_fields, chunk_fields, [])
+            first_fields = b""
+
+    def _chunks_of_entries(self) -> Iterator[bytes]:
+        chunk = pb.ValueChunk(entry_count=len(self._entries), payload_bytes=self.size)
+        for start in range(0, len(self._entries), _ENTRIES_PER_MESSAGE):
+            chunk.entries.extend(self._entries[start : start + _ENTRIES_PER_MESSAGE])
+            yield chunk.SerializeToString()
+            chunk = pb.ValueChunk()
+
     def messages(self, first_fields: bytes) -> Iterator[bytes]:
         """Yields serialised requests, the first with `first_fields`."""
-        chunk = pb.ValueChunk(entry_count=len(self._entries), payload_bytes=self._size)
-        for start in range(0, len(self._entries), _ENTRIES_PER_MESSAGE):
-            if start > 0:
-                yield _framing.frame(first_fields, chunk.SerializeToString(), [])
-                first_fields, chunk = b"", pb.ValueChunk()
-            chunk.entries.extend(self._entries[start : start + _ENTRIES_PER_MESSAGE])
-        chunk_fields = chunk.SerializeToString()
+        *earlier, chunk_fields = self._chunks_of_entries()
+        for fields in earlier:
+            yield _framing.frame(first_fields, fields, [])
+            first_fields = b""
         payload: list[memoryview] = []
         room = _CHUNK_BYTES
         for piece in on_host(self._pieces):
@@ -180,13 +193,13 @@ class Encoded:
         length = sum(piece.nbytes for piece in pieces)
         if length == 0:
             return
-        padding = -self._size % 16
+        padding = -self.size % 16
         if padding:
             self._pieces.append(_ZEROS[:padding])
         self._pieces += pieces
-        extent.offset = self._size + padding
+        extent.offset = self.size + padding
         extent.length = length
-        self._size += padding + length
+        self.size += padding + length
 
 
 def _set_shape(entry: pb.Entry, shapes: Sequence[Sequence[int]]) -> None:

@@ -30,8 +30,12 @@ _ARRAY_DTYPES = re.compile(
 def encode(values: Iterable[object]) -> bytes:
     """Raises TypeError for a value that is not plain data."""
     message = pb.NonTensorList()
+    add = message.items.add
     for value in values:
-        _encode(value, message.items.add(), 0)
+        if type(value) is str and value.isascii():  # Nearly all are, and it takes half the time.
+            add().string_value = value
+        else:
+            _encode(value, add(), 0)
     return message.SerializeToString()
 
 

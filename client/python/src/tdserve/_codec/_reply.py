@@ -1,5 +1,6 @@
 """Reads the value in a download's messages, from front to back."""
 
+import abc
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
@@ -8,6 +9,7 @@ from tdserve._errors import Error
 from tdserve._proto import value as pb
 
 _CUT_OFF = "the server's reply was cut off"
+_NOTHING = memoryview(b"")
 
 
 class _CarriesValue(Protocol):
@@ -17,6 +19,16 @@ class _CarriesValue(Protocol):
 
 
 _Response = TypeVar("_Response", bound=_CarriesValue)
+
+
+class PayloadApart(Iterator[bytes]):
+    """Messages whose payload is not in them, but is read straight into its place."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def read_payload(self, target: memoryview) -> None:
+        """Fills `target` with the next bytes."""
 
 
 class Reply:
@@ -44,11 +56,17 @@ class Reply:
             raise Error(_CUT_OFF)
         self._chunk = memoryview(value.payload)
         self._chunk_offset = 0  # In the payload.
+        self._apart = messages if isinstance(messages, PayloadApart) else None
 
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fills `target` from the payload. Earlier bytes can no longer be read, unless held."""
         while target:
             start = offset - self._chunk_offset
+            if start >= len(self._chunk) and self._apart is not None:
+                self._skip_to(self._apart, offset)
+                self._apart.read_payload(target)
+                self._chunk, self._chunk_offset = _NOTHING, offset + len(target)
+                return
             if start >= len(self._chunk):
                 self._chunk_offset += len(self._chunk)
                 self._chunk = self._payload_of(self._next_message())
@@ -59,6 +77,13 @@ class Reply:
 
     def hold(self, size: int) -> None:
         """Receives the payload's first `size` bytes, which can then be read in any order."""
+        if size <= len(self._chunk):
+            return
+        if self._apart is not None:
+            held = memoryview(bytearray(size))
+            self.read_into(0, held)
+            self._chunk, self._chunk_offset = held, 0
+            return
         chunks = [self._chunk]
         missing = size - len(self._chunk)
         while missing > 0:
@@ -69,9 +94,20 @@ class Reply:
 
     def finish(self) -> None:
         """Waits for the end of the call, and raises unless the whole payload came."""
+        if self._apart is not None:
+            self._skip_to(self._apart, self.payload_bytes)
         rest = sum(len(self._payload_of(message)) for message in self._messages)
         if self._chunk_offset + len(self._chunk) + rest != self.payload_bytes:
             raise Error(_CUT_OFF)
+
+    def _skip_to(self, apart: PayloadApart, offset: int) -> None:
+        """Keeps what is held if there is nothing to skip, since `finish` may come before its use."""
+        position = self._chunk_offset + len(self._chunk)
+        while position < offset:
+            skipped = memoryview(bytearray(min(offset - position, 1 << 20)))
+            apart.read_payload(skipped)
+            position += len(skipped)
+            self._chunk, self._chunk_offset = _NOTHING, position
 
     def _next_message(self) -> bytes:
         message = next(self._messages, None)

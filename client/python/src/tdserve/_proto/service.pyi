@@ -45,18 +45,20 @@ FORM_STRIDED_NESTED_TENSOR: Form
 call: _descriptor.FieldDescriptor
 
 class CallRules(_message.Message):
-    __slots__ = ("needs", "applies_once", "may_use_headroom", "keeps_alive", "repeats_after_restart")
+    __slots__ = ("needs", "applies_once", "may_use_headroom", "keeps_alive", "repeats_after_restart", "needs_grpc")
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     APPLIES_ONCE_FIELD_NUMBER: _ClassVar[int]
     MAY_USE_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     KEEPS_ALIVE_FIELD_NUMBER: _ClassVar[int]
     REPEATS_AFTER_RESTART_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_GRPC_FIELD_NUMBER: _ClassVar[int]
     needs: Rights
     applies_once: bool
     may_use_headroom: bool
     keeps_alive: bool
     repeats_after_restart: bool
-    def __init__(self, needs: _Optional[_Union[Rights, str]] = ..., applies_once: _Optional[bool] = ..., may_use_headroom: _Optional[bool] = ..., keeps_alive: _Optional[bool] = ..., repeats_after_restart: _Optional[bool] = ...) -> None: ...
+    needs_grpc: bool
+    def __init__(self, needs: _Optional[_Union[Rights, str]] = ..., applies_once: _Optional[bool] = ..., may_use_headroom: _Optional[bool] = ..., keeps_alive: _Optional[bool] = ..., repeats_after_restart: _Optional[bool] = ..., needs_grpc: _Optional[bool] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("name", "steps")
@@ -893,3 +895,19 @@ class CheckpointResponse(_message.Message):
     name_count: int
     written_bytes: int
     def __init__(self, name_count: _Optional[int] = ..., written_bytes: _Optional[int] = ...) -> None: ...
+
+class OpenLaneRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenLaneResponse(_message.Message):
+    __slots__ = ("ticket", "countersign", "direct_port", "shared_path")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    COUNTERSIGN_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_PORT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_PATH_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    countersign: str
+    direct_port: int
+    shared_path: str
+    def __init__(self, ticket: _Optional[str] = ..., countersign: _Optional[str] = ..., direct_port: _Optional[int] = ..., shared_path: _Optional[str] = ...) -> None: ...

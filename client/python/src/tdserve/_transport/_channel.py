@@ -37,6 +37,7 @@ _OPTIONS = (
     ("SingleThreadedUnaryStream", 1),
 )
 _TICK_SECONDS = 0.5
+_GATHER_SECONDS = 0.01  # A gRPC call for each release would cost a busy loop a fifth of its time.
 _BACKGROUND_TIMEOUT_SECONDS = 2.0
 
 _open_channels: set["Channel"] = set()
@@ -162,6 +163,8 @@ class Channel:
                 if not call.is_held_back and now - call.last_progress > call.idle_timeout:
                     call.timed_out = True
                     call.cancel()
+            if any(events) and None not in events:
+                time.sleep(_GATHER_SECONDS)
         self._send("Release", list(self._kept))
         self._has_ended = True
         with _forks.Call(is_repeatable=True):

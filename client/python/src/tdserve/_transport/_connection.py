@@ -1,4 +1,7 @@
-"""The shapes of call, with retries. Each takes its method's name from the type of its response."""
+"""The shapes of call, with retries. Each takes its method's name from the type of its response.
+
+Each attempt takes a lane if it can have one, and otherwise gRPC.
+"""
 
 import contextlib
 import math
@@ -29,11 +32,17 @@ from tdserve._proto import service as pb
 from tdserve._transport import _forks
 from tdserve._transport._channel import Channel, Headers, Watched, reading
 from tdserve._transport._credentials import Credentials
+from tdserve._transport._lane import Lane
+from tdserve._transport._lane_call import LaneCall
+from tdserve._transport._lane_pool import LanePool
 from tdserve._transport._request_size import serialized
 
 _Response = TypeVar("_Response", bound=Message)
 _T = TypeVar("_T")
 
+_NEED_GRPC = {
+    getattr(pb, f"{name}Response") for name, own in METHODS.items() if own.rules.needs_grpc
+}
 _FIRST_BACKOFF_SECONDS = 0.01
 _MAX_BACKOFF_SECONDS = 1.0
 _SETTLED_SECONDS = 6.0  # Longer than a failing connect.
@@ -52,6 +61,7 @@ class Settings:
     timeout: float
     idle_timeout: float
     retry_for: float
+    transport: str = "auto"
 
 
 def to_ms(seconds: float | None) -> int | None:
@@ -73,6 +83,8 @@ class Connection:
         """Also runs in a forked child, which must not share its parent's results or callers."""
         self._lock = threading.Lock()
         self._channel: Channel | None = None
+        settings = self.settings
+        self._lanes = LanePool(settings.address, settings.transport, settings.credentials.uses_tls)
         self._instance_id = ""
         self._idle_callers: list[tuple[str, int]] = []  # Each name with its next number.
 
@@ -85,6 +97,7 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
+        self._lanes.close()
         if self._channel is not None:
             self._channel.close()
             self._channel.join()
@@ -97,6 +110,14 @@ class Connection:
             if self._channel is None:
                 self._channel = Channel(self.settings.address, self.settings.credentials)
             return self._channel
+
+    def transport(self) -> str:
+        """Opens a lane to find out, if none is open."""
+        lane = self._retry(lambda _, timeout: self._take_lane(timeout), writes=False)
+        if lane is None:
+            return "grpc"
+        self._lanes.give_back(lane)
+        return lane.kind
 
     def unary(self, request: Message, response_type: type[_Response]) -> _Response:
         data = serialized(request)
@@ -143,6 +164,10 @@ class Connection:
         waits = hasattr(request, "timeout_ms")  # For room, once it has all been sent.
 
         def attempt(headers: Headers, timeout: float) -> _Response:
+            if (on_lane := self._lane_call(response_type, timeout, waits)) is not None:
+                with on_lane:
+                    on_lane.send(_method(response_type), headers, fields, value)
+                    return response_type.FromString(on_lane.only_message())
             messages = iter([fields]) if value is None else value.messages(fields)
             if value is None or value.fits_one_message:  # The same on the wire, with no thread.
                 message = next(messages)
@@ -193,6 +218,10 @@ class Connection:
         timeout: float,
         waits: bool = False,
     ) -> _T:
+        if (on_lane := self._lane_call(response_type, timeout, waits)) is not None:
+            with on_lane:
+                on_lane.send(_method(response_type), (), request)
+                return read(on_lane)
         channel = self.channel()
         with self._watching() as watched:
             watched.is_held_back = waits
@@ -240,7 +269,7 @@ class Connection:
                 if caller and is_first:
                     instance = self._instance(deadline - start)
                     headers = (
-                        ("tdserve-request-id", uuid.uuid4().hex),
+                        ("tdserve-request-id", os.urandom(16).hex()),
                         ("tdserve-instance", instance),
                         ("tdserve-caller", caller),
                     )
@@ -280,6 +309,10 @@ class Connection:
     def _call(
         self, request: bytes, response_type: type[_Response], headers: Headers, timeout: float
     ) -> _Response:
+        if (on_lane := self._lane_call(response_type, timeout, waits=False)) is not None:
+            with on_lane:
+                on_lane.send(_method(response_type), headers, request)
+                return response_type.FromString(on_lane.only_message())
         channel = self.channel()
         try:
             with _forks.Call():
@@ -292,11 +325,42 @@ class Connection:
     def _call_patiently(
         self, request: Callable[[], bytes], response_type: type[_Response], headers: Headers
     ) -> _Response:
+        if (on_lane := self._lane_call(response_type, math.inf, waits=True)) is not None:
+            with on_lane:
+                on_lane.send(_method(response_type), headers, request())
+                return response_type.FromString(on_lane.only_message())
         try:
             reply = self.channel().call_repeatably(_method(response_type), request, None, headers)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
         return response_type.FromString(reply)
+
+    def _lane_call(
+        self, response_type: type[Message], timeout: float, waits: bool
+    ) -> LaneCall | None:
+        """Returns None if the call should go over gRPC."""
+        deadline = time.monotonic() + timeout
+        if response_type in _NEED_GRPC or (lane := self._take_lane(timeout)) is None:
+            return None
+        settings = self.settings
+        return LaneCall(self._lanes, lane, settings.address, deadline, settings.idle_timeout, waits)
+
+    def _take_lane(self, timeout: float) -> Lane | None:
+        def ask() -> pb.OpenLaneResponse:
+            channel = self.channel()
+            limit = _for_grpc(min(timeout, self.settings.idle_timeout))
+            try:
+                with _forks.Call():
+                    method = channel.opened().unary_unary(_path(pb.OpenLaneResponse))
+                    return pb.OpenLaneResponse.FromString(method(b"", limit, channel.headers))
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # Release 0.1 has no lanes.
+                    return pb.OpenLaneResponse()
+                raise from_rpc_error(error, self.settings.address) from None
+
+        if self._closed:
+            raise Error("the client is closed")
+        return self._lanes.take(ask, timeout)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Watched]:

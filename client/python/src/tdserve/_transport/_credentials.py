@@ -59,10 +59,14 @@ class Credentials:
             raise ValueError(f"{source}: expected one word of visible ASCII, and nothing else")
         return (("authorization", f"Bearer {token}"),)
 
+    @property
+    def uses_tls(self) -> bool:
+        return self.tls or any([self.ca_file, self.key_file, self.cert_file])
+
     def for_channel(self) -> grpc.ChannelCredentials | None:
         """Returns None without TLS."""
         files = [self.ca_file, self.key_file, self.cert_file]
-        return grpc.ssl_channel_credentials(*map(_pem, files)) if self.tls or any(files) else None
+        return grpc.ssl_channel_credentials(*map(_pem, files)) if self.uses_tls else None
 
     def check(self) -> None:
         """Raises what a first call would, without starting gRPC."""

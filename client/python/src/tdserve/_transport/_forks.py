@@ -66,6 +66,7 @@ class _Gate:
         # Closes one open channel each. Only calls change it, and a fork once they have all ended.
         self.closers: set[Callable[[], None]] = set()
         self.is_grpc_running = False
+        self.has_used_grpc = False
         self.foreign_threads: set[str] = set()  # gRPC threads that closing our channels won't end.
         self._changed = threading.Condition()
         self._stage = _Stage.NO_FORK
@@ -112,7 +113,8 @@ class _Gate:
             self._stage = _Stage.STOPPING
         if not _becomes_true(self._cancel_calls):
             return "a call in another thread of the parent could not be cancelled"
-        if not self.is_grpc_running:
+        # Calls on lanes leave our channels closed, while another library may have started gRPC.
+        if not self.has_used_grpc:
             return ""
         for close in list(self.closers):
             close()
@@ -148,7 +150,7 @@ def close_before_forks(close: Callable[[], None]) -> None:
     """Registers a channel that is about to open. Call it inside a `Call`."""
     if not _gate.is_grpc_running:
         _gate.foreign_threads = _grpc_threads()
-    _gate.is_grpc_running = True
+    _gate.is_grpc_running = _gate.has_used_grpc = True
     _gate.closers.add(close)
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -25,6 +27,17 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+class _Threads:
+    """What one process has running for a buffer that prefetches."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.drawing = threading.Lock()
+        self.batches: Iterator[Any] | None = None
+        self.updater = ThreadPoolExecutor(1, "tdserve priorities")
+        self.last_update: Future[Any] | None = None
+
+
 class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """Stands in for TorchRL's `TensorDictPrioritizedReplayBuffer`, or with `alpha=0` a uniform one.
 
@@ -35,7 +48,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         client: Of the server.
         name: The buffer's name there. It, `max_rows`, `alpha`, `episode`, `min_rows`,
             `samples_per_insert` and `slack` are as for `Client.replay`.
-        beta: The power of the importance weights. It is an attribute, which may be annealed.
+        beta: The power of the importance weights. Anneal it as `buffer.sampler.beta`.
         eps: Added to every priority.
         priority_key: The entry that `extend` and `update_tensordict_priority` take priorities from.
         reduction: How several in one row become one: "max", "min", "mean" or "median".
@@ -95,7 +108,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             slack=slack,
         )
         settings = self.replay.counts()
-        self.beta = beta
+        self._has_episodes = settings.episode is not None
         self._client = client
         self._eps = eps
         self._reduction = reduction
@@ -103,14 +116,12 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         self._ahead = prefetch or 0
         self._timeout = timeout
         self._is_limited = settings.min_rows > 1 or settings.samples_per_insert is not None
-        self._batches: Iterator[Any] | None = None
-        self._updater = ThreadPoolExecutor(1, "tdserve priorities")
-        self._last_update: Future[Any] | None = None
+        self._own_threads = _Threads()
         super().__init__(
             storage=RemoteStorage(
                 self.replay, settings.max_rows, None if device is None else torch.device(device)
             ),
-            sampler=RemoteSampler(self.replay),
+            sampler=RemoteSampler(self.replay, beta),
             writer=RemoteWriter(self.replay, timeout),
             collate_fn=_unchanged,
             priority_key=priority_key,
@@ -124,7 +135,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {
-            "beta": self.beta,
+            "beta": self._sampler.beta,
             "eps": self._eps,
             "priority_key": self.priority_key,
             "reduction": self._reduction,
@@ -144,6 +155,14 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             super().share(False)
         return self
 
+    def set_sampler(self, *_: Any, **__: Any) -> NoReturn:
+        """Raises, as do `set_storage` and `set_writer`: the server does their work."""
+        raise TypeError(
+            "this buffer's storage, sampler and writer are the server's; for slices, pass slice_len"
+        )
+
+    set_storage = set_writer = set_sampler
+
     def add(self, data: TensorDictBase) -> Any:
         """Adds one row, and returns its id."""
         data = self._transform.inv(data)
@@ -160,6 +179,8 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         rows = self._transform.inv(tensordicts)
         if rows is None:
             return torch.zeros((0, 1), dtype=torch.long)
+        if self._has_episodes:  # A collector of several environments gives [environments, time].
+            rows = rows.reshape(-1)
         priorities = None if update_priority is False else self._priorities_in(rows, len(rows))
         index = self._writer.extend(rows, priorities)
         self._set_index_in_td(rows, index)
@@ -186,7 +207,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Removes all rows, for every process."""
-        self._batches = None
+        self._threads().batches = None
         if empty_write_count:
             self.replay.clear()
         elif count := len(self):
@@ -207,16 +228,11 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
         try:
             data, drawn = self._draw(batch_size)
-        except BaseException as error:
-            self._batches = None
-            if (
-                isinstance(error, DeadlineExceededError)
-                and not self._is_limited
-                and self._timeout is None
-            ):
-                raise RuntimeError(f"cannot sample: {error}") from None
-            raise
-        weights = (drawn.probabilities / drawn.min_probability).pow_(-self.beta).float()
+        except DeadlineExceededError as error:
+            if self._is_limited or self._timeout is not None:
+                raise
+            raise RuntimeError(f"cannot sample: {error}") from None
+        weights = (drawn.probabilities / drawn.min_probability).pow_(-self._sampler.beta).float()
         if len(self._transform):
             data = self._transform(data)
         return data, {"priority_weight": weights, "index": drawn.ids}
@@ -230,28 +246,37 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             "return_info": True,
         }
         is_ahead = self._ahead and batch_size == self._batch_size
-        if self._rng is not None and not (is_ahead and self._batches):
+        if self._rng is not None and not (is_ahead and self._threads().batches):
             options["seed"] = int(
                 torch.randint(2**62, (), generator=self._rng, device=self._rng.device)
             )
         if not is_ahead:
             return self.replay.sample(batch_size, **options)
-        self._batches = self._batches or self.replay.batches(
-            batch_size, prefetch=self._ahead, **options
-        )
-        return next(self._batches)
+        threads = self._threads()
+        with threads.drawing:
+            batches = threads.batches or self.replay.batches(
+                batch_size, prefetch=self._ahead, **options
+            )
+            threads.batches = None  # A failure ends it.
+            drawn = next(batches)
+            threads.batches = batches
+        return drawn
 
     def _send_priorities(self, index: torch.Tensor, priorities: torch.Tensor) -> None:
         """`priorities` is this buffer's own tensor, but the caller may go on to change `index`."""
-        if self._batches is None:  # Nothing is drawn ahead, so the next sample must see them.
+        threads = self._threads()
+        if not self._ahead:  # Nothing is drawn ahead, so the next sample must see them.
             self.replay.update_priorities(index, priorities)
             return
-        earlier, self._last_update = (
-            self._last_update,
-            self._updater.submit(self.replay.update_priorities, index.clone(), priorities),
-        )
+        sending = threads.updater.submit(self.replay.update_priorities, index.clone(), priorities)
+        earlier, threads.last_update = threads.last_update, sending
         if earlier is not None:
             earlier.result()
+
+    def _threads(self) -> _Threads:
+        if self._own_threads.pid != os.getpid():  # A fork copies no thread.
+            self._own_threads = _Threads()
+        return self._own_threads
 
     def _priorities_in(self, data: TensorDictBase, count: int) -> torch.Tensor | None:
         priorities = data.get(self.priority_key, None)

@@ -2,8 +2,10 @@
 
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict.utils import expand_as_right
 from torchrl.data import Storage, Writer
 from torchrl.data.replay_buffers.samplers import Sampler
 
@@ -26,7 +28,7 @@ class _OnServer:
 
 
 class RemoteStorage(_OnServer, Storage):  # type: ignore[misc]
-    """An index is a row's id. As in a ring, any other stands for the row that has replaced it."""
+    """A tensor of integers has ids. Any other index counts from the oldest row."""
 
     def __init__(self, replay: Replay, max_rows: int, device: torch.device | None) -> None:
         super().__init__(max_rows, compilable=True)  # Which keeps it free of shared memory.
@@ -38,32 +40,26 @@ class RemoteStorage(_OnServer, Storage):  # type: ignore[misc]
 
     def get(self, index: Any) -> Any:
         with self._replay.snapshot() as pinned:
-            return pinned[self._positions(index, pinned.row_ids)].fetch(device=self.device)
+            present = pinned.row_ids
+            ids = _ids_of(index, present)
+            if ids.numel() and not present.start <= ids.min() <= ids.max() < present.stop:
+                raise IndexError(f"a tensor indexes by id, and only the ids in {present} are there")
+            rows = pinned[ids - present.start].fetch(device=self.device)
+        return rows.set("index", expand_as_right(ids.to(self.device), rows))
 
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
-        ids = self._replay.row_ids
-        picked = torch.arange(ids.start, ids.stop)[self._positions(cursor, ids)]
-        rows = data.exclude(*_BOOKKEEPING)
-        self._replay.update_rows(picked.reshape(-1), rows if picked.dim() else rows.unsqueeze(0))
+        ids, rows = _ids_of(cursor, self._replay.row_ids), data.exclude(*_BOOKKEEPING)
+        self._replay.update_rows(ids.reshape(-1), rows if ids.dim() else rows.unsqueeze(0))
 
     def contains(self, item: Any) -> Any:
         ids = self._replay.row_ids
         return (item >= ids.start) & (item < ids.stop)
 
-    def _positions(self, index: Any, ids: range) -> Any:
-        if isinstance(index, slice) or index is Ellipsis:
-            return index
-        index = torch.as_tensor(index)
-        if index.dtype == torch.bool:
-            return index
-        if len(ids) == self.max_size:
-            return torch.where(index < 0, index, (index - ids.start) % self.max_size)
-        return torch.where(index < ids.start, index, index - ids.start)
-
 
 class RemoteSampler(_OnServer, Sampler):  # type: ignore[misc]
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: Replay, beta: float) -> None:
         self._replay = replay
+        self.beta = beta  # Where TorchRL's schedulers look for it.
 
     def sample(self, storage: Storage, batch_size: int) -> NoReturn:
         raise NotImplementedError("the server draws and gathers in one call; sample the buffer")
@@ -86,12 +82,29 @@ class RemoteWriter(_OnServer, Writer):  # type: ignore[misc]
     def _write_count(self) -> int:
         return self._replay.counts().inserted
 
-    def add(self, data: TensorDictBase, priorities: Any = None) -> int:
-        return int(self.extend(data.unsqueeze(0), priorities))
+    def add(self, data: TensorDictBase, priorities: Any = None) -> torch.Tensor:
+        return self.extend(data.unsqueeze(0), priorities)[0]
 
     def extend(self, data: TensorDictBase, priorities: Any = None) -> torch.Tensor:
         rows = data.exclude(*_BOOKKEEPING)
+        if (
+            isinstance(rows, LazyStackedTensorDict) and rows.stack_dim > 0
+        ):  # Over time, as collected.
+            rows = rows.contiguous()
         if rows.names[0] is not None:  # Drawn rows are no longer in the order of "time".
             rows.names = [None, *rows.names[1:]]
         ids = self._replay.append(rows, priorities, timeout=self._timeout).ids
         return torch.arange(ids.start, ids.stop)
+
+
+def _ids_of(index: Any, present: range) -> torch.Tensor:
+    if isinstance(index, np.ndarray):  # As TorchRL passes a tensor on.
+        index = torch.from_numpy(index)
+    if isinstance(index, torch.Tensor) and index.dtype != torch.bool:
+        return index
+    if isinstance(index, slice):
+        picked = present[index]
+        return torch.arange(len(picked)) * picked.step + picked.start
+    if isinstance(index, int):
+        return torch.tensor(present[index])
+    return torch.arange(present.start, present.stop)[index]

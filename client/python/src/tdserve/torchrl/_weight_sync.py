@@ -70,12 +70,12 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
                 "there are no weights to send: the collector has no policy, so pass them"
             )
         for worker in range(self._worker_count if self._sync else 0):
-            seen, received = 0, 0
-            while received < version:
-                with self._server.wait(
-                    self._receipt_of(worker), newer_than=seen, timeout=self._timeout
-                ) as receipt:
-                    seen, received = receipt.version, int(receipt["version"])
+            try:
+                self._wait_for_receipt(worker, version)
+            except DeadlineExceededError:
+                raise DeadlineExceededError(
+                    f"worker {worker} has not confirmed the weights {self._name!r} after {self._timeout} s"
+                ) from None
 
     def receive(self, timeout: float | None = None) -> None:
         """Does nothing, since a thread receives the weights as soon as they are published."""
@@ -89,6 +89,12 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
     def _publish(self, weights: Any) -> int | None:
         prepared = self.prepare_weights(weights, self._model_id, self._strategy, self.context)
         return None if prepared is None else self._server.put(self._name, prepared).written_version
+
+    def _wait_for_receipt(self, worker: int, version: int) -> None:
+        name, seen, received = self._receipt_of(worker), 0, 0
+        while received < version:
+            with self._server.wait(name, newer_than=seen, timeout=self._timeout) as receipt:
+                seen, received = receipt.version, int(receipt["version"])
 
     def _receipt_of(self, worker: int) -> str:
         return f"{self._name}/received/{self._run}/{worker}"
@@ -148,7 +154,7 @@ class _Receiver:
 
     def download(self, timeout: float) -> None:
         with self._server.wait(self._name, newer_than=self._newest[0], timeout=timeout) as weights:
-            self._newest = weights.version, weights.fetch()
+            self._newest = weights.version, weights.fetch().unflatten_keys()  # For a state dict.
         if self._receipt is not None:
             self._server.put(self._receipt, {"version": self._newest[0]}, ttl=_RECEIPT_SECONDS)
 
