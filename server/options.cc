@@ -27,12 +27,14 @@ absl::Status ServerOptions::Validate() const {
   const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };
   TD_RETURN_IF_ERROR(CheckAddress("--listen", listen, /*may_be_socket=*/true));
   if (bulk_listen != "auto" && bulk_listen != "off") {
-    TD_RETURN_IF_ERROR(CheckAddress("--bulk-listen", bulk_listen, /*may_be_socket=*/false));
+    if (!CheckAddress("--bulk-listen", bulk_listen, /*may_be_socket=*/false).ok())
+      return invalid("--bulk-listen expects HOST:PORT, auto or off, got ", Quote(bulk_listen));
     if (!tls_cert.empty())
       return Error(Reason::kInvalidValue,
                    "--bulk-listen is not encrypted, so it cannot be used with --tls-cert");
   }
-  if (shared_listen != "auto" && shared_listen != "off" && !shared_listen.starts_with(kUnixScheme))
+  const bool has_path = shared_listen.starts_with(kUnixScheme) && shared_listen != kUnixScheme;
+  if (shared_listen != "auto" && shared_listen != "off" && !has_path)
     return Error(Reason::kInvalidValue, "--shared-listen expects unix:PATH, auto or off, got ",
                  Quote(shared_listen));
   if (max_shared_bytes < 0)

@@ -35,11 +35,12 @@ IncomingColumn KeyColumnOf(const NestedKey& name, const Queue::RowWrite& write,
       column.cells.numbers.emplace_back(integers.emplace_back(std::get<int64_t>(key)));
     }
   }
+  const bool are_integers = strings.empty();
   column.cells.rows =
-      strings.empty() ? Value(HostTensor(integers)) : NonTensor::Stack(std::move(strings));
+      are_integers ? Value(HostTensor(integers)) : NonTensor::Stack(std::move(strings));
   const auto* model =
       store.columns().empty() ? nullptr : store.columns()[0].model.get_if<at::Tensor>();
-  if (model != nullptr && strings.empty())  // Its shape may be [n, 1].
+  if (model != nullptr && are_integers)  // Its shape may be [n, 1].
     column.cells.rows =
         DataOf(column.cells.rows).view(WithRows(model->sizes().vec(), std::ssize(integers)));
   return column;

@@ -252,7 +252,7 @@ absl::Status Lane::Fill(size_t bytes, size_t most) {
 absl::StatusOr<Lane::Head> Lane::PeekHead() {
   // Another long payload is likely, and reading ahead into it would cost a copy.
   TD_RETURN_IF_ERROR(Fill(sizeof(Head), had_long_payload_ ? sizeof(Head) : kBufferBytes));
-  Head head{};
+  Head head{.kind = Kind::kHello};
   std::memcpy(&head, buffered().data(), sizeof(head));
   return head;
 }

@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include <absl/functional/function_ref.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
@@ -107,7 +108,14 @@ int PortOf(const Descriptor& socket) { return EndOf(socket, getsockname).second;
 
 std::string PeerOf(const Descriptor& socket) {
   const auto [host, port] = EndOf(socket, getpeername);
-  return host.empty() ? "a shared lane" : absl::StrCat("a direct lane of ", host, ":", port);
+  if (!host.empty()) {
+    const bool is_v6 = absl::StrContains(host, ':');  // It is written as gRPC does.
+    return absl::StrCat(is_v6 ? "ipv6:[" : "ipv4:", host, is_v6 ? "]:" : ":", port);
+  }
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return peer.pid == 0 ? "another container" : absl::StrCat("process ", peer.pid);
 }
 
 }  // namespace tdserve

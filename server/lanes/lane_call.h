@@ -82,7 +82,7 @@ class LaneCall final : AnyCall {
       return Run([&] { return Assign(producer, handler(runtime().context, request)); });
     };
     if (status.ok()) status = IsHeavy(request) ? OnWorker(start) : start();
-    return Conclude(status.ok() ? Download(std::move(producer)) : status, SubjectOf(request));
+    return Account(status.ok() ? Download(std::move(producer)) : status, SubjectOf(request));
   }
 
   template <typename Request, typename Response>
@@ -94,7 +94,7 @@ class LaneCall final : AnyCall {
       status =
           Block(SubjectOf(request), producer, [&] { return handler(runtime().context, request); });
     if (status.ok()) status = MoveTo(runtime().quotas.downloads);
-    return Conclude(status.ok() ? Download(std::move(producer)) : status, SubjectOf(request));
+    return Account(status.ok() ? Download(std::move(producer)) : status, SubjectOf(request));
   }
 
   template <typename Request, typename Response>
@@ -148,7 +148,7 @@ class LaneCall final : AnyCall {
   absl::Status Reply(const absl::Status& status, std::string_view subject, Response& response) {
     if (status.ok())
       session_.failure_.Update(SendMessage(lane_, Lane::Kind::kMessage, response).status());
-    return Conclude(status, subject, &response);
+    return Account(status, subject, &response);
   }
 
   template <typename Response>

@@ -34,7 +34,9 @@ void UseNoHelperThreads() {
 absl::StatusOr<int> LaneServer::ListenFor(std::string_view kind, const std::string& address) {
   TD_ASSIGN_OR_RETURN(
       Descriptor listener,
-      WithContext(Listen(address), absl::StrCat("cannot listen for ", kind, " lanes")));
+      WithContext(Listen(address),
+                  absl::StrCat("cannot listen for ", kind, " lanes (",
+                               kind == "shared" ? "--shared-listen)" : "--bulk-listen)")));
   const Descriptor& kept = listeners_.emplace_back(std::move(listener));
   acceptors_.emplace_back([this, &kept, is_shared = kind == "shared"] { Accept(kept, is_shared); });
   const int port = PortOf(kept);

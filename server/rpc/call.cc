@@ -137,8 +137,8 @@ bool AnyCall::Recall(google::protobuf::Message& response) const {
   return reply && response.ParseFromString(*reply);
 }
 
-absl::Status AnyCall::Conclude(const absl::Status& status, std::string_view subject,
-                               const google::protobuf::Message* reply) {
+absl::Status AnyCall::Account(const absl::Status& status, std::string_view subject,
+                              const google::protobuf::Message* reply) {
   slot_.reset();
   method_.CountCall(status.code(), absl::Now() - start_);
   if (status.ok()) {
@@ -156,7 +156,7 @@ absl::Status AnyCall::Conclude(const absl::Status& status, std::string_view subj
 
 grpc::Status ServerCall::Conclude(const absl::Status& status, std::string_view subject,
                                   const google::protobuf::Message* reply) {
-  return ToGrpc(AnyCall::Conclude(status, subject, reply), context());
+  return ToGrpc(Account(status, subject, reply), context());
 }
 
 }  // namespace tdserve

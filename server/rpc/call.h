@@ -129,8 +129,8 @@ class AnyCall {
 
   // Counts and logs the call, and gives the status to finish it with. Call it once. `reply` is a
   // unary call's.
-  absl::Status Conclude(const absl::Status& status, std::string_view subject,
-                        const google::protobuf::Message* reply = nullptr);
+  absl::Status Account(const absl::Status& status, std::string_view subject,
+                       const google::protobuf::Message* reply = nullptr);
 
  private:
   template <typename Response>

@@ -21,7 +21,7 @@ class StreamingCall : protected ServerCall {
   StreamingCall(const Runtime& runtime, grpc::CallbackServerContext& context,
                 const google::protobuf::Descriptor& request_type)
       : ServerCall(runtime, context, request_type) {}
-  ~StreamingCall() = default;
+  ~StreamingCall() override = default;
 
   // Starts the watch. Until then the call may do as it likes, and from then on only in steps.
   void Watch();

@@ -11,8 +11,8 @@ import torch
 from tests.benchmarks import report
 from tests.support.processes import variables_for
 
-# The functions of workloads.py. That module, peers.py and page.py are imported only when they are needed, so
-# that the C++ rows run on a host without the peers' packages.
+# The functions of workloads.py. That module, peers.py and page.py are imported only when they are
+# needed, so that the C++ rows run on a host without the peers' packages.
 IN_PYTHON = {
     "py-transfer": "transfer",
     "py-leaves": "leaves",

@@ -89,6 +89,7 @@ void TinyCalls(const std::string& device) {
 }
 
 void TinyCallsBesideRedis(const std::string& device) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no thread has started.
   const char* address = std::getenv("TDSERVE_BENCH_REDIS");
   Require(address != nullptr, "finding Redis; use ./run bench");
   const Descriptor redis = Dial(address, absl::Seconds(10)).value();

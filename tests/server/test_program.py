@@ -63,7 +63,7 @@ def test_the_docs_list_every_flag():
     assert set(re.findall(r"^\| `(--[a-z-]+)`", pages, re.MULTILINE)) == flags - {"--version"}
 
 
-def test_metrics_status_and_log_show_what_happens_without_raw_user_text(tmp_path):
+def test_metrics_status_and_log_show_what_happens_without_raw_user_text(tmp_path, transport):
     flags = ["--metrics-listen", "127.0.0.1:0", "--data-dir", tmp_path, "--max-bytes", "1MB"]
     name = "evil\x1b[2J\nname"
     with Server("--device", "cpu", *flags) as server, tdserve.connect(server.address) as client:
@@ -86,7 +86,8 @@ def test_metrics_status_and_log_show_what_happens_without_raw_user_text(tmp_path
     assert "evil" not in "".join(metrics)
     assert "195.3 KiB in names, 8 B in results, 0 B in transfers" in shown
     assert status.largest_names == {name: 200_000}
-    assert "Put from ipv4:127.0.0.1" in log
+    caller = f"process {os.getpid()}" if transport == "shared" else "ipv4:127.0.0.1"
+    assert f"Put from {caller}" in log
     for text in [shown, log]:
         assert "evil\\x1b[2J\\x0aname" in text
 

@@ -12,7 +12,7 @@ _HOST = "127.0.0.2"  # On another loopback address it can have the server's own 
 class LossyProxy:
     """Once `lose_when()` is true, the server's next bytes are dropped with their connection.
 
-    It stands before gRPC and the direct lanes, and before the shared ones if their socket is a file.
+    It stands before gRPC and the direct lanes, and before the shared ones if theirs is a file.
     """
 
     def __init__(self, server, with_lanes=True):

@@ -33,7 +33,7 @@ void ExpectFits(const std::map<int64_t, int64_t>& seen, const std::map<int64_t, 
 // A Replay with its table, beside a plain list of the same rows.
 class Buffer {
  public:
-  explicit Buffer(ReplaySettings settings) : replay_(Replay::Create(settings).value()) {
+  explicit Buffer(const ReplaySettings& settings) : replay_(Replay::Create(settings).value()) {
     table_.set_max_rows(settings.max_rows);
     Follow({});
   }

@@ -507,7 +507,10 @@ def connect(
         raise ValueError(f"retry_for must be at most {_MAX_RETRY_SECONDS}")
     transport = transport or os.environ.get("TDSERVE_TRANSPORT") or "auto"
     if transport not in TRANSPORTS:
-        raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
+        raise ValueError(
+            f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r} "
+            "(its default comes from TDSERVE_TRANSPORT)"
+        )
     credentials = Credentials.of(tls, ca_file, cert_file, key_file, token_file, token)
     credentials.check()
     return Client(

@@ -58,7 +58,7 @@ class Encoded:
         return on_host(self._pieces)
 
     def outlines(self, first_fields: bytes) -> Iterator[bytes]:
-        """Yields serialised requests with the entries and no payload, the first with `first_fields`."""
+        """Yields requests with the entries and no payload, the first with `first_fields`."""
         for chunk_fields in self._chunks_of_entries():
             yield _framing.frame(first_fields, chunk_fields, [])
             first_fields = b""

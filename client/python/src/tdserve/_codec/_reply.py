@@ -101,7 +101,7 @@ class Reply:
             raise Error(_CUT_OFF)
 
     def _skip_to(self, apart: PayloadApart, offset: int) -> None:
-        """Keeps what is held if there is nothing to skip, since `finish` may come before its use."""
+        """Keeps what is held if there is nothing to skip, since `finish` may precede its use."""
         position = self._chunk_offset + len(self._chunk)
         while position < offset:
             skipped = memoryview(bytearray(min(offset - position, 1 << 20)))

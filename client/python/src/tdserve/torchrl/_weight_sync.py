@@ -74,7 +74,8 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
                 self._wait_for_receipt(worker, version)
             except DeadlineExceededError:
                 raise DeadlineExceededError(
-                    f"worker {worker} has not confirmed the weights {self._name!r} after {self._timeout} s"
+                    f"worker {worker} has not confirmed the weights {self._name!r} "
+                    f"after {self._timeout} s"
                 ) from None
 
     def receive(self, timeout: float | None = None) -> None:
