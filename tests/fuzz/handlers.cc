@@ -250,17 +250,16 @@ class Session {
         return put(&Reflection::SetEnumValue, &Reflection::AddEnumValue,
                    static_cast<int>(Below(field.enum_type()->value_count() + 1)));
       case FieldDescriptor::CPPTYPE_DOUBLE:
-        return reflection.SetDouble(&message, &field,
-                                    Below(8) == 7 ? std::numeric_limits<double>::quiet_NaN()
-                                                  : static_cast<double>(Number()));
+        return put(&Reflection::SetDouble, &Reflection::AddDouble,
+                   Below(8) == 7 ? std::numeric_limits<double>::quiet_NaN()
+                                 : static_cast<double>(Number()));
       case FieldDescriptor::CPPTYPE_INT32:
-        return reflection.SetInt32(&message, &field, static_cast<int32_t>(Number()));
+        return put(&Reflection::SetInt32, &Reflection::AddInt32, static_cast<int32_t>(Number()));
       case FieldDescriptor::CPPTYPE_UINT32:
-        return reflection.SetUInt32(&message, &field, static_cast<uint32_t>(Number()));
+        return put(&Reflection::SetUInt32, &Reflection::AddUInt32, static_cast<uint32_t>(Number()));
       case FieldDescriptor::CPPTYPE_UINT64:
-        return reflection.SetUInt64(
-            &message, &field,
-            Below(2) == 0 ? store_.TakeSnapshot().last_version - Below(3) : Number());
+        return put(&Reflection::SetUInt64, &Reflection::AddUInt64,
+                   Below(2) == 0 ? store_.TakeSnapshot().last_version - Below(3) : Number());
       default:
         return put(&Reflection::SetInt64, &Reflection::AddInt64, Number());
     }
