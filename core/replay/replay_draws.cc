@@ -75,8 +75,12 @@ std::optional<Replay::Drawn> Replay::Draw(const Request& request) {
   removed.reserve(request.replacement ? 0 : request.count);
 
   std::mt19937_64 random(request.seed);
-  while (std::ssize(drawn.probabilities) < request.count) {
-    const int64_t slot = weights.Find(Uniform(random) * weights.sum());
+  std::vector<double> masses(request.replacement ? request.count : 0);
+  for (double& mass : masses) mass = Uniform(random) * total;
+  const std::vector<int64_t> found = weights.FindEach(std::move(masses));
+  for (int64_t i = 0; i < request.count; ++i) {
+    const int64_t slot =
+        request.replacement ? found[i] : weights.Find(Uniform(random) * weights.sum());
     const int64_t row = SlotOf(slot - first_);
     drawn.probabilities.push_back(weights[slot] / total);
     if (request.slice_len == 1) {

@@ -1,6 +1,7 @@
 #include "core/replay/weight_tree.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/base/check.h"
 
@@ -50,25 +51,33 @@ void WeightTree::Refresh() {
   }
 }
 
-int64_t WeightTree::Find(double mass) const {
+// All descend one level at a time, and without a branch that depends on the mass, so that their
+// waits for memory overlap.
+std::vector<int64_t> WeightTree::FindEach(std::vector<double> masses) const {
   TD_DCHECK(stale_.empty() && sum() > 0) << "a draw needs fresh sums, and something to draw";
-  // If rounding leaves some mass over, the last child that has any weight takes it.
-  const auto descend = [&](int64_t node, const auto& weight_of) {
-    int64_t found = -1;
-    for (int64_t child = node * kChildren; child < (node + 1) * kChildren; ++child) {
-      const double weight = weight_of(child);
-      if (weight == 0) continue;
-      if (mass < weight) return child;
-      found = child;
-      mass -= weight;
+  std::vector<int64_t> nodes(masses.size());
+  const auto descend = [&](const auto& weight_of) {
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      const int64_t first = nodes[i] * kChildren;
+      std::array<double, kChildren + 1> before{};
+      int64_t passed = 0;
+      for (int64_t child = 0; child < kChildren; ++child) {
+        before[child + 1] = before[child] + weight_of(first + child);
+        passed += static_cast<int64_t>(before[child + 1] <= masses[i]);
+      }
+      masses[i] -= before[passed];
+      // If rounding leaves some mass over, the last child that has any weight takes it.
+      if (passed == kChildren) {
+        masses[i] = std::numeric_limits<double>::infinity();
+        for (--passed; weight_of(first + passed) == 0;) --passed;
+      }
+      nodes[i] = first + passed;
     }
-    mass = std::numeric_limits<double>::infinity();
-    return found;
   };
-  int64_t node = 0;
   for (size_t level = levels_.size() - 1; level-- > 0;)
-    node = descend(node, [&](int64_t child) { return levels_[level][child].sum; });
-  return descend(node, [&](int64_t child) { return weights_[child]; });
+    descend([&children = levels_[level]](int64_t child) { return children[child].sum; });
+  descend([&](int64_t child) { return weights_[child]; });
+  return nodes;
 }
 
 }  // namespace tdserve

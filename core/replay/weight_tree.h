@@ -31,7 +31,8 @@ class WeightTree {
 
   // The slot in which the running sum passes `mass`. Its weight is positive, however the sums were
   // rounded, provided that any is.
-  int64_t Find(double mass) const;
+  int64_t Find(double mass) const { return FindEach({mass})[0]; }
+  std::vector<int64_t> FindEach(std::vector<double> masses) const;
 
  private:
   // A node's weights fill one cache line.
