@@ -6,12 +6,14 @@ add_library(tdserve_client
   cpp/credentials.cc
   cpp/lane_call.cc
   cpp/lane_pool.cc
+  cpp/pipeline.cc
   cpp/placement.cc
   cpp/remote_queue.cc
   cpp/remote_reads.cc
   cpp/remote_replay.cc
   cpp/remote_writes.cc
-  cpp/retry.cc)
+  cpp/retry.cc
+  cpp/rounds.cc)
 add_library(tdserve::client ALIAS tdserve_client)
 tdserve_configure(tdserve_client)
 target_include_directories(tdserve_client PUBLIC

@@ -20,6 +20,7 @@ target_precompile_headers(tdserve_testing PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/
 add_executable(tdserve_tests
   main.cc
   client/client_test.cc
+  client/pipeline_test.cc
   client/queue_test.cc
   client/replay_test.cc
   client/rows_test.cc

@@ -26,8 +26,10 @@ absl::Status CheckText(const Message& message) {
                                               : reflection.GetMessage(message, field)));
         continue;
       }
-      const std::string text = repeated ? reflection.GetRepeatedString(message, field, i)
-                                        : reflection.GetString(message, field);
+      std::string scratch;
+      const std::string& text =
+          repeated ? reflection.GetRepeatedStringReference(message, field, i, &scratch)
+                   : reflection.GetStringReference(message, field, &scratch);
       if (!IsUtf8(text)) return Error(Reason::kInvalidValue, Quote(text), " is not UTF-8");
     }
   }

@@ -131,6 +131,20 @@ absl::StatusOr<Response> CallWaiting(
 
 // Hands each message to `consume`, which says whether more may follow. On a lane, a payload is
 // not in its message, and `consume` is given a function that reads it.
+template <typename Response, typename Consume>
+absl::Status ReceiveAll(ClientLaneCall& on_lane, const Consume& consume) {
+  const auto read_payload = [&](ValueReader& reader) { return on_lane.ReadPayload(reader); };
+  while (true) {
+    Response response;
+    TD_ASSIGN_OR_RETURN(const bool has_message, on_lane.Receive(response));
+    if (!has_message) return absl::OkStatus();
+    TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::StatusOr<bool> {
+                         return consume(response, read_payload);
+                       }).status());
+  }
+}
+
+// `consume` is as for ReceiveAll.
 template <typename Request, typename Response, typename AnyStub, typename Consume>
 absl::Status AttemptStream(Connection& connection,
                            StubMethod<Request, grpc::ClientAsyncReader<Response>, AnyStub> method,
@@ -139,15 +153,7 @@ absl::Status AttemptStream(Connection& connection,
   TD_ASSIGN_OR_RETURN(const auto on_lane, ClientLaneCall::Start<Request>(connection, options, {}));
   if (on_lane != nullptr) {
     TD_RETURN_IF_ERROR(on_lane->Send(request, /*is_last=*/true).status());
-    const auto read_payload = [&](ValueReader& reader) { return on_lane->ReadPayload(reader); };
-    while (true) {
-      Response response;
-      TD_ASSIGN_OR_RETURN(const bool has_message, on_lane->Receive(response));
-      if (!has_message) return absl::OkStatus();
-      TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::StatusOr<bool> {
-                           return consume(response, read_payload);
-                         }).status());
-    }
+    return ReceiveAll<Response>(*on_lane, consume);
   }
   const auto read_payload = [](ValueReader&) { return absl::OkStatus(); };
   Call call(connection, options, {});

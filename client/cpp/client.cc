@@ -8,6 +8,7 @@
 
 #include "client/cpp/handle.h"
 #include "client/cpp/placement.h"
+#include "client/cpp/requests.h"
 #include "core/base/text.h"
 #include "proto/rpc/transport.h"
 
@@ -80,18 +81,9 @@ ServerStatus FromProto(const v1::GetStatusResponse& response) {
   return status;
 }
 
-v1::AppendRequest Appending(std::string_view name, const AppendOptions& options) {
-  v1::AppendRequest request;
-  request.set_name(name);
-  SetExpectedVersion(options, request);
-  if (options.max_rows) request.set_max_rows(*options.max_rows);
-  request.set_keep_shared(options.keep_shared);
-  return request;
-}
-
 absl::StatusOr<Appended> FromProto(const absl::StatusOr<v1::AppendResponse>& response) {
   TD_RETURN_IF_ERROR(response.status());
-  return Appended{response->version(), response->row_count(), response->first_row_id()};
+  return AppendedBy(*response);
 }
 
 }  // namespace
@@ -134,13 +126,9 @@ Client Client::ServerOf(std::string_view name) const { return Client({Connection
 
 absl::StatusOr<RemoteTensorDict> Client::Put(std::string_view name, const TensorDict& td,
                                              const PutOptions& options) const {
-  v1::PutRequest request;
-  SetDestination(name, options, request);
-  if (options.placement == Placement::kHost) request.set_placement(v1::PLACEMENT_HOST);
-  request.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
-  TD_ASSIGN_OR_RETURN(
-      const v1::PutResponse response,
-      Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, request, td, options.call));
+  TD_ASSIGN_OR_RETURN(const v1::PutResponse response,
+                      Upload(*ConnectionOf(name), &Stub::PrepareAsyncPut, Putting(name, options),
+                             td, options.call));
   return Handle::ToName(ConnectionOf(name), name, response.version());
 }
 

@@ -16,23 +16,42 @@ absl::StatusOr<std::unique_ptr<ClientLaneCall>> ClientLaneCall::Start(
     Connection& connection, const google::protobuf::MethodDescriptor& method,
     const CallOptions& options, const RequestId& id, bool may_wait) {
   if (RulesOf(method).needs_grpc()) return nullptr;
-  TD_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, TakeLane(connection, options));
-  if (lane == nullptr) return nullptr;
-  std::unique_ptr<ClientLaneCall> call(
-      new ClientLaneCall(connection, std::move(lane), options, may_wait));
-  TD_RETURN_IF_ERROR(call->Explain(call->OnTick(0)));
-  TD_RETURN_IF_ERROR(call->lane_->Send(
-      Lane::Kind::kCall,
-      absl::StrCat(method.name(), "\n", id.id, "\n", id.instance_id, "\n", id.caller)));
+  TD_ASSIGN_OR_RETURN(std::unique_ptr<ClientLaneCall> call, StartMany(connection, options));
+  if (call == nullptr) return nullptr;
+  call->may_wait_ = may_wait;
+  TD_RETURN_IF_ERROR(call->Begin(method, id));
   return call;
 }
 
+absl::StatusOr<std::unique_ptr<ClientLaneCall>> ClientLaneCall::StartMany(
+    Connection& connection, const CallOptions& options) {
+  TD_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, TakeLane(connection, options));
+  if (lane == nullptr) return nullptr;
+  std::unique_ptr<ClientLaneCall> call(new ClientLaneCall(connection, std::move(lane), options));
+  TD_RETURN_IF_ERROR(call->Explain(call->OnTick(0)));
+  return call;
+}
+
+absl::Status ClientLaneCall::Begin(const google::protobuf::MethodDescriptor& method,
+                                   const RequestId& id) {
+  ++begun_calls_;
+  if (id.id.empty()) return lane_->Send(Lane::Kind::kCall, method.name());
+  return lane_->Send(Lane::Kind::kCall, absl::StrCat(method.name(), "\n", id.id, "\n",
+                                                     id.instance_id, "\n", id.caller));
+}
+
+absl::Status ClientLaneCall::AddCall(const google::protobuf::MethodDescriptor& method,
+                                     const RequestId& id, std::string_view request) {
+  TD_RETURN_IF_ERROR(Begin(method, id));
+  connection_.CountSent(request.size());
+  return Explain(lane_->Send(Lane::Kind::kLastMessage, request));
+}
+
 ClientLaneCall::ClientLaneCall(Connection& connection, std::unique_ptr<Lane> lane,
-                               const CallOptions& options, bool may_wait)
+                               const CallOptions& options)
     : connection_(connection),
       lane_(std::move(lane)),
       options_(options),
-      may_wait_(may_wait),
       last_heard_(absl::Now()),
       last_progress_(last_heard_) {
   lane_->set_on_tick([this](int64_t moved_bytes) { return OnTick(moved_bytes); });
@@ -41,7 +60,7 @@ ClientLaneCall::ClientLaneCall(Connection& connection, std::unique_ptr<Lane> lan
 
 ClientLaneCall::~ClientLaneCall() {
   on_stop_.reset();
-  if (has_sent_all_ && has_ended_) connection_.lanes().GiveBack(std::move(lane_));
+  if (has_sent_all_ && ended_calls_ == begun_calls_) connection_.lanes().GiveBack(std::move(lane_));
 }
 
 absl::Status ClientLaneCall::OnTick(int64_t moved_bytes) {
@@ -86,7 +105,7 @@ absl::StatusOr<bool> ClientLaneCall::Receive(google::protobuf::Message& response
   may_wait_ = false;
   last_progress_ = absl::Now();
   if (frame->kind == Lane::Kind::kEnd) {
-    has_ended_ = true;
+    ++ended_calls_;
     TD_RETURN_IF_ERROR(Explain(DecodeStatus(frame->message)));
     return false;
   }

@@ -35,6 +35,15 @@ class ClientLaneCall {
     return Start(connection, MethodOf(*Request::descriptor()), options, id, kMayWait<Request>);
   }
 
+  // For several calls in one round trip: AddCall for each, SendCalls, and then each one's reply
+  // followed by NextCall. That gives false if the reply has not been read to its end.
+  static absl::StatusOr<std::unique_ptr<ClientLaneCall>> StartMany(Connection& connection,
+                                                                   const CallOptions& options);
+  absl::Status AddCall(const google::protobuf::MethodDescriptor& method, const RequestId& id,
+                       std::string_view request);
+  absl::Status SendCalls() { return AfterSending(absl::OkStatus(), /*is_last=*/true).status(); }
+  bool NextCall() { return std::exchange(seen_ends_, ended_calls_) < ended_calls_; }
+
   ~ClientLaneCall();
   ClientLaneCall(const ClientLaneCall&) = delete;
   ClientLaneCall& operator=(const ClientLaneCall&) = delete;
@@ -59,9 +68,9 @@ class ClientLaneCall {
   static absl::StatusOr<std::unique_ptr<ClientLaneCall>> Start(
       Connection& connection, const google::protobuf::MethodDescriptor& method,
       const CallOptions& options, const RequestId& id, bool may_wait);
-  ClientLaneCall(Connection& connection, std::unique_ptr<Lane> lane, const CallOptions& options,
-                 bool may_wait);
+  ClientLaneCall(Connection& connection, std::unique_ptr<Lane> lane, const CallOptions& options);
 
+  absl::Status Begin(const google::protobuf::MethodDescriptor& method, const RequestId& id);
   absl::StatusOr<bool> AfterSending(const absl::Status& sent, bool is_last);
   absl::Status OnTick(int64_t moved_bytes);
   // What a failure of the lane means for the call.
@@ -71,11 +80,13 @@ class ClientLaneCall {
   std::unique_ptr<Lane> lane_;
   const CallOptions& options_;
   std::optional<std::stop_callback<std::function<void()>>> on_stop_;
-  bool may_wait_;  // Until its first reply.
+  bool may_wait_ = false;  // Until its first reply.
   absl::Time last_heard_;
   absl::Time last_progress_;
   bool has_sent_all_ = false;
-  bool has_ended_ = false;
+  int begun_calls_ = 0;
+  int ended_calls_ = 0;
+  int seen_ends_ = 0;  // By NextCall.
 };
 
 }  // namespace tdserve

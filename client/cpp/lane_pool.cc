@@ -11,6 +11,8 @@
 namespace tdserve {
 namespace {
 
+// No server restarts so fast, so a lane that was just used is not asked whether it has hung up.
+constexpr absl::Duration kTrustedFor = absl::Milliseconds(1);
 constexpr absl::Duration kTick = absl::Milliseconds(20);  // How late a deadline may be noticed.
 constexpr absl::Duration kTimeToOpen = absl::Seconds(1);
 constexpr absl::Duration kLeaveAloneFor = absl::Minutes(1);
@@ -71,8 +73,9 @@ absl::StatusOr<std::unique_ptr<Lane>> LanePool::Take(AskForTicket ask, absl::Tim
     });
     while (!idle_.empty()) {
       std::unique_ptr<Lane> lane = std::move(idle_.back().first);
+      const bool was_just_used = absl::Now() - idle_.back().second < kTrustedFor;
       idle_.pop_back();
-      if (!lane->HasHungUp()) return lane;
+      if (was_just_used || !lane->HasHungUp()) return lane;
     }
   }
   const std::vector<Transport> kinds = KindsToTry();

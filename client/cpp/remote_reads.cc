@@ -2,6 +2,7 @@
 
 #include "client/cpp/handle.h"
 #include "client/cpp/placement.h"
+#include "client/cpp/requests.h"
 #include "core/base/text.h"
 #include "core/memory/memory.h"
 #include "core/ops/get.h"
@@ -236,13 +237,8 @@ absl::StatusOr<bool> RemoteKeysView::Contains(const NestedKey& key, const CallOp
 
 absl::StatusOr<Value> RemoteTensorDict::Get(const NestedKey& key, const GetOptions& options,
                                             const DownloadOptions& download) const {
-  auto request = handle_->Reading<v1::GetRequest>();
-  *request.mutable_key() = ToProto(key);
-  request.set_has_default(options.default_value.has_value());
-  request.set_form(ToProto(options.as));
-  if (options.as == GetAs::kPaddedTensor) *request.mutable_padding() = ToProto(options.padding);
-  TD_ASSIGN_OR_RETURN(Value value,
-                      Download(*handle_->connection, &Stub::PrepareAsyncGet, request, download));
+  TD_ASSIGN_OR_RETURN(Value value, Download(*handle_->connection, &Stub::PrepareAsyncGet,
+                                            Getting(*handle_, key, options), download));
   if (value.is_none() && options.default_value) return *options.default_value;
   return value;
 }

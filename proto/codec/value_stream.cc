@@ -188,11 +188,15 @@ absl::StatusOr<Value> ValueReader::Finish() {
 
 absl::StatusOr<v1::ValueChunk> EncodeWhole(const Value& value) {
   TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
+  return writer->Whole();
+}
+
+absl::StatusOr<v1::ValueChunk> ValueWriter::Whole() {
   v1::ValueChunk whole;
   std::string payload;
-  while (!writer->done()) {
+  while (!done()) {
     v1::ValueChunk chunk;
-    TD_RETURN_IF_ERROR(writer->Next(chunk));
+    TD_RETURN_IF_ERROR(Next(chunk));
     absl::AppendCordToString(chunk.payload(), &payload);
     chunk.clear_payload();
     whole.MergeFrom(chunk);

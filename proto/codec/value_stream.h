@@ -24,7 +24,11 @@ class ValueWriter {
   absl::Status Next(v1::ValueChunk& chunk);
   bool done() const { return next_entry_ == entries_.size() && payload_.done(); }
 
+  // In place of Next: all the chunks as one, with a copy of the payload.
+  absl::StatusOr<v1::ValueChunk> Whole();
+
   int64_t payload_bytes() const { return payload_.size(); }
+  size_t entry_count() const { return entries_.size(); }
 
   // As Downloader::Pause.
   void Pause() { payload_.Pause(); }

@@ -28,6 +28,8 @@ namespace {
 
 // Up to here a copy through a buffer costs less than a system call, or the return of a slot.
 constexpr size_t kBufferBytes = size_t{64} << 10;
+// Small, so that a pipeline's client decodes the first replies while the server makes the next.
+constexpr size_t kMaxHeldReplyBytes = 1024;
 constexpr size_t kMaxHelloBytes = 256;
 constexpr size_t kMaxStatusBytes = 2000;
 
@@ -164,8 +166,13 @@ void Lane::AddFrame(Kind kind, std::string_view message, uint64_t payload_bytes,
 }
 
 absl::Status Lane::Send(Kind kind, std::string_view message, const absl::Cord& payload) {
-  if (payload.size() > kBufferBytes && slots_ != nullptr)
-    return SendThroughSlots(kind, message, payload);
+  return payload.size() > kBufferBytes && slots_ != nullptr
+             ? SendThroughSlots(kind, message, payload)
+             : SendThroughSocket(kind, message, payload);
+}
+
+absl::Status Lane::SendThroughSocket(Kind kind, std::string_view message,
+                                     const absl::Cord& payload) {
   AddFrame(kind, message, payload.size());
   if (payload.size() <= kBufferBytes) {
     absl::AppendCordToString(payload, &output_);
@@ -183,7 +190,9 @@ absl::Status Lane::SendThroughSlots(Kind kind, std::string_view message,
   for (size_t sent = 0; sent < payload.size();) {
     while (slots_in_use_ == SharedSlots::kCount) {
       TD_ASSIGN_OR_RETURN(const bool was_freed, TakeFreed());
-      if (!was_freed) return Broken("a frame came while a payload was being sent");
+      // A pipeline's next call, or an early reply, hides the slots' return until it has been read.
+      if (!was_freed)
+        return SendThroughSocket(kind, message, payload.Subcord(sent, payload.size() - sent));
     }
     const absl::Cord part = payload.Subcord(sent, SharedSlots::kBytesEach);
     char* next = (*slots_)[next_slot_];
@@ -205,6 +214,12 @@ absl::Status Lane::Flush() {
   if (output_.capacity() > 4 * kBufferBytes) std::string().swap(output_);
   output_.clear();
   return absl::OkStatus();
+}
+
+absl::Status Lane::FlushUnlessCallFollows() {
+  const bool follows = payload_left_ == 0 && buffered().size() >= sizeof(Head) &&
+                       static_cast<Kind>(buffered().front()) == Kind::kCall;
+  return follows && output_.size() < kMaxHeldReplyBytes ? absl::OkStatus() : Flush();
 }
 
 absl::Status Lane::Write(std::vector<std::string_view> parts) {

@@ -79,6 +79,8 @@ class Lane {
   // Small frames wait for Flush.
   absl::Status Send(Kind kind, std::string_view message, const absl::Cord& payload = {});
   absl::Status Flush();
+  // Lets the replies to a pipeline's calls share their writes.
+  absl::Status FlushUnlessCallFollows();
 
   // Skips what is left of the last frame's payload.
   absl::StatusOr<Frame> Receive();
@@ -106,6 +108,7 @@ class Lane {
   static_assert(sizeof(Head) == 16);
 
   void AddFrame(Kind kind, std::string_view message, uint64_t payload_bytes, int slot = -1);
+  absl::Status SendThroughSocket(Kind kind, std::string_view message, const absl::Cord& payload);
   absl::Status SendThroughSlots(Kind kind, std::string_view message, const absl::Cord& payload);
   absl::Status Write(std::vector<std::string_view> parts);
 

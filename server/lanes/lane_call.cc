@@ -13,6 +13,7 @@ namespace {
 // The SDKs drop a lane that they have not used for half as long, so the two never cross.
 constexpr absl::Duration kMaxTimeUnused = absl::Minutes(2);
 constexpr absl::Duration kLookForClientEvery = absl::Milliseconds(100);
+constexpr int64_t kTrustClientNs = 200'000;
 constexpr absl::Duration kAliveEvery = absl::Seconds(2);
 constexpr size_t kMaxCallBytes = 512;
 
@@ -66,11 +67,21 @@ void Session::Run(absl::FunctionRef<bool(bool)> on_busy) {
     const absl::StatusOr<Lane::Frame> frame = lane_.Receive();
     if (!frame.ok() || frame->kind != Lane::Kind::kCall || frame->message.size() > kMaxCallBytes ||
         !on_busy(true))
-      return;
+      break;
     lines_ = absl::StrSplit(frame->message, '\n');
     has_more_messages_ = true;
     if (!EndCall(ServeCall()).ok()) return;
   }
+  lane_.Flush().IgnoreError();  // A pipeline's client still gets the replies that have been made.
+}
+
+bool Session::HasClientGone() const {
+  // Asking the kernel at each step of a small call would be a good part of that call's cost.
+  const int64_t now_ns = absl::GetCurrentTimeNanos();
+  if (std::abs(now_ns - seen_client_at_ns_) < kTrustClientNs) return false;
+  if (lane_.HasHungUp()) return true;
+  seen_client_at_ns_ = now_ns;
+  return false;
 }
 
 absl::Status Session::ServeCall() {
@@ -96,7 +107,7 @@ absl::StatusOr<std::string_view> Session::ReceiveMessage() {
 absl::Status Session::EndCall(const absl::Status& status) {
   if (!has_stalled_sending_) TD_RETURN_IF_ERROR(failure_);
   TD_RETURN_IF_ERROR(lane_.Send(Lane::Kind::kEnd, EncodeStatus(status)));
-  TD_RETURN_IF_ERROR(lane_.Flush());
+  TD_RETURN_IF_ERROR(failure_.ok() ? lane_.FlushUnlessCallFollows() : lane_.Flush());
   TD_RETURN_IF_ERROR(failure_);
   // Closing with unread bytes would reset the connection, and could lose the status on its way.
   while (has_more_messages_) TD_RETURN_IF_ERROR(ReceiveMessage().status());

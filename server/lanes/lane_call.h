@@ -23,7 +23,7 @@ class Session final : public Exchange {
 
   absl::StatusOr<Rights> RightsOfClient() const override { return rights_; }
   std::string_view Header(const char* name) const override;
-  bool HasClientGone() const override { return lane_.HasHungUp(); }
+  bool HasClientGone() const override;
   std::string DescribeClient() const override { return PeerOf(lane_.socket()); }
 
  private:
@@ -38,6 +38,7 @@ class Session final : public Exchange {
   const Runtime& runtime_;
   Lane& lane_;
   const Rights rights_;
+  mutable std::atomic<int64_t> seen_client_at_ns_ = 0;
   std::vector<std::string> lines_;    // The present call's method and headers.
   bool has_more_messages_ = false;    // In the present request.
   absl::Status failure_;              // Of the lane itself, which is then closed.

@@ -12,6 +12,7 @@
 #include <grpcpp/grpcpp.h>
 
 #include "core/memory/memory.h"
+#include "tdserve/pipeline.h"
 #include "tdserve/v1/service.grpc.pb.h"
 #include "tests/support/cutting_proxy.h"
 #include "tests/support/test_server.h"
@@ -172,6 +173,21 @@ TEST_P(Stress, NoFetchMixesTwoVersions) {
       const std::vector<int64_t> serials = WholeRowsOf(client["td"].Fetch().value());
       EXPECT_THAT(serials, testing::Each(serials.at(0)));
     } while (writing > 0);
+  });
+  Join();
+}
+
+TEST_P(Stress, APipelineAppliesEachCallOnceAndInOrder) {
+  Spawn(kWriters, [&](const Client& client, int64_t writer) {
+    const std::string name = absl::StrCat("log", writer);
+    for (int64_t turn = 0; turn < 30; ++turn) {
+      Pipeline calls(client);
+      for (int64_t serial = 0; serial < 4; ++serial) calls.Append(name, RowsOf({serial}));
+      const Pending<TensorDict> log = calls.Fetch(client[name]);
+      calls.Delete(name);
+      ASSERT_OK(calls.Run());
+      EXPECT_EQ(WholeRowsOf(*log.result()), SerialsFrom(0, 4));
+    }
   });
   Join();
 }

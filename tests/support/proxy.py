@@ -20,6 +20,7 @@ class LossyProxy:
         self.lose_when = None
         self.after_loss = lambda: None
         self.losses = 0
+        self._deciding = threading.Lock()
         self._listeners = []
         self._forward(server.address)
         if not with_lanes:
@@ -53,15 +54,21 @@ class LossyProxy:
                 client = listener.accept()[0]
                 threading.Thread(target=self._relay, args=(client, target), daemon=True).start()
 
+    def _should_lose(self):
+        with self._deciding:  # Or two connections could both take the one loss.
+            if self.lose_when is None or not self.lose_when():
+                return False
+            self.lose_when = None
+            self.losses += 1
+            return True
+
     def _relay(self, client, target):
         with contextlib.suppress(OSError), client, socket.socket(client.family) as server:
             server.connect(target)
             while True:
                 source = select.select([client, server], [], [])[0][0]
                 data, files, *_ = socket.recv_fds(source, 1 << 20, 1)
-                if source is server and self.lose_when is not None and self.lose_when():
-                    self.lose_when = None
-                    self.losses += 1
+                if source is server and self._should_lose():
                     self.after_loss()
                     return
                 if not data:

@@ -32,6 +32,7 @@ from tdserve._handles._groups import Groups
 from tdserve._handles._keys import KeysView
 from tdserve._handles._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._local_server import LocalServer, local_server
+from tdserve._pipeline import Pending, Pipeline
 from tdserve._queues._conditions import Column, Condition, col, has
 from tdserve._queues._counts import ConsumerCounts, QueueCounts
 from tdserve._queues._queue import Queue
@@ -59,6 +60,8 @@ __all__ = [
     "LocalServer",
     "MemoryUse",
     "NameNotFoundError",
+    "Pending",
+    "Pipeline",
     "Queue",
     "QueueCounts",
     "ReadOnlyError",

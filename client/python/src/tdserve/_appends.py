@@ -37,16 +37,25 @@ def append_rows(
     data: Any,
     response_type: type[pb.AppendResponse] | type[replay_pb.AppendToReplayResponse],
 ) -> Appended:
-    value = None
-    if source_of(data, connection) is not None:
-        # The reply does not count the added rows, and others may write to a name meanwhile.
-        rows = data.snapshot() if data._handle.lease is None else data
-        request.source.CopyFrom(rows._handle.view)
-    else:
-        rows, inferred = rows_for_server(data, for_append=True)
-        request.inferred.extend(inferred)
-        value = Encoded(rows)
+    if source_of(data, connection) is None:
+        value, count = encode_rows(request, data)
+        return appended(connection.upload(request, value, response_type), count)
+    # The reply does not count the added rows, and others may write to a name meanwhile.
+    rows = data.snapshot() if data._handle.lease is None else data
+    request.source.CopyFrom(rows._handle.view)
     count = len(rows)
-    reply: Any = connection.upload(request, value, response_type)
+    return appended(connection.upload(request, None, response_type), count)
+
+
+def encode_rows(
+    request: pb.AppendRequest | replay_pb.AppendToReplayRequest, data: Any
+) -> tuple[Encoded, int]:
+    """Returns the rows and their number, and notes in `request` which forms were inferred."""
+    rows, inferred = rows_for_server(data, for_append=True)
+    request.inferred.extend(inferred)
+    return Encoded(rows), len(rows)
+
+
+def appended(reply: Any, count: int) -> Appended:
     ids = range(reply.first_row_id, reply.first_row_id + count)
     return Appended(reply.version, reply.row_count, ids)

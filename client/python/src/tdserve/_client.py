@@ -19,6 +19,7 @@ from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._handles._metadata import source_of
 from tdserve._handles._remote import RemoteTensorDict
+from tdserve._pipeline import Pipeline
 from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
 from tdserve._queues._queue import Queue, open_queue
@@ -296,6 +297,22 @@ class Client:
             slack=plain(slack),
         )
         return open_replay(self._handle(name), settings)
+
+    def pipeline(self, *, raise_on_error: bool = True) -> Pipeline:
+        """Returns a `with` block that collects small calls, and sends many in each round trip.
+
+        Args:
+            raise_on_error: Whether the end of the block, once all the calls have been made, raises
+                the error of the first that failed. Otherwise only its `result()` does.
+
+        Example:
+            >>> with client.pipeline() as calls:
+            ...     version = calls.put("config", {"seed": 1})
+            ...     seed = calls.get("config", "seed")
+            >>> seed.result()
+            tensor(1)
+        """
+        return Pipeline(self._handle, raise_on_error)
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
         """Returns a handle to `name`, which need not exist yet. Makes no call.

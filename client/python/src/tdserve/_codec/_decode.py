@@ -1,7 +1,7 @@
 """Rebuilds a tensordict, or one entry, from the messages of a download."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 from tdserve._codec import _non_tensor, _stacks
 from tdserve._codec._buffers import Buffer, allocate
 from tdserve._codec._dtypes import DTYPES
-from tdserve._codec._reply import Reply
+from tdserve._codec._reply import PayloadApart, Reply, next_message
 from tdserve._errors import Error
 from tdserve._proto import value as pb
 
 TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
 
 _MAX_SHARED_BYTES = 2 << 20
+_MAX_LONE_BYTES = 64 << 10
 
 
 class JaggedMaker:
@@ -184,6 +185,38 @@ class Builder:
             )
             for instance, shape in enumerate(shapes_of(entry, count))
         ]
+
+
+def receive_value(
+    response_type: type[Any],
+    messages: Iterator[bytes],
+    device: torch.device | None = None,
+    on_first: Callable[[Any], object] | None = None,
+) -> Callable[[], Any]:
+    """Reads a download to its end. Returns what makes its value, which can wait for the call's."""
+    first = response_type.FromString(next_message(messages))
+    if on_first is not None:
+        on_first(first)
+    tensor = _lone_tensor(first.value, messages) if isinstance(messages, PayloadApart) else None
+    if tensor is not None:
+        return lambda: tensor if device is None else tensor.to(device)
+    reply = Reply(first.value, messages, response_type)
+    return Builder(reply.entries, Received.all_of(reply), device).build
+
+
+def _lone_tensor(value: pb.ValueChunk, messages: PayloadApart) -> torch.Tensor | None:
+    """Reads the commonest small reply, which the general way takes twice as long over."""
+    size = value.payload_bytes
+    if value.entry_count != 1 or not 0 < size <= _MAX_LONE_BYTES:
+        return None
+    entry = value.entries[0]
+    if entry.kind != pb.KIND_TENSOR or entry.data.length != size:
+        return None
+    buffer = messages.read_small_payload(size)
+    if next(messages, None) is not None:
+        raise Error("the server's reply goes on after its payload")
+    flat, shape = torch.frombuffer(buffer, dtype=dtype_of(entry)), entry.shape
+    return flat if len(shape) == 1 else flat.view(shape[:])
 
 
 def children_by_parent(entries: Sequence[pb.Entry]) -> dict[int, list[int]]:

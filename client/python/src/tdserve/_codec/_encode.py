@@ -43,6 +43,10 @@ class Encoded:
         wait_for_devices(piece for piece in self._pieces if not isinstance(piece, memoryview))
 
     @property
+    def entry_count(self) -> int:
+        return len(self._entries)
+
+    @property
     def fits_one_message(self) -> bool:
         return self.size <= _CHUNK_BYTES and len(self._entries) <= _ENTRIES_PER_MESSAGE
 

@@ -9,7 +9,7 @@ import torch
 from tdserve._codec._decode import Builder, Received, children_by_parent
 from tdserve._codec._inputs import key_of
 from tdserve._codec._outline import outline_of
-from tdserve._codec._reply import Reply
+from tdserve._codec._reply import Reply, next_message
 from tdserve._codec._scatter import Scatter
 from tdserve._codec._staging import WINDOW_BYTES
 from tdserve._codec._targets import Place, Plan, Target
@@ -47,12 +47,12 @@ class Filler:
         The lengths of jagged rows lie in the payload. If they come too late to hold back the bytes
         before them, this only notes them, and the same version must be read once more.
         """
-        firsts: list[pb.FetchResponse] = []
-        reply = Reply(messages, pb.FetchResponse, firsts.append)
+        first = pb.FetchResponse.FromString(next_message(messages))
+        reply = Reply(first.value, messages, pb.FetchResponse)
         if reply.payload_bytes <= WINDOW_BYTES:
             reply.hold(reply.payload_bytes)
             reply.finish()
-        if not self._note_row_offsets(reply, firsts[0].version):
+        if not self._note_row_offsets(reply, first.version):
             return False
         # Padded content is the first item of a list, and the lengths are the second.
         root = int(reply.entries[0].kind == value_pb.KIND_LIST)

@@ -56,10 +56,10 @@ def is_key(key: object) -> bool:
 
 
 def path_of(key: NestedKey) -> Path:
-    if not is_key(key):
-        raise KeyError(f"a key is a string or a non-empty tuple of strings, got {key!r}")
     if isinstance(key, str):
         return (key,)
+    if not is_key(key):
+        raise KeyError(f"a key is a string or a non-empty tuple of strings, got {key!r}")
     return tuple(name for part in key for name in path_of(part))
 
 

@@ -1,8 +1,8 @@
 """Reads the value in a download's messages, from front to back."""
 
 import abc
-from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Iterator
+from typing import Protocol
 
 from tdserve._codec import _framing
 from tdserve._errors import Error
@@ -18,7 +18,11 @@ class _CarriesValue(Protocol):
     def ParseFromString(self, serialized: bytes, /) -> int: ...
 
 
-_Response = TypeVar("_Response", bound=_CarriesValue)
+def next_message(messages: Iterator[bytes]) -> bytes:
+    message = next(messages, None)
+    if message is None:
+        raise Error(_CUT_OFF)
+    return message
 
 
 class PayloadApart(Iterator[bytes]):
@@ -30,27 +34,25 @@ class PayloadApart(Iterator[bytes]):
     def read_payload(self, target: memoryview) -> None:
         """Fills `target` with the next bytes."""
 
+    @abc.abstractmethod
+    def read_small_payload(self, size: int) -> bytearray:
+        """Returns the next bytes."""
+
 
 class Reply:
     """Has all the entries once it is made, and keeps one chunk of the payload at a time."""
 
     def __init__(
-        self,
-        messages: Iterator[bytes],
-        response_type: type[_Response],
-        on_first: Callable[[_Response], object],
+        self, value: pb.ValueChunk, messages: Iterator[bytes], response_type: type[_CarriesValue]
     ) -> None:
+        """`value` is that of the first message, and `messages` are the rest."""
         self._messages = messages
-        self._response_type: type[_CarriesValue] = response_type
-        first = response_type()
-        first.ParseFromString(self._next_message())
-        on_first(first)
-        value = first.value
+        self._response_type = response_type
         entry_count = value.entry_count
         self.payload_bytes = value.payload_bytes
         self.entries = list(value.entries)
         while len(self.entries) < entry_count:
-            value = self._parse(self._next_message())
+            value = self._parse(next_message(self._messages))
             self.entries += value.entries
         if not self.entries or len(self.entries) != entry_count:
             raise Error(_CUT_OFF)
@@ -69,7 +71,7 @@ class Reply:
                 return
             if start >= len(self._chunk):
                 self._chunk_offset += len(self._chunk)
-                self._chunk = self._payload_of(self._next_message())
+                self._chunk = self._payload_of(next_message(self._messages))
                 continue
             part = self._chunk[start : start + len(target)]
             target[: len(part)] = part
@@ -87,7 +89,7 @@ class Reply:
         chunks = [self._chunk]
         missing = size - len(self._chunk)
         while missing > 0:
-            chunks.append(self._payload_of(self._next_message()))
+            chunks.append(self._payload_of(next_message(self._messages)))
             missing -= len(chunks[-1])
         if len(chunks) > 1:
             self._chunk = memoryview(b"".join(chunks))
@@ -108,12 +110,6 @@ class Reply:
             apart.read_payload(skipped)
             position += len(skipped)
             self._chunk, self._chunk_offset = _NOTHING, position
-
-    def _next_message(self) -> bytes:
-        message = next(self._messages, None)
-        if message is None:
-            raise Error(_CUT_OFF)
-        return message
 
     def _payload_of(self, message: bytes) -> memoryview:
         payload = _framing.bare_payload(message)

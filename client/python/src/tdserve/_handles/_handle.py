@@ -1,15 +1,14 @@
 """What a RemoteTensorDict refers to, and the calls that several of its methods share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tdserve._codec._decode import Builder, Received
+from tdserve._codec._decode import receive_value
 from tdserve._codec._fill import Filler
 from tdserve._codec._inputs import NestedKey, key_message, path_of
-from tdserve._codec._reply import Reply
 from tdserve._errors import NameNotFoundError, ReadOnlyError
 from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
@@ -112,16 +111,15 @@ class Handle:
         request: Any,
         response_type: type[_Download],
         device: Device,
-        on_first: Callable[[_Download], object] = lambda _: None,
+        on_first: Callable[[_Download], object] | None = None,
     ) -> Any:
         """Returns the reply's value. `on_first` sees the first message of each attempt."""
         target = None if device is None else torch.device(device)
-
-        def receive(messages: Iterator[bytes]) -> Builder:
-            reply = Reply(messages, response_type, on_first)
-            return Builder(reply.entries, Received.all_of(reply), target)
-
-        return self.connection.stream(request, response_type, receive).build()
+        return self.connection.stream(
+            request,
+            response_type,
+            lambda messages: receive_value(response_type, messages, target, on_first),
+        )()
 
     def download_into(self, out: Any, padding: pb.Padding | None) -> Any:
         """Fetches into the tensors of `out`. Returns the lengths if there is `padding`."""

@@ -21,6 +21,7 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(_descriptor).file:
 class Method(NamedTuple):
     path: str
     rules: Any  # The CallRules that the protocol gives it.
+    may_wait: bool  # Whether the server may hold it back.
 
 
 def _methods() -> Iterator[tuple[str, Method]]:
@@ -34,7 +35,8 @@ def _methods() -> Iterator[tuple[str, Method]]:
         service = f"tdserve.v1.{kind}Service"
         for method in _pool.FindServiceByName(service).methods:
             options: Any = options_type.FromString(method.GetOptions().SerializeToString())
-            yield method.name, Method(f"/{service}/{method.name}", options.Extensions[extension])
+            path, rules = f"/{service}/{method.name}", options.Extensions[extension]
+            yield method.name, Method(path, rules, "timeout_ms" in method.input_type.fields_by_name)
 
 
 METHODS = dict(_methods())  # By name, which no two services share.

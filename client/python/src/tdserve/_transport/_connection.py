@@ -113,7 +113,7 @@ class Connection:
 
     def transport(self) -> str:
         """Opens a lane to find out, if none is open."""
-        lane = self._retry(lambda _, timeout: self._take_lane(timeout), writes=False)
+        lane = self.retry(lambda _, timeout: self._take_lane(timeout), writes=False)
         if lane is None:
             return "grpc"
         self._lanes.give_back(lane)
@@ -121,9 +121,9 @@ class Connection:
 
     def unary(self, request: Message, response_type: type[_Response]) -> _Response:
         data = serialized(request)
-        return self._retry(
-            lambda headers, timeout: self._unary(data, response_type, headers, timeout),
-            writes=METHODS[_method(response_type)].rules.applies_once,
+        return self.retry(
+            lambda headers, timeout: self.attempt_unary(data, response_type, headers, timeout),
+            writes=METHODS[method_of(response_type)].rules.applies_once,
         )
 
     def wait(
@@ -143,7 +143,7 @@ class Connection:
                 )
             return serialized(request)
 
-        return self._retry(
+        return self.retry(
             lambda headers, _: self._call_patiently(with_time_left, response_type, headers),
             writes=True,
             waits=True,
@@ -151,7 +151,7 @@ class Connection:
 
     def checkpoint(self) -> pb.CheckpointResponse:
         """It may take long without being idle."""
-        return self._retry(
+        return self.retry(
             lambda headers, timeout: self._call(b"", pb.CheckpointResponse, headers, timeout),
             writes=True,
         )
@@ -161,19 +161,19 @@ class Connection:
     ) -> _Response:
         """Sends `value`, with the fields of `request` in the first message, or just those."""
         fields = serialized(request, _FIRST_CHUNK_BYTES)
-        waits = hasattr(request, "timeout_ms")  # For room, once it has all been sent.
+        waits = METHODS[method_of(response_type)].may_wait  # For room, once it has all been sent.
 
         def attempt(headers: Headers, timeout: float) -> _Response:
-            if (on_lane := self._lane_call(response_type, timeout, waits)) is not None:
+            if (on_lane := self.lane_call(response_type, timeout, waits)) is not None:
                 with on_lane:
-                    on_lane.send(_method(response_type), headers, fields, value)
+                    on_lane.send(method_of(response_type), headers, fields, value)
                     return response_type.FromString(on_lane.only_message())
             messages = iter([fields]) if value is None else value.messages(fields)
             if value is None or value.fits_one_message:  # The same on the wire, with no thread.
                 message = next(messages)
                 if waits:
                     return self._call_patiently(lambda: message, response_type, headers)
-                return self._unary(message, response_type, headers, timeout)
+                return self.attempt_unary(message, response_type, headers, timeout)
             channel = self.channel()
             with self._watching() as watched, _raising_here(messages) as requests:
                 method = channel.opened().stream_unary(_path(response_type))
@@ -182,16 +182,16 @@ class Connection:
                 watched.cancel = call.cancel
                 return response_type.FromString(call.result())
 
-        return self._retry(attempt, writes=True, waits=waits)
+        return self.retry(attempt, writes=True, waits=waits)
 
     def stream(
         self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
     ) -> _T:
         """Has `read` consume the reply's serialised messages, anew for each attempt."""
         data = serialized(request)
-        waits = hasattr(request, "timeout_ms")  # Before its first message.
-        return self._retry(
-            lambda _, timeout: self._stream(data, response_type, read, timeout, waits),
+        waits = METHODS[method_of(response_type)].may_wait  # Before its first message.
+        return self.retry(
+            lambda _, timeout: self.attempt_stream(data, response_type, read, timeout, waits),
             writes=False,
             waits=waits,
         )
@@ -203,14 +203,14 @@ class Connection:
 
     def glance(self, request: Message, response_type: type[_Response]) -> list[_Response]:
         """As `collect`, but tries once and briefly: debuggers and loggers call `repr` unasked."""
-        return self._stream(
+        return self.attempt_stream(
             serialized(request),
             response_type,
             lambda raw: [*map(response_type.FromString, raw)],
             min(self.settings.timeout, _GLANCE_SECONDS),
         )
 
-    def _stream(
+    def attempt_stream(
         self,
         request: bytes,
         response_type: type[Message],
@@ -218,9 +218,9 @@ class Connection:
         timeout: float,
         waits: bool = False,
     ) -> _T:
-        if (on_lane := self._lane_call(response_type, timeout, waits)) is not None:
+        if (on_lane := self.lane_call(response_type, timeout, waits)) is not None:
             with on_lane:
-                on_lane.send(_method(response_type), (), request)
+                on_lane.send(method_of(response_type), (), request)
                 return read(on_lane)
         channel = self.channel()
         with self._watching() as watched:
@@ -240,7 +240,7 @@ class Connection:
                     "none of it for the server's --idle-timeout, as when it is suspended"
                 ) from None
 
-    def _retry(
+    def retry(
         self, attempt: Callable[[Headers, float], _T], *, writes: bool, waits: bool = False
     ) -> _T:
         """Each attempt gets its headers and the seconds that are left."""
@@ -296,12 +296,13 @@ class Connection:
 
     def _instance(self, timeout: float) -> str:
         instance = (
-            self._instance_id or self._unary(b"", pb.GetStatusResponse, (), timeout).instance_id
+            self._instance_id
+            or self.attempt_unary(b"", pb.GetStatusResponse, (), timeout).instance_id
         )
         self._instance_id = instance
         return instance
 
-    def _unary(
+    def attempt_unary(
         self, request: bytes, response_type: type[_Response], headers: Headers, timeout: float
     ) -> _Response:
         return self._call(request, response_type, headers, min(timeout, self.settings.idle_timeout))
@@ -309,9 +310,9 @@ class Connection:
     def _call(
         self, request: bytes, response_type: type[_Response], headers: Headers, timeout: float
     ) -> _Response:
-        if (on_lane := self._lane_call(response_type, timeout, waits=False)) is not None:
+        if (on_lane := self.lane_call(response_type, timeout, waits=False)) is not None:
             with on_lane:
-                on_lane.send(_method(response_type), headers, request)
+                on_lane.send(method_of(response_type), headers, request)
                 return response_type.FromString(on_lane.only_message())
         channel = self.channel()
         try:
@@ -325,17 +326,17 @@ class Connection:
     def _call_patiently(
         self, request: Callable[[], bytes], response_type: type[_Response], headers: Headers
     ) -> _Response:
-        if (on_lane := self._lane_call(response_type, math.inf, waits=True)) is not None:
+        if (on_lane := self.lane_call(response_type, math.inf, waits=True)) is not None:
             with on_lane:
-                on_lane.send(_method(response_type), headers, request())
+                on_lane.send(method_of(response_type), headers, request())
                 return response_type.FromString(on_lane.only_message())
         try:
-            reply = self.channel().call_repeatably(_method(response_type), request, None, headers)
+            reply = self.channel().call_repeatably(method_of(response_type), request, None, headers)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
         return response_type.FromString(reply)
 
-    def _lane_call(
+    def lane_call(
         self, response_type: type[Message], timeout: float, waits: bool
     ) -> LaneCall | None:
         """Returns None if the call should go over gRPC."""
@@ -407,12 +408,12 @@ class Lease:
     __del__ = release
 
 
-def _method(response_type: type[Message]) -> str:
+def method_of(response_type: type[Message]) -> str:
     return response_type.__name__.removesuffix("Response")
 
 
 def _path(response_type: type[Message]) -> str:
-    return METHODS[_method(response_type)].path
+    return METHODS[method_of(response_type)].path
 
 
 def _for_grpc(timeout: float) -> float | None:

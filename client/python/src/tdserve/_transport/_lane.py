@@ -167,6 +167,14 @@ class Lane:
                 self.write(_FREED)
             self.on_tick(True)
 
+    def take_buffered(self, size: int) -> bytearray | None:
+        """Returns the present frame's payload, if it has `size` bytes and is all buffered."""
+        start, end = self._read, self._read + size
+        if size != self.payload_left or end > self._filled or self._in_slot is not None:
+            return None
+        self._read, self.payload_left = end, 0
+        return bytearray(self._buffer[start:end])
+
     def _map(self, file: int) -> None:
         try:
             memory = memoryview(mmap.mmap(file, _SLOT_COUNT * _SLOT_BYTES))

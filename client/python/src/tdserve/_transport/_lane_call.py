@@ -1,5 +1,6 @@
 """One attempt of a call on a lane."""
 
+import contextlib
 import time
 from types import TracebackType
 
@@ -17,6 +18,11 @@ _MAX_SILENT_SECONDS = 120.0
 _STALL_HINT = " (a server also ends a download of which nothing is read for its --idle-timeout)"
 
 
+def call_frame(method: str, headers: Headers) -> bytes:
+    lines = "\n".join([method, *[text for _, text in headers]]) if headers else method
+    return frame(_lane.CALL, lines.encode())
+
+
 class LaneCall(PayloadApart):
     """A `with` block that sends a request and then iterates over the reply's messages.
 
@@ -27,15 +33,16 @@ class LaneCall(PayloadApart):
     __slots__ = (
         "_address",
         "_deadline",
-        "_has_ended",
         "_has_read_payload",
         "_has_sent_all",
         "_idle_timeout",
         "_lane",
         "_last_heard",
         "_last_progress",
+        "_later_calls",
         "_pool",
         "_waits",
+        "has_ended",
     )
 
     def __init__(
@@ -55,7 +62,8 @@ class LaneCall(PayloadApart):
         self._waits = waits
         self._last_progress = self._last_heard = time.monotonic()
         self._deadline = deadline
-        self._has_sent_all = self._has_read_payload = self._has_ended = False
+        self._has_sent_all = self._has_read_payload = self.has_ended = False
+        self._later_calls = 0  # Those whose replies follow the present one.
         lane.on_tick = self._on_tick
 
     def __enter__(self) -> "LaneCall":
@@ -64,7 +72,7 @@ class LaneCall(PayloadApart):
     def __exit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
-        if self._has_sent_all and self._has_ended:
+        if self._has_sent_all and self.has_ended and not self._later_calls:
             self._pool.give_back(self._lane)
             return
         self._lane.close()
@@ -79,7 +87,7 @@ class LaneCall(PayloadApart):
         self, method: str, headers: Headers, request: bytes, value: Encoded | None = None
     ) -> None:
         """`request` has the fields of the first message."""
-        start = frame(_lane.CALL, "\n".join([method, *[text for _, text in headers]]).encode())
+        start = call_frame(method, headers)
         try:
             if value is None:
                 self._lane.write(start + frame(_lane.LAST_MESSAGE, request))
@@ -91,8 +99,20 @@ class LaneCall(PayloadApart):
             pass  # The reply says why, if the server has sent one.
         self._last_heard = time.monotonic()
 
+    def send_together(self, calls: list[bytes]) -> None:
+        """Sends the frames of several calls. `next_call` passes from one's reply to the next's."""
+        self._later_calls = len(calls) - 1
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # As in `send`.
+            self._lane.write(b"".join(calls))
+            self._has_sent_all = True
+
+    def next_call(self) -> None:
+        if self._later_calls:
+            self._later_calls -= 1
+            self.has_ended = False
+
     def __next__(self) -> bytes:
-        if self._has_ended:
+        if self.has_ended:
             raise StopIteration
         kind, message = self._lane.receive()
         while kind == _lane.ALIVE:
@@ -104,7 +124,7 @@ class LaneCall(PayloadApart):
             return message
         if kind != _lane.END:
             raise BrokenLane("a frame of another kind came in a reply")
-        self._has_ended = True
+        self.has_ended = True
         if not message:
             raise StopIteration
         code, reason, text = message.decode(errors="replace").split("\n", 2)
@@ -118,6 +138,13 @@ class LaneCall(PayloadApart):
             count = self._lane.payload_left
             self._lane.read_payload(target[:count])
             target = target[count:]
+
+    def read_small_payload(self, size: int) -> bytearray:
+        payload = self._lane.take_buffered(size)
+        if payload is None:
+            payload = bytearray(size)
+            self.read_payload(memoryview(payload))
+        return payload
 
     def only_message(self) -> bytes:
         (message,) = self

@@ -17,6 +17,7 @@ TRANSPORTS = ("auto", "shared", "direct", "grpc")
 
 _OPEN_SECONDS = 1.0
 _LEAVE_ALONE_SECONDS = 60.0
+_TRUSTED_SECONDS = 0.001  # No server restarts so fast, so a lane just used is not asked.
 _MAX_UNUSED_SECONDS = 60.0  # The server waits twice as long.
 
 _all_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
@@ -39,8 +40,10 @@ class LanePool:
         with contextlib.suppress(IndexError):  # None is idle.
             while now - self._idle[0].last_used > _MAX_UNUSED_SECONDS:
                 self._idle.popleft().close()
-            while (lane := self._idle.pop()).has_hung_up():
+            lane = self._idle.pop()
+            while now - lane.last_used > _TRUSTED_SECONDS and lane.has_hung_up():
                 lane.close()
+                lane = self._idle.pop()
             return lane
         if self._wanted != "auto":
             return (
