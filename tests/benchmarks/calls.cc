@@ -11,6 +11,7 @@
 #include <grpcpp/grpcpp.h>
 
 #include "proto/lane/socket.h"
+#include "tdserve/pipeline.h"
 #include "tdserve/v1/service.grpc.pb.h"
 #include "tests/benchmarks/harness.h"
 
@@ -33,19 +34,23 @@ TensorDict Holding(int64_t bytes) {
 }
 
 // Of a call made once a millisecond, while `bulk` runs again and again.
-double P99Ms(const std::function<bool()>& call, const std::function<bool()>& bulk) {
+Figure P99Ms(const std::function<bool()>& call, const std::function<bool()>& bulk) {
   const std::jthread background([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) Require(bulk(), "a bulk transfer");
   });
-  std::vector<double> ms(1000);
-  for (double& elapsed : ms) {
-    absl::SleepFor(absl::Milliseconds(1));
-    const absl::Time start = absl::Now();
-    Require(call(), "a call");
-    elapsed = absl::ToDoubleMilliseconds(absl::Now() - start);
+  std::vector<double> rounds(5);
+  for (double& p99 : rounds) {
+    std::vector<double> ms(1000);
+    for (double& elapsed : ms) {
+      absl::SleepFor(absl::Milliseconds(1));
+      const absl::Time start = absl::Now();
+      Require(call(), "a call");
+      elapsed = absl::ToDoubleMilliseconds(absl::Now() - start);
+    }
+    std::ranges::sort(ms);
+    p99 = ms[ms.size() * 99 / 100];
   }
-  std::ranges::sort(ms);
-  return ms[ms.size() * 99 / 100];
+  return Median(rounds);
 }
 
 }  // namespace
@@ -62,7 +67,7 @@ void ServeEmptyCalls() {
 
 void TinyCalls(const std::string& device) {
   const ServerProcess server(device);
-  const Listener bare({"/proc/self/exe", std::string(kServeEmptyFlag)});
+  const Listener bare({ThisProgram(), std::string(kServeEmptyFlag)});
   const auto stub = v1::TensorDictService::NewStub(
       grpc::CreateChannel(bare.address(), grpc::InsecureChannelCredentials()));
   const auto empty_call = [&] {
@@ -74,7 +79,7 @@ void TinyCalls(const std::string& device) {
   const auto get = [&] { return tiny.GetTensor("x").value().numel() == 96; };
   const RemoteTensorDict over_grpc =
       Client::Connect(server.process.address(), {.transport = Transport::kGrpc}).value()["tiny"];
-  const std::vector<double> ms =
+  const std::vector<Figure> ms =
       MeanMs({[&] { return over_grpc.GetTensor("x").ok(); }, empty_call}, 500);
   Report({"C++ tiny get, grpc", ms[0], "empty gRPC call", ms[1], 1.25});
 
@@ -83,7 +88,7 @@ void TinyCalls(const std::string& device) {
   for (const auto& [client, whose] :
        {std::pair(other, "another client's"), std::pair(server.client, "the same client's")}) {
     const auto put_and_get = [&] { return client.Put("large", large).value().Fetch().ok(); };
-    Report({absl::StrCat("Tiny get, p99, beside ", whose, " bulk transfers"),
+    Report({absl::StrCat("C++ tiny get, p99, beside ", whose, " bulk transfers"),
             P99Ms(get, put_and_get), "the target", 3, 1});
   }
 }
@@ -105,12 +110,27 @@ void TinyCallsBesideRedis(const std::string& device) {
   const ServerProcess server(device);
   for (const auto& [name, transport] :
        {std::pair("direct", Transport::kDirect), std::pair("shared", Transport::kShared)}) {
+    if (transport == Transport::kShared && !IsOneHost()) continue;
     const Client client =
         Client::Connect(server.process.address(), {.transport = transport}).value();
     const RemoteTensorDict tiny = client.Put("tiny", Holding(96)).value();
-    const std::vector<double> ms =
+    const std::vector<Figure> ms =
         MeanMs({[&] { return tiny.GetTensor("x").value().numel() == 96; }, redis_get}, 500);
     Report({absl::StrCat("C++ tiny get, ", name), ms[0], "Redis GET", ms[1], 1.5});
+    const auto in_a_pipeline = [&] {
+      Pipeline calls(client);
+      std::vector<Pending<Value>> got;
+      while (got.size() < 100) got.push_back(calls.Get(tiny, "x"));
+      return calls.Run().ok() && got.back().result()->get<at::Tensor>().numel() == 96;
+    };
+    const auto one_by_one = [&] {
+      std::vector<Value> got;
+      while (got.size() < 100) got.push_back(tiny.Get("x").value());
+      return got.back().get<at::Tensor>().numel() == 96;
+    };
+    const std::vector<Figure> hundred = MeanMs({in_a_pipeline, one_by_one}, 5);
+    Report({absl::StrCat("C++ 100 tiny gets in a pipeline, ", name), hundred[0], "one by one",
+            hundred[1], 1.0 / 5});
   }
 }
 
@@ -132,17 +152,17 @@ void ManyClients(const std::string& device) {
         }
       };
     };
-    const std::vector<double> ms = MedianMs({shared_by(1), shared_by(8), shared_by(64)}, 5);
+    const std::vector<Figure> ms = MedianMs({shared_by(1), shared_by(8), shared_by(64)}, 5);
     const std::array labels = {"1 client", "8 clients", "64 clients"};
     for (size_t i = 0; i < ms.size(); ++i) {
-      Report({absl::StrCat(trips, " puts and gets of ", mib, " MiB, by ", labels.at(i)), ms[i],
-              "the best of the three", std::ranges::min(ms), 1 / 0.8});
+      Report({absl::StrCat("C++, ", trips, " puts and gets of ", mib, " MiB, by ", labels.at(i)),
+              ms[i], "the best of the three", std::ranges::min(ms), 1 / 0.8});
     }
   }
 }
 
 // The time of a tiny get from `reader` while `count` threads call `write` without a pause.
-double TinyGetBeside(const Client& reader, int count, const std::function<bool()>& write) {
+Figure TinyGetBeside(const Client& reader, int count, const std::function<bool()>& write) {
   const RemoteTensorDict tiny = reader.Put("tiny", Holding(96)).value();
   std::vector<std::jthread> writers;
   writers.reserve(count);
@@ -175,7 +195,7 @@ void BusyName(const std::string& device) {
   const RemoteTensorDict busy = writer.Put("busy", rollouts).value();
   const TensorDict rows = rollouts.Index(Slice{0, 64}).value();
   const auto quick_write = [&] { return busy.SetRows(Slice{0, 64}, rows).ok(); };
-  const double beside_many = TinyGetBeside(server.client, 24, quick_write);
+  const Figure beside_many = TinyGetBeside(server.client, 24, quick_write);
   const std::string work = "Tiny get beside 24 writers of another name: quick writes";
   Report({work, beside_many, "beside one", TinyGetBeside(server.client, 1, quick_write), 2});
   Report({work, beside_many, "from an idle server", TinyGetBeside(other.client, 24, quick_write)});
@@ -202,7 +222,7 @@ void Waiters(const std::string& device) {
   const auto round_trip = [&](const ServerProcess& server) {
     return [&] { return server.client.Put("td", eight).value().GetTensor("reward").ok(); };
   };
-  const std::vector<double> ms = MeanMs({round_trip(busy), round_trip(idle)}, 200);
+  const std::vector<Figure> ms = MeanMs({round_trip(busy), round_trip(idle)}, 200);
   Report({"Tiny put and get beside 1,000 waiters", ms[0], "no waiters", ms[1]});
 }
 

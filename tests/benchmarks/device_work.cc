@@ -3,6 +3,7 @@
 // In core both sides leave their result on the device. Through a server both bring it to the host.
 
 #include <algorithm>
+#include <cstring>
 
 #include <ATen/ops/_jagged_to_padded_dense_forward.h>
 #include <ATen/ops/_unique2.h>
@@ -49,10 +50,21 @@ void GroupBy(const std::string& device) {
           key.index_select(0, order).split_with_sizes(HostValues(counts));
       return data.index_select(0, order).split_with_sizes(HostValues(counts)).back().cpu();
     };
-    const std::vector<double> ms = MedianMs({in_core, served, in_torch}, 11);
+    const at::Tensor rows = at::zeros({kRows, 16}, data.options());  // As many bytes.
+    const at::Tensor copied = rows.clone();
+    const auto copy = [&] {
+      if (local.is_cpu()) {
+        std::memcpy(copied.mutable_data_ptr(), rows.const_data_ptr(), rows.nbytes());
+      } else {
+        Awaited(copied.copy_(rows));
+      }
+    };
+    const std::vector<Figure> ms = MedianMs({in_core, served, in_torch, copy}, 11);
     Require(in_core().equal(in_torch()) && served().equal(in_torch()), "the groups agree");
     const std::string work = absl::StrCat(", 1,000,000 rows, ", label, " groups");
     Report({"group_by in core" + work, ms[0], "PyTorch", ms[2], 1.0 / 4});
+    if (groups == 10)
+      Report({"group_by in core" + work, ms[0], "one copy of the rows", ms[3], 1.5});
     Report({"group_by by a server" + work, ms[1], "PyTorch", ms[2]});
   }
 }
@@ -84,7 +96,7 @@ void Sampling(const std::string& device) {
       return column.index_select(0, rows).cpu().size(0) == kBatch;
     });
   };
-  const std::vector<double> ms = MeanMs({served("put"), served("appended"), in_torch}, 40);
+  const std::vector<Figure> ms = MeanMs({served("put"), served("appended"), in_torch}, 40);
   for (const char* name : {"put", "appended"}) {
     const auto sampled = server.client[name].Sample(kBatch, {.with_ids = true}).value();
     Require(sampled.rows.GetTensor("leaf1").value().equal(
@@ -116,7 +128,7 @@ void PaddedGet(const std::string& device) {
   };
   const auto in_core = [&] { return Awaited(td.GetPadded("tokens").value()); };
   const auto served = [&] { return remote.GetPadded("tokens").value(); };
-  const std::vector<double> ms = MedianMs(
+  const std::vector<Figure> ms = MedianMs(
       {in_core, by_kernel, by_mask, served, [&] { by_kernel().cpu(); }, [&] { by_mask().cpu(); }},
       7);
   const at::Tensor expected = by_mask().cpu();

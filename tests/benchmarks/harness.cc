@@ -22,7 +22,14 @@ void Require(bool holds, const std::string& what) {
   if (!holds) throw std::runtime_error("failed: " + what);
 }
 
-std::vector<double> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds) {
+Figure Median(std::vector<double> samples) {
+  std::ranges::sort(samples);
+  const size_t last = samples.size() - 1;
+  const double median = samples[samples.size() / 2];
+  return {median, (samples[last - (last / 4)] - samples[last / 4]) / 2 / median};
+}
+
+std::vector<Figure> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds) {
   std::vector<std::vector<double>> times(contenders.size());
   for (int round = 0; round <= rounds; ++round) {
     for (size_t i = 0; i < contenders.size(); ++i) {
@@ -33,15 +40,12 @@ std::vector<double> MedianMs(const std::vector<std::function<void()>>& contender
       if (round > 0) times[i].push_back(elapsed.count());
     }
   }
-  std::vector<double> medians;
-  for (std::vector<double>& samples : times) {
-    std::ranges::sort(samples);
-    medians.push_back(samples[samples.size() / 2]);
-  }
+  std::vector<Figure> medians;
+  std::ranges::transform(times, std::back_inserter(medians), Median);
   return medians;
 }
 
-std::vector<double> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls) {
+std::vector<Figure> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls) {
   std::vector<std::function<void()>> batches;
   batches.reserve(contenders.size());
   for (const auto& call : contenders) {
@@ -49,17 +53,20 @@ std::vector<double> MeanMs(const std::vector<std::function<bool()>>& contenders,
       for (int i = 0; i < calls; ++i) Require(call(), "a call");
     });
   }
-  std::vector<double> ms = MedianMs(batches, 15);
-  for (double& batch : ms) batch /= calls;
+  std::vector<Figure> ms = MedianMs(batches, 15);
+  for (Figure& batch : ms) batch.value /= calls;
   return ms;
 }
 
 void Report(const Row& row) {
-  absl::PrintF(
-      R"({"work": "%s", "ours": %g, "peer": "%s", "theirs": %g, "at_most": %s, "unit": "%s"})"
-      "\n",
-      row.work, row.ours, row.peer, row.theirs, row.at_most ? absl::StrCat(*row.at_most) : "null",
-      row.unit);
+  const auto json = [](std::optional<double> number) {
+    return number ? absl::StrCat(*number) : "null";
+  };
+  absl::PrintF(R"({"work": "%s", "ours": [%g, %s], "peer": "%s", "theirs": [%g, %s], )"
+               R"("at_most": %s, "unit": "%s"})"
+               "\n",
+               row.work, row.ours.value, json(row.ours.spread), row.peer, row.theirs.value,
+               json(row.theirs.spread), json(row.at_most), row.unit);
 }
 
 at::Tensor RandomBytes(int64_t size) {
@@ -93,7 +100,18 @@ int64_t MemoryOfProcess(pid_t pid, const std::string& field) {
 
 void ResetPeakMemory() { std::ofstream("/proc/self/clear_refs") << "5"; }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): nothing sets variables.
+std::string ServerHost() {
+  const char* host = std::getenv("TDSERVE_BENCH_HOST");
+  return host != nullptr ? host : "127.0.0.1";
+}
+
+std::string ThisProgram() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
 Listener::Listener(std::vector<std::string> command) {
+  if (const char* network = std::getenv("TDSERVE_BENCH_NETWORK"))
+    command.insert(command.begin(), {"nsenter", absl::StrCat("--net=", network)});
+  // NOLINTEND(concurrency-mt-unsafe)
   std::array<int, 2> ends{};
   Require(pipe(ends.data()) == 0, "pipe");
   posix_spawn_file_actions_t actions;
@@ -103,7 +121,7 @@ Listener::Listener(std::vector<std::string> command) {
   arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
-  const int error = posix_spawn(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  const int error = posix_spawnp(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
   std::string line;
@@ -119,8 +137,8 @@ Listener::~Listener() {
 }
 
 ServerProcess::ServerProcess(const std::string& device)
-    : process({std::filesystem::read_symlink("/proc/self/exe").replace_filename("tdserve"),
-               "--listen", "127.0.0.1:0", "--device", device}),
+    : process({std::filesystem::path(ThisProgram()).replace_filename("tdserve"), "--listen",
+               ServerHost() + ":0", "--device", device, "--insecure"}),
       client(Client::Connect(process.address()).value()) {}
 
 }  // namespace tdserve::bench

@@ -18,20 +18,34 @@ inline constexpr int64_t kMiB = int64_t{1} << 20;
 
 void Require(bool holds, const std::string& what);
 
+// A measurement. Its spread is half the interquartile range of its samples, divided by it.
+struct Figure {
+  // NOLINTBEGIN(google-explicit-constructor,misc-explicit-constructor): it stands for its value.
+  Figure(double own_value = 0, std::optional<double> own_spread = {})
+      : value(own_value), spread(own_spread) {}
+  operator double() const { return value; }
+  // NOLINTEND(google-explicit-constructor,misc-explicit-constructor)
+
+  double value;
+  std::optional<double> spread;
+};
+
+Figure Median(std::vector<double> samples);
+
 // Runs the contenders in turn, once to warm up and then `rounds` times, and returns each one's
 // median in milliseconds. Taking turns spreads the machine's noise over all of them.
-std::vector<double> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds);
+std::vector<Figure> MedianMs(const std::vector<std::function<void()>>& contenders, int rounds);
 
 // As MedianMs, for short calls: the mean of `calls` of them, which takes in the rare expensive
 // ones.
-std::vector<double> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls);
+std::vector<Figure> MeanMs(const std::vector<std::function<bool()>>& contenders, int calls);
 
 // One line of the table, printed as JSON for the Python program that runs this one.
 struct Row {
   std::string work;
-  double ours = 0;
+  Figure ours;
   std::string peer;
-  double theirs = 0;
+  Figure theirs;
   std::optional<double> at_most;  // The target for ours / theirs.
   std::string unit = "ms";
 };
@@ -48,7 +62,12 @@ int64_t MemoryOfProcess(pid_t pid, const std::string& field);
 // Starts the peak of this process's resident memory anew.
 void ResetPeakMemory();
 
-// A program on loopback that prints "listening on ADDRESS", and is stopped with this object.
+// Where servers listen: on loopback, unless two_hosts.py has made another host for them.
+std::string ServerHost();
+inline bool IsOneHost() { return ServerHost() == "127.0.0.1"; }
+std::string ThisProgram();
+
+// A program on that host that prints "listening on ADDRESS", and is stopped with this object.
 class Listener {
  public:
   explicit Listener(std::vector<std::string> command);
@@ -87,6 +106,7 @@ void Buffers(const std::string& device);
 void RowWrites(const std::string& device);
 void Ragged(const std::string& device);
 void Transfer(const std::string& device);
+void Leaves(const std::string& device);
 void Large(const std::string& device);
 
 // A bare gRPC server that answers Renew with nothing, until it is stopped.

@@ -27,6 +27,7 @@ int Main(int argc, char** argv) {
       {"keys", Keys},
       {"buffers", Buffers},
       {"ragged", Ragged},
+      {"leaves", Leaves},
       {"large", Large},
       {"check", [](const std::string& device) { const ServerProcess starts(device); }}};
   const std::string_view choice = argc > 1 ? argv[1] : "";

@@ -16,6 +16,7 @@ PEERS = (
     "empty gRPC",
     "Redis",
     "TorchRL",
+    "shared-memory",
 )
 
 

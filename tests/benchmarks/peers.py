@@ -1,9 +1,8 @@
-"""The peers, each a process of its own on loopback. Run as a program, this is the Flight server."""
+"""The peers, each a process of its own. Run as a program, this is the Flight server."""
 
 import contextlib
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
 
@@ -12,27 +11,21 @@ import pyarrow as pa
 from pyarrow import flight
 
 from tdserve._codec._buffers import allocate
+from tests.benchmarks.programs import HOST, server
 from tests.support.processes import free_port
 
-
-@contextlib.contextmanager
-def process(*command, ready="listening on "):
-    """Yields the rest of the line that says that it is ready."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
-        try:
-            yield next(line for line in running.stdout if ready in line).partition(ready)[2].strip()
-        finally:
-            running.terminate()
+_HEAD = struct.Struct("<q56x")
 
 
 @contextlib.contextmanager
 def redis_server():
     """Yields its port. It never saves to disk."""
     port = free_port()
-    flags = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
+    flags = ["--bind", HOST, "--port", str(port), "--save", "", "--appendonly", "no"]
+    flags += ["--protected-mode", "no"]  # Which refuses the other namespace. `--bind` is the guard.
     with (
         tempfile.TemporaryDirectory() as folder,
-        process("redis-server", *flags, "--dir", folder, ready="Ready to accept"),
+        server("redis-server", *flags, "--dir", folder, ready="Ready to accept"),
     ):
         yield port
 
@@ -40,21 +33,24 @@ def redis_server():
 class RawSocket:
     """A client of the server in raw_socket.cc."""
 
-    def __init__(self, port):
-        self._socket = socket.create_connection(("127.0.0.1", int(port)))
+    def __init__(self, port, piece_bytes):
+        self._piece_bytes = piece_bytes
+        self._socket = socket.create_connection((HOST, int(port)))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(_HEAD.pack(piece_bytes))
 
     def put(self, array):
-        self._socket.sendall(struct.pack("<q", array.nbytes))
-        self._socket.sendall(array.data)
-        self._socket.recv(8, socket.MSG_WAITALL)
+        self._socket.sendall(_HEAD.pack(array.nbytes))
+        for start in range(0, array.nbytes, self._piece_bytes):
+            self._socket.sendall(array.data[start : start + self._piece_bytes])
+        self._socket.recv(_HEAD.size, socket.MSG_WAITALL)
 
     def get(self):
-        self._socket.sendall(struct.pack("<q", 0))
-        array = allocate(*struct.unpack("<q", self._socket.recv(8, socket.MSG_WAITALL)))
+        self._socket.sendall(_HEAD.pack(0))
+        array = allocate(*_HEAD.unpack(self._socket.recv(_HEAD.size, socket.MSG_WAITALL)))
         rest = array.data
         while rest:
-            rest = rest[self._socket.recv_into(rest, 0, socket.MSG_WAITALL) :]
+            rest = rest[self._socket.recv_into(rest[: self._piece_bytes], 0, socket.MSG_WAITALL) :]
         return array
 
 
@@ -62,7 +58,7 @@ class Flight:
     """One array of bytes, sent in record batches of `batch_bytes`."""
 
     def __init__(self, port, batch_bytes):
-        self._client = flight.connect(f"grpc://127.0.0.1:{port}")
+        self._client = flight.connect(f"grpc://{HOST}:{port}")
         self._batch_bytes = batch_bytes
         self._name = str(batch_bytes).encode()
 
@@ -87,7 +83,7 @@ class Flight:
 
 class FlightServer(flight.FlightServerBase):
     def __init__(self):
-        super().__init__("grpc://127.0.0.1:0")
+        super().__init__(f"grpc://{HOST}:0")
         self._tables = {}
 
     def do_put(self, _context, descriptor, reader, _writer):
@@ -98,10 +94,10 @@ class FlightServer(flight.FlightServerBase):
 
 
 def flight_server():
-    return process(sys.executable, __file__)
+    return server(sys.executable, "-m", __name__)
 
 
 if __name__ == "__main__":
-    server = FlightServer()
-    print("listening on", server.port, flush=True)
-    server.serve()
+    own = FlightServer()
+    print("listening on", own.port, flush=True)
+    own.serve()

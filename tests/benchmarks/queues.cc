@@ -35,11 +35,6 @@ RemoteQueue Filled(const Client& client, int64_t rows, int64_t tokens) {
   return queue;
 }
 
-double Median(std::vector<double> samples) {
-  std::ranges::sort(samples);
-  return samples[samples.size() / 2];
-}
-
 // Each take is acknowledged, and made up for by an append that is not timed.
 void TakingGroups(const Client& client) {
   constexpr int64_t kRows = 8 * kGroupSize;
@@ -67,7 +62,7 @@ void LateColumn(const Client& client) {
   std::vector<int64_t> uids(256);
   std::iota(uids.begin(), uids.end(), 0);
   const TensorDict reward = TensorDict::FromEntries({{"reward", at::zeros({256})}}, {256}).value();
-  const std::vector<double> ms = MeanMs({[&] { return queues[0].Update(uids, reward).ok(); },
+  const std::vector<Figure> ms = MeanMs({[&] { return queues[0].Update(uids, reward).ok(); },
                                          [&] { return queues[1].Update(uids, reward).ok(); }},
                                         100);
   Report({"Add a reward to 256 rows of 256 KiB", ms[0], "to rows of 64 bytes", ms[1], 1.3});

@@ -14,7 +14,8 @@ class RawSocket {
   static constexpr std::string_view kServeFlag = "--serve-raw-socket";
   static void Serve();
 
-  RawSocket();
+  // Each system call moves at most `piece_bytes`. Which size is best depends on the caches.
+  explicit RawSocket(size_t piece_bytes);
   ~RawSocket();
   RawSocket(const RawSocket&) = delete;
   RawSocket& operator=(const RawSocket&) = delete;
@@ -25,6 +26,7 @@ class RawSocket {
  private:
   Listener peer_;
   int socket_;
+  size_t piece_bytes_;
 };
 
 }  // namespace tdserve::bench

@@ -1,18 +1,43 @@
 """The rows of the table."""
 
+import json
+import statistics
 from dataclasses import dataclass
 
 HEADER = ("Work", "tdserve", "Compared with", "", "tdserve is", "Target")
 
 
+class Figure(float):
+    """A measurement. Its spread is half the interquartile range of its samples, divided by it."""
+
+    def __new__(cls, value, spread=None):
+        figure = super().__new__(cls, value)
+        figure.spread = spread
+        return figure
+
+    @classmethod
+    def median_of(cls, samples):
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return cls(median, (high - low) / 2 / median)
+
+
 @dataclass
 class Row:
     work: str
-    ours: float
+    ours: Figure
     peer: str
-    theirs: float
+    theirs: Figure
     at_most: float | None = None  # The target for ours / theirs.
     unit: str = "ms"
+
+    @classmethod
+    def from_json(cls, text):
+        fields = json.loads(text)
+        return cls(**fields | {side: Figure(*fields[side]) for side in ("ours", "theirs")})
+
+    def to_json(self):
+        sides = {"ours": self.ours, "theirs": self.theirs}
+        return json.dumps(vars(self) | {side: [own, own.spread] for side, own in sides.items()})
 
     @property
     def ratio(self):
@@ -24,7 +49,9 @@ class Row:
 
     def cells(self):
         def amount(value):
-            return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+            number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+            spread = "" if value.spread is None else f" ±{value.spread:.0%}"
+            return f"{number} {self.unit}{spread}"
 
         def relative(ratio):
             return (
@@ -47,4 +74,4 @@ class Row:
 
 
 def line(cells):
-    return "{:<60} {:>10}  {:<26} {:>10} {:>13}  {}".format(*cells).replace("**", "")
+    return "{:<64} {:>15}  {:<26} {:>15} {:>13}  {}".format(*cells).replace("**", "")

@@ -1,6 +1,7 @@
 // How costs grow with the data.
 
 #include <array>
+#include <numeric>
 #include <random>
 
 #include <absl/time/clock.h>
@@ -15,7 +16,7 @@ constexpr double kLinear = 2;
 
 // The milliseconds of put, fetch, padded get and group_by, and then the MiB that the server grew
 // by.
-std::vector<double> MeasureRagged(const std::string& device, int64_t rows, bool lazy) {
+std::vector<Figure> MeasureRagged(const std::string& device, int64_t rows, bool lazy) {
   const ServerProcess server(device);
   const int64_t idle = MemoryOfProcess(server.process.pid(), "VmRSS");
   TensorDict td = Rollouts(rows);
@@ -25,7 +26,7 @@ std::vector<double> MeasureRagged(const std::string& device, int64_t rows, bool 
     td = stack;
   }
   const RemoteTensorDict remote = server.client["td"];
-  std::vector<double> figures = MedianMs(
+  std::vector<Figure> figures = MedianMs(
       {[&] { Require(server.client.Put("td", td).ok(), "put"); },
        [&] { Require(remote.Fetch().ok(), "fetch"); },
        [&] { Require(remote.GetPadded("tokens").ok(), "padded get"); },
@@ -33,8 +34,8 @@ std::vector<double> MeasureRagged(const std::string& device, int64_t rows, bool 
       7);
   Require(remote.GetPadded("tokens").value().equal(td.GetPadded("tokens").value()),
           "the tokens come back");
-  figures.push_back(static_cast<double>(MemoryOfProcess(server.process.pid(), "VmHWM") - idle) /
-                    kMiB);
+  figures.emplace_back(static_cast<double>(MemoryOfProcess(server.process.pid(), "VmHWM") - idle) /
+                       kMiB);
   return figures;
 }
 
@@ -57,12 +58,13 @@ std::vector<std::function<bool()>> KeyOperations(const Client& client, int64_t c
 
 // The mean milliseconds that writing `values` to random rows takes in each name. There are enough
 // writes to pay for the rewriting of blocks that they cause.
-std::array<double, 2> MeanRowWriteMs(const std::array<RemoteTensorDict, 2>& names,
+std::array<Figure, 2> MeanRowWriteMs(const std::array<RemoteTensorDict, 2>& names,
                                      const TensorDict& values, bool pinned) {
   constexpr int kWrites = 3000;
   std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed)
   const std::array sizes = {names[0].Stat()->batch_size[0], names[1].Stat()->batch_size[0]};
-  std::array<double, 2> ms = {};
+  constexpr int kRounds = 10;
+  std::array ms = {std::vector<double>(kRounds), std::vector<double>(kRounds)};
   for (int turn = 0; turn < 2 * kWrites; ++turn) {
     const RemoteTensorDict& name = names.at(turn % 2);
     std::vector<int64_t> rows(values.batch_size()[0]);
@@ -70,9 +72,13 @@ std::array<double, 2> MeanRowWriteMs(const std::array<RemoteTensorDict, 2>& name
     const RemoteTensorDict snapshot = pinned ? name.Snapshot().value() : name;
     const absl::Time start = absl::Now();
     Require(name.SetRows(RowIndex::Rows(rows), values).ok(), "writing rows");
-    ms.at(turn % 2) += absl::ToDoubleMilliseconds(absl::Now() - start) / kWrites;
+    ms.at(turn % 2)[turn * kRounds / (2 * kWrites)] +=
+        absl::ToDoubleMilliseconds(absl::Now() - start) / kWrites;
   }
-  return ms;
+  const auto mean = [](const std::vector<double>& parts) {
+    return Figure(std::reduce(parts.begin(), parts.end()), Median(parts).spread);
+  };
+  return {mean(ms[0]), mean(ms[1])};
 }
 
 }  // namespace
@@ -99,12 +105,15 @@ void RowWrites(const std::string& device) {
 void Ragged(const std::string& device) {
   const std::array titles = {"put", "fetch", "padded get", "group_by", "server's peak memory"};
   for (const bool lazy : {false, true}) {
-    const std::vector<double> few = MeasureRagged(device, 10'000, lazy);
-    const std::vector<double> many = MeasureRagged(device, 100'000, lazy);
+    const std::vector<Figure> few = MeasureRagged(device, 10'000, lazy);
+    const std::vector<Figure> many = MeasureRagged(device, 100'000, lazy);
     for (size_t i = 0; i < titles.size(); ++i) {
       Report(
           {absl::StrCat(lazy ? "Lazy stack" : "Jagged entry", " of 100,000 rows: ", titles.at(i)),
-           many[i], "10 × 10,000 rows", 10 * few[i], kLinear,
+           many[i],
+           "10 × 10,000 rows",
+           {10 * few[i], few[i].spread},
+           kLinear,
            i + 1 < titles.size() ? "ms" : "MiB"});
     }
   }
@@ -117,13 +126,13 @@ void Keys(const std::string& device) {
   const auto many = KeyOperations(server.client, 100'000, 8);
   const std::array titles = {"keys", "split_keys", "unflatten_keys"};
   for (size_t i = 0; i < titles.size(); ++i) {
-    const std::vector<double> ms = MeanMs({small[i], heavy[i]}, 20);
+    const std::vector<Figure> ms = MeanMs({small[i], heavy[i]}, 20);
     Report({absl::StrCat(titles.at(i), ", 1,000 leaves of 512 KiB"), ms[1], "leaves of 8 bytes",
             ms[0], 1.3});
     const auto hundred_small = [&] {
       for (int call = 0; call < 100; ++call) Require(small[i](), "a call");
     };
-    const std::vector<double> scaled =
+    const std::vector<Figure> scaled =
         MedianMs({[&] { Require(many[i](), "a call"); }, hundred_small}, 7);
     Report({absl::StrCat(titles.at(i), ", 100,000 leaves"), scaled[0], "100 × 1,000 leaves",
             scaled[1], kLinear});
@@ -140,7 +149,7 @@ void Buffers(const std::string& device) {
                 client.Append("large", thousand, {.max_rows = 1'000'000}).ok(),
             "append");
   }
-  const std::vector<double> ms =
+  const std::vector<Figure> ms =
       MeanMs({[&] { return client.Append("large", eight).value().row_count == 1'000'000; },
               [&] { return client.Append("small", eight).value().row_count == 10'000; },
               [&] { return client["large"].Sample(256).ok(); },

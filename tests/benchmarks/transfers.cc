@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -29,7 +30,7 @@ std::vector<std::function<void()>> PinnedCopies(c10::Device device, int64_t byte
 
 void Transfer(const std::string& device) {
   const ServerProcess server(device);
-  const RawSocket socket;
+  const std::array sockets = {RawSocket(256 * kMiB), RawSocket(kMiB), RawSocket(kMiB / 4)};
   const c10::Device local = OpenDevice(device).value();
   const at::Tensor bytes = RandomBytes(256 * kMiB);
   const TensorDict td = TensorDict::FromEntries({{"x", bytes}}).value();
@@ -45,23 +46,42 @@ void Transfer(const std::string& device) {
   for (const Way& way :
        {Way{"direct", Transport::kDirect, 1.1}, Way{"shared", Transport::kShared, 0.5},
         Way{"grpc", Transport::kGrpc, 1.8}}) {
+    if (way.transport != Transport::kDirect && !IsOneHost()) continue;
     const Client client =
         Client::Connect(server.process.address(), {.transport = way.transport}).value();
     const auto get = [&] { return client["td"].GetTensor("x").value(); };
     std::vector<std::function<void()>> contenders = {
-        [&] { Require(client.Put("td", td).ok(), "put"); }, [&] { socket.Put(bytes); }, get,
-        [&] { socket.Get(); }, copy};
+        [&] { Require(client.Put("td", td).ok(), "put"); }, get, copy};
+    for (const RawSocket& socket : sockets) {
+      contenders.emplace_back([&] { socket.Put(bytes); });
+      contenders.emplace_back([&] { socket.Get(); });
+    }
     std::ranges::copy(PinnedCopies(local, bytes.numel()), std::back_inserter(contenders));
-    const std::vector<double> ms = MedianMs(contenders, 15);
-    Require(get().equal(bytes) && socket.Get().equal(bytes), "the bytes come back");
+    const std::vector<Figure> ms = MedianMs(contenders, 9);
+    Require(get().equal(bytes) && sockets.back().Get().equal(bytes), "the bytes come back");
     const std::string putting = "C++ put, 256 MiB, " + way.name;
     const std::string getting = "C++ get, 256 MiB, " + way.name;
-    Report({putting, ms[0], "raw socket", ms[1], way.target});
-    Report({getting, ms[2], "raw socket", ms[3], way.target});
-    if (way.transport == Transport::kShared) Report({getting, ms[2], "memcpy", ms[4], 2.2});
+    Report({putting, ms[0], "raw socket", std::min({ms[3], ms[5], ms[7]}), way.target});
+    Report({getting, ms[1], "raw socket", std::min({ms[4], ms[6], ms[8]}), way.target});
+    if (way.transport == Transport::kShared) Report({getting, ms[1], "memcpy", ms[2], 2.2});
     if (local.is_cpu()) continue;
-    Report({putting, ms[0], "pinned copy to the device", ms[5]});
-    Report({getting, ms[2], "pinned copy from it", ms[6]});
+    Report({putting, ms[0], "pinned copy to the device", ms[9]});
+    Report({getting, ms[1], "pinned copy from it", ms[10]});
+  }
+}
+
+// TensorDictStore has no C++ client, so workloads.py fills in its time from Python.
+void Leaves(const std::string& device) {
+  const ServerProcess server(device);
+  for (const auto& [count, bytes] : {std::pair<int, int64_t>(8, 8 * kMiB), {1000, 1024}}) {
+    TensorDict td;
+    for (int i = 0; i < count; ++i)
+      Require(td.Set(absl::StrCat("leaf", i), RandomBytes(bytes)).ok(), "set");
+    const RemoteTensorDict remote = server.client.Put("td", td).value();
+    const Figure ms = MedianMs({[&] { Require(remote.Fetch().ok(), "fetch"); }}, 15).front();
+    Require(remote.Fetch().value().GetTensor("leaf7").value().equal(td.GetTensor("leaf7").value()),
+            "the bytes come back");
+    Report({.work = "C++ get", .ours = ms});
   }
 }
 

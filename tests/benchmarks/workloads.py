@@ -1,11 +1,9 @@
 """The Python client against its peers, on the same data. Each workload checks what comes back."""
 
 import contextlib
-import statistics
 import time
 from functools import partial
 
-import grpc
 import numpy as np
 import redis
 import tensordict
@@ -15,11 +13,13 @@ from tensordict import TensorDict, TensorDictStore, lazy_stack
 
 import tdserve
 from tests.benchmarks import peers
-from tests.benchmarks.report import Row
-from tests.support.processes import Server
+from tests.benchmarks.programs import HOST, TRANSPORTS, in_cpp, server
+from tests.benchmarks.report import Figure, Row
+from tests.support.processes import variables_for
 
 MIB = 1 << 20
 STORE = "TensorDictStore"
+SHARED = "shared-memory TensorDict"
 
 
 def median_ms(*contenders, rounds=15, calls=1, clock=time.perf_counter):
@@ -31,7 +31,7 @@ def median_ms(*contenders, rounds=15, calls=1, clock=time.perf_counter):
             for _ in range(calls):
                 contender()
             samples.append((clock() - start) * 1000 / calls)
-    return [statistics.median(samples[1:]) for samples in times]
+    return [Figure.median_of(samples[1:]) for samples in times]
 
 
 def check_equal(*tensordicts):
@@ -43,7 +43,8 @@ def check_equal(*tensordicts):
 
 @contextlib.contextmanager
 def serving(device):
-    with Server("--device", device) as server, tdserve.connect(server.address) as client:
+    command = ["tdserve", "--listen", f"{HOST}:0", "--device", device, "--insecure"]
+    with server(*command, env=variables_for(device)) as address, tdserve.connect(address) as client:
         yield client
 
 
@@ -52,7 +53,7 @@ def on_both(device, td):
     """Yields a client whose name "td" holds `td`, and a TensorDictStore that does too."""
     assert HIREDIS_AVAILABLE
     with serving(device) as client, peers.redis_server() as port:
-        store = TensorDictStore.from_tensordict(td, host="127.0.0.1", port=port)
+        store = TensorDictStore.from_tensordict(td, host=HOST, port=port)
         client.put("td", td)
         try:
             yield client, store
@@ -63,21 +64,16 @@ def on_both(device, td):
 def transfer(device):
     tensor = torch.randint(2**62, (32 * MIB,)).view(torch.uint8)
     array = tensor.numpy()
-    with (
-        serving(device) as client,
-        peers.process("tdserve_bench", "--serve-raw-socket") as raw_port,
-        peers.flight_server() as flight_port,
-    ):
+    targets = {"direct": (1.1, 1), "shared": (0.5, 1), "grpc": (2.3, None)}
+    with contextlib.ExitStack() as running:
+        client = running.enter_context(serving(device))
+        flight_port = running.enter_context(peers.flight_server())
         others = [
-            peers.RawSocket(raw_port),
-            *(peers.Flight(flight_port, size) for size in (MIB // 4, MIB, 4 * MIB)),
+            peers.RawSocket(running.enter_context(server("tdserve_bench", "--serve-raw-socket")), n)
+            for n in (256 * MIB, MIB, MIB // 4)
         ]
-        out = {"x": torch.zeros_like(tensor)}
-        for transport, targets in {
-            "direct": (1.1, 1),
-            "shared": (0.5, 1),
-            "grpc": (2.3, None),
-        }.items():
+        others += [peers.Flight(flight_port, size) for size in (MIB // 4, MIB, 4 * MIB)]
+        for transport in TRANSPORTS:
             with tdserve.connect(client.address, transport=transport) as own:
                 remote = own["td"]
                 puts = median_ms(
@@ -87,37 +83,46 @@ def transfer(device):
                 )
                 gets = median_ms(partial(remote.get, "x"), *(peer.get for peer in others), rounds=9)
                 assert torch.equal(remote["x"], tensor)
-            for verb, (ours, raw, *flights) in [("put", puts), ("get", gets)]:
+            for verb, (ours, *theirs) in [("put", puts), ("get", gets)]:
                 work = f"Python {verb}, 256 MiB, {transport}"
-                yield Row(work, ours, "raw socket", raw, targets[0])
-                yield Row(work, ours, "Arrow Flight", min(flights), targets[1])
+                yield Row(work, ours, "raw socket", min(theirs[:3]), targets[transport][0])
+                yield Row(work, ours, "Arrow Flight", min(theirs[3:]), targets[transport][1])
         assert all((peer.get() == array).all() for peer in others)
-        client["td"].fetch(out=out)
-        assert torch.equal(out["x"], tensor)
-        ours, theirs = median_ms(
-            lambda: client["td"].fetch(out=out), lambda: np.copyto(out["x"].numpy(), array)
-        )
-        yield Row("Python get into out=, 256 MiB, shared", ours, "memcpy", theirs, 2.2)
+        if "shared" in TRANSPORTS:
+            out = client["td"].fetch(out={"x": torch.zeros_like(tensor)})
+            assert torch.equal(out["x"], tensor)
+            ours, theirs = median_ms(
+                lambda: client["td"].fetch(out=out), lambda: np.copyto(out["x"].numpy(), array)
+            )
+            yield Row("Python get into out=, 256 MiB, shared", ours, "memcpy", theirs, 2.2)
 
 
 def leaves(device):
-    for label, count, size, targets in [
+    shapes = [
         ("64 MiB in 8 leaves", 8, 8 * MIB, (3, 5)),
         ("1,000 leaves of 1 KiB", 1000, 1024, (30, 3)),
-    ]:
+    ]
+    for (label, count, size, targets), cpp in zip(shapes, in_cpp("leaves", device), strict=True):
         td = TensorDict({f"leaf{i}": torch.rand(4, size // 16) for i in range(count)}, [4])
+        shared, out = td.clone().share_memory_(), td.clone()
         with on_both(device, td) as (client, store):
             remote = client["td"]
-            ms = median_ms(
+            put, store_put, shared_put, get, *store_gets, shared_get, shared_copy = median_ms(
                 partial(client.put, "td", td),
                 partial(store.update, td),
+                partial(shared.update_, td),
                 remote.fetch,
                 store.to_tensordict,
                 partial(store.__getitem__, slice(0, 4)),
+                shared.clone,
+                partial(out.update_, shared),
             )
-            check_equal(td, remote.fetch(), store.to_tensordict(), store[0:4])
-        yield Row(f"Python put, {label}", ms[0], STORE, ms[1], 1 / targets[0])
-        yield Row(f"Python get, {label}", ms[2], STORE, min(ms[3:]), 1 / targets[1])
+            check_equal(td, remote.fetch(), store.to_tensordict(), store[0:4], out)
+        yield Row(f"Python put, {label}", put, STORE, store_put, 1 / targets[0])
+        yield Row(f"Python put, {label}", put, SHARED, shared_put)
+        yield Row(f"Python get, {label}", get, STORE, min(store_gets), 1 / targets[1])
+        yield Row(f"Python get, {label}", get, SHARED, min(shared_get, shared_copy))
+        yield Row(f"C++ get, {label}", cpp.ours, STORE, min(store_gets), 1 / targets[1])
 
 
 def random_rows(device):
@@ -223,7 +228,7 @@ def queue(device):
     assert HIREDIS_AVAILABLE
     with serving(device) as client, peers.redis_server() as port:
         rollouts = client.queue("rollouts", key="uid")
-        stream = redis.Redis("127.0.0.1", port)
+        stream = redis.Redis(HOST, port)
         stream.xgroup_create("rollouts", "train", mkstream=True)
         for count in (8, 64, 512):
             uids = [f"rollout {i}" for i in range(count)]
@@ -307,26 +312,3 @@ def replay(device):
             yield Row(f"{work}, with prefetch", ahead, "TorchRL, in process", theirs, 1)
             yield Row(f"{work}, without prefetch", in_turn, "TorchRL, in process", theirs)
         torch.set_num_threads(threads)
-
-
-def tiny(device):
-    with (
-        serving(device) as client,
-        peers.redis_server() as port,
-        peers.process("tdserve_bench", "--serve-empty-calls") as address,
-        grpc.insecure_channel(address) as channel,
-    ):
-        client.put("td", {"x": torch.arange(12)})
-        store = redis.Redis("127.0.0.1", port, single_connection_client=True)
-        store.set("x", bytes(96))
-        empty_call = channel.unary_unary("/tdserve.v1.TensorDictService/Renew")
-        for transport, peer, call in [
-            ("direct", "Redis GET", partial(store.get, "x")),
-            ("shared", "Redis GET", partial(store.get, "x")),
-            ("grpc", "empty gRPC call", partial(empty_call, b"")),
-        ]:
-            with tdserve.connect(client.address, transport=transport) as own:
-                get = partial(own["td"].get, "x")
-                ours, theirs = median_ms(get, call, calls=400)
-                assert get().tolist() == [*range(12)]
-            yield Row(f"Python tiny get, {transport}", ours, peer, theirs, 1.5)
