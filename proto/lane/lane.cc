@@ -216,6 +216,14 @@ absl::Status Lane::Flush() {
   return absl::OkStatus();
 }
 
+void Lane::EndCallWithoutWaiting(std::string_view reply) {
+  AddFrame(Kind::kMessage, reply, 0);
+  AddFrame(Kind::kEnd, EncodeStatus(absl::OkStatus()), 0);
+  const ssize_t count =
+      send(socket_.get(), output_.data(), output_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  output_.erase(0, std::max<ssize_t>(count, 0));
+}
+
 absl::Status Lane::FlushUnlessCallFollows() {
   const bool follows = payload_left_ == 0 && buffered().size() >= sizeof(Head) &&
                        static_cast<Kind>(buffered().front()) == Kind::kCall;

@@ -79,6 +79,9 @@ class Lane {
   // Small frames wait for Flush.
   absl::Status Send(Kind kind, std::string_view message, const absl::Cord& payload = {});
   absl::Status Flush();
+  // Sends a reply of one message and its successful end. What the socket has no room for, or fails
+  // on, is left for Flush.
+  void EndCallWithoutWaiting(std::string_view reply);
   // Lets the replies to a pipeline's calls share their writes.
   absl::Status FlushUnlessCallFollows();
 

@@ -1,5 +1,7 @@
 #include "server/lanes/lane_call.h"
 
+#include <mutex>
+
 #include <absl/strings/str_split.h>
 
 #include "core/base/text.h"
@@ -106,12 +108,21 @@ absl::StatusOr<std::string_view> Session::ReceiveMessage() {
 
 absl::Status Session::EndCall(const absl::Status& status) {
   if (!has_stalled_sending_) TD_RETURN_IF_ERROR(failure_);
-  TD_RETURN_IF_ERROR(lane_.Send(Lane::Kind::kEnd, EncodeStatus(status)));
+  if (!std::exchange(has_sent_end_, false))
+    TD_RETURN_IF_ERROR(lane_.Send(Lane::Kind::kEnd, EncodeStatus(status)));
   TD_RETURN_IF_ERROR(failure_.ok() ? lane_.FlushUnlessCallFollows() : lane_.Flush());
   TD_RETURN_IF_ERROR(failure_);
   // Closing with unread bytes would reset the connection, and could lose the status on its way.
   while (has_more_messages_) TD_RETURN_IF_ERROR(ReceiveMessage().status());
   return absl::OkStatus();
+}
+
+void LaneCall::ReplyEarly(std::string_view name, const google::protobuf::Message& response) {
+  const std::unique_lock lock(sending_mu_, std::try_to_lock);
+  if (!lock || !session_.failure_.ok()) return;
+  Account(absl::OkStatus(), name, &response).IgnoreError();
+  lane_.EndCallWithoutWaiting(response.SerializeAsString());
+  session_.has_sent_end_ = true;
 }
 
 absl::Status LaneCall::InTurnHere(std::string_view name, Step step) {
@@ -130,6 +141,8 @@ absl::Status LaneCall::Await(Pending& pending, absl::FunctionRef<void()> on_clie
   absl::Duration silent;
   bool has_spoken = false;
   while (!pending.has_ended.WaitForNotificationWithTimeout(kLookForClientEvery)) {
+    const absl::MutexLock lock(sending_mu_);
+    if (session_.has_sent_end_) continue;
     if (!session_.failure_.ok() || lane_.HasHungUp()) on_client_gone();
     silent += kLookForClientEvery;
     if (silent < kAliveEvery || !session_.failure_.ok()) continue;

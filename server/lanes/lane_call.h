@@ -41,6 +41,7 @@ class Session final : public Exchange {
   mutable std::atomic<int64_t> seen_client_at_ns_ = 0;
   std::vector<std::string> lines_;    // The present call's method and headers.
   bool has_more_messages_ = false;    // In the present request.
+  bool has_sent_end_ = false;         // Of the present call, by ReplyEarly.
   absl::Status failure_;              // Of the lane itself, which is then closed.
   bool has_stalled_sending_ = false;  // The one failure of which the client can still be told.
 };
@@ -69,9 +70,10 @@ class LaneCall final : AnyCall {
     Request request;
     Response response;
     absl::Status status = Begin(request, &runtime().quotas.waiters);
-    if (status.ok())
-      status = Block(request.name(), response, [&] { return handler(runtime().context, request); });
-    return Reply(status, request.name(), response);
+    const auto make = [&] { return handler(runtime().context, request); };
+    const auto reply_early = [&] { ReplyEarly(request.name(), response); };
+    if (status.ok()) status = Block(request.name(), response, make, reply_early);
+    return session_.has_sent_end_ ? status : Reply(status, request.name(), response);
   }
 
   template <typename Request, typename Response>
@@ -214,12 +216,17 @@ class LaneCall final : AnyCall {
     }
   }
 
+  // `on_success` runs on the thread that ends the wait, before this one goes on.
   template <typename Response, typename Make>
-  absl::Status Block(std::string_view name, Response& response, const Make& make) {
+  absl::Status Block(
+      std::string_view name, Response& response, const Make& make,
+      absl::FunctionRef<void()> on_success = [] {}) {
     Pending pending;
     const auto blocked = std::make_shared<BlockedCall<Response>>(
-        static_cast<const AnyCall&>(*this), response,
-        [&](const absl::Status& status) { pending.End(status); });
+        static_cast<const AnyCall&>(*this), response, [&](const absl::Status& status) {
+          if (status.ok()) on_success();
+          pending.End(status);
+        });
     runtime().write_queues.Run(name, [&, blocked] {
       Blocking<Response> work;
       const absl::Status status = Run([&] { return Assign(work, make()); });
@@ -243,6 +250,11 @@ class LaneCall final : AnyCall {
     absl::Notification has_ended;
   };
 
+  // Ends a call that has waited, from the thread whose write it waited for. Waking the lane's own
+  // first would be a good part of the delay. That thread has a name's turn, so this never blocks,
+  // and does nothing if it might.
+  void ReplyEarly(std::string_view name, const google::protobuf::Message& response);
+
   // These three wait for their step, and meanwhile tell the client that the server lives.
   absl::Status InTurnHere(std::string_view name, Step step);
   absl::Status OnWorker(Step step);
@@ -254,6 +266,7 @@ class LaneCall final : AnyCall {
 
   Session& session_;
   Lane& lane_;
+  absl::Mutex sending_mu_;  // While a call waits, it guards the session and the lane's output.
 };
 
 }  // namespace tdserve
