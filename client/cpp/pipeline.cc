@@ -1,5 +1,8 @@
 #include "tdserve/pipeline.h"
 
+#include <algorithm>
+#include <map>
+
 #include "client/cpp/requests.h"
 #include "client/cpp/rounds.h"
 #include "core/base/text.h"
@@ -43,10 +46,11 @@ class TypedCall final : public SmallCall {
     }
   }
 
-  absl::Status MakeAlone(const CallOptions& options, const RequestId& id) override {
+  absl::Status MakeAlone(Connection& through, const CallOptions& options,
+                         const RequestId& id) override {
     if constexpr (kDownloads) {
       return Download([&](const auto& consume) {
-        return AttemptStream(connection(), stub_method_, request_, options, consume);
+        return AttemptStream(through, stub_method_, request_, options, consume);
       });
     } else {
       Response response;
@@ -55,10 +59,9 @@ class TypedCall final : public SmallCall {
         Request fields = request_;
         fields.clear_value();
         TD_RETURN_IF_ERROR(
-            AttemptUpload(connection(), stub_method_, fields, value, options, id, response));
+            AttemptUpload(through, stub_method_, fields, value, options, id, response));
       } else {
-        TD_RETURN_IF_ERROR(
-            AttemptUnary(connection(), stub_method_, request_, options, id, response));
+        TD_RETURN_IF_ERROR(AttemptUnary(through, stub_method_, request_, options, id, response));
       }
       return Keep(convert_(response));
     }
@@ -101,12 +104,13 @@ SmallCall& Add(Calls& calls, const Result<T>& result, RemoteTensorDict subject, 
 }
 
 absl::Status EncodeSmall(const Value& value, v1::ValueChunk& chunk) {
-  TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Create(value));
+  TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleTied(value));
+  TD_ASSIGN_OR_RETURN(const std::unique_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
   if (writer->payload_bytes() > kMaxValueBytes || writer->entry_count() > kMaxValueEntries) {
     return Error(Reason::kLimitExceeded, "a call in a pipeline may send ",
                  FormatBytes(kMaxValueBytes), " in ", kMaxValueEntries,
                  " entries, and this one has ", FormatBytes(writer->payload_bytes()), " in ",
-                 writer->entry_count(), "; make it outside the pipeline");
+                 writer->entry_count(), " entries; make it outside the pipeline");
   }
   TD_ASSIGN_OR_RETURN(chunk, writer->Whole());
   return absl::OkStatus();
@@ -129,9 +133,9 @@ Pipeline::Pipeline(Client client) : client_(std::move(client)) {}
 
 Pipeline::~Pipeline() = default;
 
-Pending<Value> Pipeline::Get(const RemoteTensorDict& source, const NestedKey& key,
-                             const GetOptions& options) {
-  Pending<Value> pending;
+PendingCall<Value> Pipeline::Get(const RemoteTensorDict& source, const NestedKey& key,
+                                 const GetOptions& options) {
+  PendingCall<Value> pending;
   Add<v1::GetResponse>(calls_, pending.result_, source, &Stub::PrepareAsyncGet,
                        Getting(Handle::Of(source), key, options),
                        [otherwise = options.default_value](Value value) {
@@ -140,45 +144,45 @@ Pending<Value> Pipeline::Get(const RemoteTensorDict& source, const NestedKey& ke
   return pending;
 }
 
-Pending<TensorDict> Pipeline::Fetch(const RemoteTensorDict& source) {
-  Pending<TensorDict> pending;
+PendingCall<TensorDict> Pipeline::Fetch(const RemoteTensorDict& source) {
+  PendingCall<TensorDict> pending;
   Add<v1::FetchResponse>(calls_, pending.result_, source, &Stub::PrepareAsyncFetch,
                          Handle::Of(source).Reading<v1::FetchRequest>(),
                          [](const Value& value) { return AsTensorDict(value); });
   return pending;
 }
 
-Pending<uint64_t> Pipeline::Put(std::string_view name, const TensorDict& td,
-                                const PutOptions& options) {
-  Pending<uint64_t> pending;
+PendingCall<uint64_t> Pipeline::Put(std::string_view name, const TensorDict& td,
+                                    const PutOptions& options) {
+  PendingCall<uint64_t> pending;
   AddUpload<v1::PutResponse>(calls_, pending.result_, client_[name], &Stub::PrepareAsyncPut,
                              Putting(name, options), td, kVersionOf);
   return pending;
 }
 
-Pending<uint64_t> Pipeline::Set(std::string_view name, const NestedKey& key, const Value& value,
-                                const WriteOptions& write) {
+PendingCall<uint64_t> Pipeline::Set(std::string_view name, const NestedKey& key, const Value& value,
+                                    const WriteOptions& write) {
   auto request = On<v1::SetRequest>(name);
   SetExpectedVersion(write, request);
   *request.mutable_key() = ToProto(key);
-  Pending<uint64_t> pending;
+  PendingCall<uint64_t> pending;
   AddUpload<v1::SetResponse>(calls_, pending.result_, client_[name], &Stub::PrepareAsyncSet,
                              std::move(request), value, kVersionOf);
   return pending;
 }
 
-Pending<Appended> Pipeline::Append(std::string_view name, const TensorDict& td,
-                                   const AppendOptions& options) {
-  Pending<Appended> pending;
+PendingCall<Appended> Pipeline::Append(std::string_view name, const TensorDict& td,
+                                       const AppendOptions& options) {
+  PendingCall<Appended> pending;
   AddUpload<v1::AppendResponse>(calls_, pending.result_, client_[name], &Stub::PrepareAsyncAppend,
                                 Appending(name, options), td, &AppendedBy);
   return pending;
 }
 
-Pending<std::monostate> Pipeline::Delete(std::string_view name, const WriteOptions& write) {
+PendingCall<std::monostate> Pipeline::Delete(std::string_view name, const WriteOptions& write) {
   auto request = On<v1::DeleteRequest>(name);
   SetExpectedVersion(write, request);
-  Pending<std::monostate> pending;
+  PendingCall<std::monostate> pending;
   Add<v1::DeleteResponse>(calls_, pending.result_, client_[name], &Stub::PrepareAsyncDelete,
                           std::move(request), [](const auto&) { return std::monostate(); });
   return pending;
@@ -186,11 +190,16 @@ Pending<std::monostate> Pipeline::Delete(std::string_view name, const WriteOptio
 
 absl::Status Pipeline::Run(const CallOptions& call) {
   const Calls calls = std::exchange(calls_, {});
-  absl::flat_hash_map<Connection*, std::vector<SmallCall*>> by_server;
+  // By address, so that a handle of another client keeps its place in the order.
+  std::map<std::string_view, std::vector<SmallCall*>> by_server;
   for (const auto& each : calls) {
-    if (!each->status) by_server[&each->connection()].push_back(each.get());
+    if (!each->status) by_server[each->connection().address()].push_back(each.get());
   }
-  for (const auto& [connection, own] : by_server) SendInRounds(*connection, own, call);
+  for (const auto& [address, own] : by_server) {
+    const auto found = std::ranges::find(client_.connections_, address, &Connection::address);
+    SendInRounds(found != client_.connections_.end() ? **found : own.front()->connection(), own,
+                 call);
+  }
   absl::Status first_failure;
   for (const auto& each : calls) first_failure.Update(each->status.value_or(absl::OkStatus()));
   return first_failure;

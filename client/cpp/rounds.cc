@@ -43,15 +43,18 @@ class Round {
       SmallCall& call = *calls_[i];
       if (call.status) continue;
       const RequestId own = call.writes() ? IdAt(i, id) : RequestId();
-      TD_RETURN_IF_ERROR(on_lane != nullptr ? on_lane->AddCall(call.method, own, call.message)
-                                            : Settle(call, call.MakeAlone(options_, own)));
+      TD_RETURN_IF_ERROR(on_lane != nullptr
+                             ? on_lane->AddCall(call.method, own, call.message)
+                             : Settle(call, call.MakeAlone(connection_, options_, own)));
     }
     if (on_lane == nullptr) return absl::OkStatus();
     TD_RETURN_IF_ERROR(on_lane->SendCalls());
     for (SmallCall* call : calls_) {
       if (call->status) continue;
-      const absl::Status status = call->ReadReply(*on_lane);
-      TD_RETURN_IF_ERROR(on_lane->NextCall() ? Settle(*call, status) : status);
+      TD_RETURN_IF_ERROR(Settle(*call, call->ReadReply(*on_lane)));
+      // The later calls may have applied, so they are retried for their replies.
+      if (!on_lane->NextCall())
+        return absl::UnavailableError("an earlier reply could not be read to its end");
     }
     return absl::OkStatus();
   }

@@ -15,7 +15,8 @@ struct SmallCall {
 
   // These two keep the value, if they succeed.
   virtual absl::Status ReadReply(ClientLaneCall& on_lane) = 0;
-  virtual absl::Status MakeAlone(const CallOptions& options, const RequestId& id) = 0;
+  virtual absl::Status MakeAlone(Connection& through, const CallOptions& options,
+                                 const RequestId& id) = 0;
   virtual void Fail(const absl::Status& failure) = 0;
 
   void End(const absl::Status& outcome) {

@@ -79,6 +79,7 @@ class Lane {
   // Small frames wait for Flush.
   absl::Status Send(Kind kind, std::string_view message, const absl::Cord& payload = {});
   absl::Status Flush();
+  bool has_output() const { return !output_.empty(); }
   // Sends a reply of one message and its successful end. What the socket has no room for, or fails
   // on, is left for Flush.
   void EndCallWithoutWaiting(std::string_view reply);

@@ -64,7 +64,7 @@ void Session::WatchForSilence() {
 }
 
 void Session::Run(absl::FunctionRef<bool(bool)> on_busy) {
-  while (on_busy(false)) {
+  while (on_busy(lane_.has_output())) {
     WatchForSilence();
     const absl::StatusOr<Lane::Frame> frame = lane_.Receive();
     if (!frame.ok() || frame->kind != Lane::Kind::kCall || frame->message.size() > kMaxCallBytes ||
@@ -72,7 +72,10 @@ void Session::Run(absl::FunctionRef<bool(bool)> on_busy) {
       break;
     lines_ = absl::StrSplit(frame->message, '\n');
     has_more_messages_ = true;
-    if (!EndCall(ServeCall()).ok()) return;
+    const absl::Status status = ServeCall();
+    if (!EndCall(status).ok()) return;
+    // The client will try this call again, and its pipeline's later calls must not overtake it.
+    if (absl::IsUnavailable(status) && lane_.HasFrame().value_or(true)) break;
   }
   lane_.Flush().IgnoreError();  // A pipeline's client still gets the replies that have been made.
 }

@@ -119,7 +119,7 @@ void TinyCallsBesideRedis(const std::string& device) {
     Report({absl::StrCat("C++ tiny get, ", name), ms[0], "Redis GET", ms[1], 1.5});
     const auto in_a_pipeline = [&] {
       Pipeline calls(client);
-      std::vector<Pending<Value>> got;
+      std::vector<PendingCall<Value>> got;
       while (got.size() < 100) got.push_back(calls.Get(tiny, "x"));
       return calls.Run().ok() && got.back().result()->get<at::Tensor>().numel() == 96;
     };

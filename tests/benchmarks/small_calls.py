@@ -23,6 +23,13 @@ def in_a_pipeline(client, remote):
     return [each.result() for each in pending]
 
 
+def in_a_redis_pipeline(store):
+    with store.pipeline(transaction=False) as calls:
+        for _ in range(100):
+            calls.get("x")
+        return calls.execute()
+
+
 def one_by_one(remote):
     return [remote.get("x") for _ in range(100)]
 
@@ -42,11 +49,15 @@ def tiny(device):
                     continue
                 ours, theirs = median_ms(get, partial(store.get, "x"), calls=400)
                 yield Row(work, ours, "Redis GET", theirs, 1.5)
-                ours, theirs = median_ms(
-                    partial(in_a_pipeline, own, remote), partial(one_by_one, remote), calls=4
+                ours, theirs, in_redis = median_ms(
+                    partial(in_a_pipeline, own, remote),
+                    partial(one_by_one, remote),
+                    partial(in_a_redis_pipeline, store),
+                    calls=4,
                 )
                 work = f"Python 100 tiny gets in a pipeline, {transport}"
                 yield Row(work, ours, "one by one", theirs, 1 / 5)
+                yield Row(work, ours, "Redis pipeline", in_redis)
 
 
 def beside_an_empty_call(work, get):

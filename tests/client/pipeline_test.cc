@@ -38,6 +38,16 @@ TEST_P(PipelineTest, CallsRunInOrderAndGiveWhatTheyWouldAlone) {
   EXPECT_FALSE(client().Contains("td").value());
 }
 
+TEST_P(PipelineTest, AHandleOfAnotherClientKeepsItsPlaceInTheOrder) {
+  const RemoteTensorDict td = Client::Connect(server().address()).value()["td"];
+  Pipeline calls(client());
+  calls.Put("td", Rows({1}));
+  const auto between = calls.Fetch(td);
+  calls.Put("td", Rows({2}));
+  ASSERT_OK(calls.Run());
+  EXPECT_SAME(between.result(), Rows({1}));
+}
+
 TEST_P(PipelineTest, AFailureStopsNoOtherCall) {
   Pipeline calls(client());
   calls.Append("td", Rows({1}));

@@ -183,7 +183,7 @@ TEST_P(Stress, APipelineAppliesEachCallOnceAndInOrder) {
     for (int64_t turn = 0; turn < 30; ++turn) {
       Pipeline calls(client);
       for (int64_t serial = 0; serial < 4; ++serial) calls.Append(name, RowsOf({serial}));
-      const Pending<TensorDict> log = calls.Fetch(client[name]);
+      const PendingCall<TensorDict> log = calls.Fetch(client[name]);
       calls.Delete(name);
       ASSERT_OK(calls.Run());
       EXPECT_EQ(WholeRowsOf(*log.result()), SerialsFrom(0, 4));

@@ -1,6 +1,8 @@
 """Many small calls in one round trip: their order, their errors, and their retries."""
 
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -99,6 +101,8 @@ def test_a_block_that_raises_sends_nothing(client, name):
         unsent.result()
     with pytest.raises(tdserve.Error, match="only inside its `with` block"):
         calls.delete(name)
+    with pytest.raises(TypeError, match=r"test its result\(\)"):
+        bool(unsent)
 
 
 def test_data_is_copied_and_a_result_is_kept_when_its_call_is_added(client, name):
@@ -108,6 +112,27 @@ def test_data_is_copied_and_a_result_is_kept_when_its_call_is_added(client, name
             calls.append(name, reused.add_(1))
         kept = calls.fetch(client.put(f"{name} source", reused).snapshot())
     assert (client[name]["x"].tolist(), kept.result()["x"].item()) == ([1, 2, 3], 3)
+
+
+def test_a_handle_that_was_pickled_keeps_its_place_in_the_order(client, name):
+    remote, seen = pickle.loads(pickle.dumps(client[name])), []
+    with client.pipeline() as calls:
+        for step in range(3):
+            calls.put(name, {"step": step})
+            seen.append(calls.get(remote, "step"))
+    assert [each.result().item() for each in seen] == [0, 1, 2]
+
+
+def test_a_reply_that_cannot_be_received_fails_only_its_own_call(client, name, monkeypatch):
+    def refuse(_size):
+        raise RuntimeError("no memory")
+
+    client.put(f"{name} large", {"x": torch.zeros(1 << 21)})
+    with monkeypatch.context() as patch, client.pipeline(raise_on_error=False) as calls:
+        patch.setattr("tdserve._codec._decode.allocate", refuse)
+        large, added = calls.fetch(f"{name} large"), calls.append(name, {"x": [1]})
+    assert (str(large.exception()), added.result().row_count) == ("no memory", 1)
+    assert len(client[name]) == 1
 
 
 def test_lost_replies_change_no_outcome(socket_file):
@@ -132,6 +157,23 @@ def test_lost_replies_change_no_outcome(socket_file):
             log = calls.fetch("log")
             calls.delete("log")
         assert (proxy.losses, len(log.result())) == (2, 300)
+
+
+def test_an_overloaded_server_delays_writes_and_keeps_their_order():
+    with (
+        Server("--device=cpu", "--max-queued-calls=1") as server,
+        tdserve.connect(server.address, retry_for=60) as client,
+        ThreadPoolExecutor(6) as threads,
+    ):
+
+        def write(writer):
+            with client.pipeline() as calls:
+                for step in range(100):
+                    calls.append("log", {"writer": [writer], "step": [step]})
+
+        list(threads.map(write, range(6)))
+        log = client["log"].fetch()
+    assert all(log["step"][log["writer"] == w].tolist() == [*range(100)] for w in range(6))
 
 
 def test_writes_reach_a_server_that_restarted_since_the_last_call():

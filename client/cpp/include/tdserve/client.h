@@ -261,6 +261,8 @@ class Client {
   void WaitForReleases(absl::Duration timeout) const;
 
  private:
+  friend class Pipeline;
+
   using Connections = std::vector<std::shared_ptr<Connection>>;
 
   explicit Client(Connections connections) : connections_(std::move(connections)) {}

@@ -15,7 +15,7 @@ struct SmallCall;
 
 // A call in a Pipeline. It is cheap to copy, and may outlive the pipeline.
 template <typename T>
-class Pending {
+class PendingCall {
  public:
   // The call's outcome. Until Pipeline::Run has made the call, it is FAILED_PRECONDITION.
   const absl::StatusOr<T>& result() const { return *result_; }
@@ -55,19 +55,19 @@ class Pipeline {
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
 
-  Pending<Value> Get(const RemoteTensorDict& source, const NestedKey& key,
-                     const GetOptions& options = {});
-  Pending<TensorDict> Fetch(const RemoteTensorDict& source);
+  PendingCall<Value> Get(const RemoteTensorDict& source, const NestedKey& key,
+                         const GetOptions& options = {});
+  PendingCall<TensorDict> Fetch(const RemoteTensorDict& source);
 
   // The result of these two is the name's new version.
-  Pending<uint64_t> Put(std::string_view name, const TensorDict& td,
-                        const PutOptions& options = {});
-  Pending<uint64_t> Set(std::string_view name, const NestedKey& key, const Value& value,
-                        const WriteOptions& write = {});
+  PendingCall<uint64_t> Put(std::string_view name, const TensorDict& td,
+                            const PutOptions& options = {});
+  PendingCall<uint64_t> Set(std::string_view name, const NestedKey& key, const Value& value,
+                            const WriteOptions& write = {});
 
-  Pending<Appended> Append(std::string_view name, const TensorDict& td,
-                           const AppendOptions& options = {});
-  Pending<std::monostate> Delete(std::string_view name, const WriteOptions& write = {});
+  PendingCall<Appended> Append(std::string_view name, const TensorDict& td,
+                               const AppendOptions& options = {});
+  PendingCall<std::monostate> Delete(std::string_view name, const WriteOptions& write = {});
 
   // Makes the calls that have been added since the last Run, and returns the status of the first
   // that failed. If a server cannot be reached, or `call` ends the run, its later calls fail

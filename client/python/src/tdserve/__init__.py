@@ -32,7 +32,7 @@ from tdserve._handles._groups import Groups
 from tdserve._handles._keys import KeysView
 from tdserve._handles._remote import RemoteTensorDict, UpdatedRows, group_by
 from tdserve._local_server import LocalServer, local_server
-from tdserve._pipeline import Pending, Pipeline
+from tdserve._pipeline import PendingCall, Pipeline
 from tdserve._queues._conditions import Column, Condition, col, has
 from tdserve._queues._counts import ConsumerCounts, QueueCounts
 from tdserve._queues._queue import Queue
@@ -60,7 +60,7 @@ __all__ = [
     "LocalServer",
     "MemoryUse",
     "NameNotFoundError",
-    "Pending",
+    "PendingCall",
     "Pipeline",
     "Queue",
     "QueueCounts",

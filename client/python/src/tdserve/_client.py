@@ -312,7 +312,7 @@ class Client:
             >>> seed.result()
             tensor(1)
         """
-        return Pipeline(self._handle, raise_on_error)
+        return Pipeline(self._connections, self._handle, raise_on_error)
 
     def __getitem__(self, name: str) -> RemoteTensorDict:
         """Returns a handle to `name`, which need not exist yet. Makes no call.

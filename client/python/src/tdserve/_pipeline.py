@@ -1,6 +1,6 @@
 """Small calls that are collected, and then sent together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -26,7 +26,7 @@ _MAX_VALUE_BYTES = 2 << 20  # What one message holds.
 _version_of = attrgetter("version")
 
 
-class Pending(Generic[_T]):
+class PendingCall(Generic[_T]):
     """A call in a `Pipeline`, which has an outcome once the pipeline has been sent.
 
     Example:
@@ -58,6 +58,9 @@ class Pending(Generic[_T]):
         value: _T = self._call.value
         return value
 
+    def __bool__(self) -> bool:
+        raise TypeError("a pending call is neither true nor false; test its result()")
+
     def exception(self) -> Exception | None:
         """Returns the call's error, or None if it has succeeded.
 
@@ -71,7 +74,7 @@ class Pending(Generic[_T]):
             True
         """
         if not self._call.has_ended:
-            raise Error("this call has no outcome: a pipeline is sent when its `with` block ends")
+            raise Error("this call has no outcome: its `with` block has not ended, or has raised")
         return self._call.error
 
 
@@ -93,7 +96,13 @@ class Pipeline:
         [tensor(0), tensor(1), tensor(2)]
     """
 
-    def __init__(self, handle_of: Callable[[str], Handle], raise_on_error: bool) -> None:
+    def __init__(
+        self,
+        connections: Mapping[str, Connection],
+        handle_of: Callable[[str], Handle],
+        raise_on_error: bool,
+    ) -> None:
+        self._connections = connections
         self._handle_of = handle_of
         self._raise_on_error = raise_on_error
         self._is_open = False
@@ -102,8 +111,10 @@ class Pipeline:
 
     def get(
         self, source: str | RemoteTensorDict, key: NestedKey, default: Any = NO_DEFAULT
-    ) -> Pending[Any]:
+    ) -> PendingCall[Any]:
         """Downloads one entry of a name or a handle to the host, as `RemoteTensorDict.get` does.
+
+        So a missing key gives `default`, or else None, and a string comes as a NonTensorData.
 
         Example:
             >>> remote = client.put("batch", {"reward": [1, 2, 3]}, batch_size=[3])
@@ -124,7 +135,7 @@ class Pipeline:
         request.has_default = True
         return self._add(handle, serialized(request), pb.GetResponse, read, False)
 
-    def fetch(self, source: str | RemoteTensorDict) -> Pending[Any]:
+    def fetch(self, source: str | RemoteTensorDict) -> PendingCall[Any]:
         """Downloads all of a name or a handle to the host, as `RemoteTensorDict.fetch` does.
 
         Example:
@@ -146,7 +157,7 @@ class Pipeline:
         batch_size: Sequence[int] | None = None,
         expected_version: int | None = None,
         ttl: float | None = None,
-    ) -> Pending[int]:
+    ) -> PendingCall[int]:
         """Replaces what `name` holds, as `Client.put` does. The result is the new version.
 
         Example:
@@ -169,7 +180,7 @@ class Pipeline:
         *,
         max_rows: int | None = None,
         expected_version: int | None = None,
-    ) -> Pending[Appended]:
+    ) -> PendingCall[Appended]:
         """Adds rows to `name`, as `Client.append` does.
 
         Example:
@@ -191,7 +202,7 @@ class Pipeline:
 
     def set(
         self, name: str, key: NestedKey, item: Any, *, expected_version: int | None = None
-    ) -> Pending[int]:
+    ) -> PendingCall[int]:
         """Adds or replaces one entry, as `RemoteTensorDict.set` does. The result is the version.
 
         Example:
@@ -208,7 +219,7 @@ class Pipeline:
         message = _with_value(request, Encoded(as_entry(item, path), path))
         return self._add(handle, message, pb.SetResponse, _version_of, True)
 
-    def delete(self, name: str, *, expected_version: int | None = None) -> Pending[None]:
+    def delete(self, name: str, *, expected_version: int | None = None) -> PendingCall[None]:
         """Removes a name, as `Client.delete` does.
 
         Example:
@@ -234,7 +245,11 @@ class Pipeline:
             return
         by_server: dict[Connection, list[SmallCall]] = {}
         for handle, call in calls:
-            by_server.setdefault(handle.connection, []).append(call)
+            # A handle that was pickled, or is another client's, keeps its place in the order.
+            connection = self._connections.get(
+                handle.connection.settings.address, handle.connection
+            )
+            by_server.setdefault(connection, []).append(call)
         for connection, own in by_server.items():
             send_in_rounds(connection, own)
         for _handle, call in calls if self._raise_on_error else ():
@@ -245,7 +260,7 @@ class Pipeline:
         if isinstance(source, str):
             return self._handle_of(source)
         if not isinstance(source, RemoteTensorDict):
-            raise TypeError(f"expected a name or a handle, got a {type(source).__qualname__}")
+            raise TypeError(f"expected a name or a handle, got {type(source).__qualname__}")
         return source._handle
 
     def _add(
@@ -255,12 +270,12 @@ class Pipeline:
         response_type: type[Message],
         read: Callable[[Any], _T],
         writes: bool,
-    ) -> Pending[_T]:
+    ) -> PendingCall[_T]:
         if not self._is_open:
             raise Error("a pipeline takes calls only inside its `with` block")
         call = SmallCall(handle.target.name, request, response_type, read, writes)
         self._calls.append((handle, call))
-        return Pending(call)
+        return PendingCall(call)
 
 
 def _read_entry(messages: Iterator[bytes]) -> Any:
@@ -275,7 +290,7 @@ def _with_value(request: Message, value: Encoded) -> bytes:
     if not value.fits_one_message:
         raise ResourceExhaustedError(
             f"a call in a pipeline may send {_MAX_VALUE_BYTES >> 20} MiB in 4,096 entries, and "
-            f"this one has {value.size:,} bytes in {value.entry_count:,}; "
-            "make it outside the pipeline"
+            f"this one has {value.size:,} bytes in {value.entry_count:,} entries, counting each "
+            "tensordict as one; make it outside the pipeline"
         )
     return next(value.messages(serialized(request, _MAX_VALUE_BYTES)))

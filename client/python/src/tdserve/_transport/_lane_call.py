@@ -23,6 +23,11 @@ def call_frame(method: str, headers: Headers) -> bytes:
     return frame(_lane.CALL, lines.encode())
 
 
+def is_broken_lane(error: BaseException | None) -> bool:
+    # Our own errors may be OSErrors too, and only a socket's has an errno.
+    return isinstance(error, BrokenLane) or (isinstance(error, OSError) and bool(error.errno))
+
+
 class LaneCall(PayloadApart):
     """A `with` block that sends a request and then iterates over the reply's messages.
 
@@ -76,8 +81,7 @@ class LaneCall(PayloadApart):
             self._pool.give_back(self._lane)
             return
         self._lane.close()
-        # Our own errors may be OSErrors too, and only a socket's has an errno.
-        if isinstance(error, BrokenLane) or (isinstance(error, OSError) and error.errno):
+        if is_broken_lane(error):
             hint = _STALL_HINT if self._has_read_payload else ""
             raise UnavailableError(
                 f"the server at {self._address} is unavailable: the lane is broken: {error}{hint}"

@@ -13,8 +13,8 @@ from tdserve._errors import (
 )
 from tdserve._transport._channel import Headers
 from tdserve._transport._connection import Connection, method_of
-from tdserve._transport._lane import LAST_MESSAGE, frame
-from tdserve._transport._lane_call import LaneCall, call_frame
+from tdserve._transport._lane import LAST_MESSAGE, BrokenLane, frame
+from tdserve._transport._lane_call import LaneCall, call_frame, is_broken_lane
 
 # A round is sent whole before a reply is read. So it must fit the sockets' buffers, or both ends
 # could wait to write.
@@ -139,10 +139,12 @@ class _Round:
             else:
                 call.value = call.read(on_lane)
         except CALL_FAILURES as error:
-            if not on_lane.has_ended or not self._is_outcome(error):
+            if is_broken_lane(error) or not self._is_outcome(error):
                 raise
             call.error = error
         call.has_ended = True
+        if not on_lane.has_ended:  # The later calls may have applied, so they need their replies.
+            raise BrokenLane("an earlier reply could not be read to its end")
 
     def _is_outcome(self, error: Exception) -> bool:
         """Whether an error is one call's own, and not a reason to retry or to give up the rest."""
