@@ -212,7 +212,8 @@ TEST(Server, RefusesBadOptionsAndAnAddressInUse) {
     const auto first = Server::Start({.listen = listen, .device = "cpu"}).value();
     EXPECT_TRUE(
         absl::IsUnavailable(Server::Start({.listen = first->address(), .device = "cpu"}).status()));
-    EXPECT_OK(Client::Connect(first->address())->List());
+    // A server on a Unix socket has no direct lane to insist on.
+    EXPECT_OK(Client::Connect(first->address(), {.transport = Transport::kAuto})->List());
   }
 }
 
