@@ -57,7 +57,12 @@ std::vector<int64_t> WeightTree::FindEach(std::vector<double> masses) const {
   TD_DCHECK(stale_.empty() && sum() > 0) << "a draw needs fresh sums, and something to draw";
   std::vector<int64_t> nodes(masses.size());
   const auto descend = [&](const auto& weight_of) {
+    constexpr size_t kDrawsAhead = 12;
     for (size_t i = 0; i < nodes.size(); ++i) {
+      const int64_t later = nodes[std::min(i + kDrawsAhead, nodes.size() - 1)] * kChildren;
+      for (int64_t child = 0; child < kChildren; child += 2)
+        __builtin_prefetch(&weight_of(later + child + 1));
+      __builtin_prefetch(&weight_of(later));
       const int64_t first = nodes[i] * kChildren;
       std::array<double, kChildren + 1> before{};
       int64_t passed = 0;
@@ -75,8 +80,10 @@ std::vector<int64_t> WeightTree::FindEach(std::vector<double> masses) const {
     }
   };
   for (size_t level = levels_.size() - 1; level-- > 0;)
-    descend([&children = levels_[level]](int64_t child) { return children[child].sum; });
-  descend([&](int64_t child) { return weights_[child]; });
+    descend([&children = levels_[level]](int64_t child) -> const double& {
+      return children[child].sum;
+    });
+  descend([&](int64_t child) -> const double& { return weights_[child]; });
   return nodes;
 }
 

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kMaxPageSize = 1000;
 constexpr size_t kListBytesPerMessage = size_t{1} << 20;
+// It fits a socket's buffer, so that the next message is made while the client parses this one.
+constexpr size_t kStreamedBytesPerMessage = size_t{64} << 10;
 
 v1::TensorDictInfo InfoOfQueue(std::string_view name, const Version& version) {
   v1::TensorDictInfo info;
@@ -56,7 +58,7 @@ Producer<Response> StreamItems(Response first, std::vector<Item> items,
   return {[first = std::move(first), items = std::move(items), field,
            next = size_t{0}](Response& response) mutable {
     response = std::exchange(first, {});
-    for (size_t bytes = 0; next < items.size() && bytes < kListBytesPerMessage; ++next) {
+    for (size_t bytes = 0; next < items.size() && bytes < kStreamedBytesPerMessage; ++next) {
       Message& message = *(response.*field)()->Add();
       message = ToProto(items[next]);
       bytes += message.ByteSizeLong() + 4;

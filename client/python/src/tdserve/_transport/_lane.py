@@ -10,6 +10,8 @@ import struct
 import time
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 HELLO, CALL, MESSAGE, LAST_MESSAGE, END, ALIVE, FREED = range(1, 8)
 
 _HEAD = struct.Struct("<BBxxIQ")  # The kind, the slot from 1, and the bytes of message and payload.
@@ -38,6 +40,13 @@ def wait_on(_has_moved: bool) -> None:
 def word_for(kind: str, ticket: str) -> str:
     """What opens a lane of that kind. Whoever overhears it cannot open one of the other."""
     return f"{kind}:" + hashlib.sha256(f"{kind}:{ticket}".encode()).hexdigest()
+
+
+def _copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < _BUFFER_BYTES:
+        target[:] = source
+    else:  # NumPy lets other threads run meanwhile.
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 class Lane:
@@ -160,7 +169,7 @@ class Lane:
         if self._in_slot is None:
             self._read_into(target)
             return
-        target[:] = self._in_slot[: len(target)]
+        _copy(target, self._in_slot[: len(target)])
         self._in_slot = self._in_slot[len(target) :] if self.payload_left else None
         if self._in_slot is None:
             with contextlib.suppress(ConnectionError):  # A stopping server has sent all, and gone.
@@ -207,7 +216,7 @@ class Lane:
                     if not self._take_freed():
                         return False
                 part, piece = piece[: _SLOT_BYTES - filled], piece[_SLOT_BYTES - filled :]
-                self._slots[self._next_slot][filled : filled + len(part)] = part
+                _copy(self._slots[self._next_slot][filled : filled + len(part)], part)
                 filled += len(part)
                 if filled in (_SLOT_BYTES, left):
                     left -= filled
