@@ -74,6 +74,7 @@ void Session::Run(absl::FunctionRef<bool(bool)> on_busy) {
     has_more_messages_ = true;
     const absl::Status status = ServeCall();
     if (!EndCall(status).ok()) return;
+    free_after_reply_.reset();
     // The client will try this call again, and its pipeline's later calls must not overtake it.
     if (absl::IsUnavailable(status) && lane_.HasFrame().value_or(true)) break;
   }

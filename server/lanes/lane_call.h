@@ -39,10 +39,11 @@ class Session final : public Exchange {
   Lane& lane_;
   const Rights rights_;
   mutable std::atomic<int64_t> seen_client_at_ns_ = 0;
-  std::vector<std::string> lines_;    // The present call's method and headers.
-  bool has_more_messages_ = false;    // In the present request.
-  bool has_sent_end_ = false;         // Of the present call, by ReplyEarly.
-  absl::Status failure_;              // Of the lane itself, which is then closed.
+  std::vector<std::string> lines_;          // The present call's method and headers.
+  bool has_more_messages_ = false;          // In the present request.
+  std::shared_ptr<void> free_after_reply_;  // What a download held, which can take long to free.
+  bool has_sent_end_ = false;               // Of the present call, by ReplyEarly.
+  absl::Status failure_;                    // Of the lane itself, which is then closed.
   bool has_stalled_sending_ = false;  // The one failure of which the client can still be told.
 };
 
@@ -168,6 +169,7 @@ class LaneCall final : AnyCall {
       TD_RETURN_IF_ERROR(sent.status());
       method().CountSent(*sent);
     }
+    session_.free_after_reply_ = std::make_shared<Producer<Response>>(std::move(producer));
     return absl::OkStatus();
   }
 
