@@ -81,8 +81,8 @@ class TypedCall final : public SmallCall {
           TD_RETURN_IF_ERROR(read_payload(reader));
           return !reader.is_complete();
         }));
-    TD_ASSIGN_OR_RETURN(Value value, reader.Finish());
-    return Keep(convert_(std::move(value)));
+    TD_ASSIGN_OR_RETURN(const Value value, reader.Finish());
+    return Keep(convert_(value));
   }
 
   absl::Status Keep(absl::StatusOr<T> outcome) {
@@ -138,8 +138,8 @@ PendingCall<Value> Pipeline::Get(const RemoteTensorDict& source, const NestedKey
   PendingCall<Value> pending;
   Add<v1::GetResponse>(calls_, pending.result_, source, &Stub::PrepareAsyncGet,
                        Getting(Handle::Of(source), key, options),
-                       [otherwise = options.default_value](Value value) {
-                         return value.is_none() && otherwise ? *otherwise : std::move(value);
+                       [otherwise = options.default_value](const Value& value) {
+                         return value.is_none() && otherwise ? *otherwise : value;
                        });
   return pending;
 }
