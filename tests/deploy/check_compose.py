@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import tdserve
 from tests.support.processes import ROOT, Server, eventually, free_port, http_get, run, running
 
 
@@ -50,6 +51,9 @@ def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_n
     flags = ["--device", "sim:0", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
     with Server(*flags) as server:
         server.tdctl("show", "absent", check=False)
+        with tdserve.connect(server.address) as client:  # These have series of their own.
+            client.queue("queue", key="uid", max_rows=8)
+            client.replay("buffer", max_rows=8)
         # Compose's DNS is not here, so the target is given by address.
         config = (folder / "prometheus.yml").read_text().partition("dns_sd_configs:")[0]
         target = f'static_configs: [{{targets: ["{server.side_address("metrics")}"]}}]'
@@ -61,4 +65,4 @@ def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_n
     for page in [folder / "alerts.yml", ROOT / "docs/monitoring.md"]:
         named = set(re.findall(r"tdserve_\w+", page.read_text()))
         assert named
-        assert all({name, f"{name}_count"} & scraped for name in named)
+        assert [name for name in named if not {name, f"{name}_count"} & scraped] == []

@@ -18,15 +18,14 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 
 TensorDict Holding(int64_t bytes) { return Dict({{"x", Counting({bytes / 8})}}); }
 
-// 64 MiB in rows of odd lengths, which are gathered byte by byte: the most indices for their size.
-TensorDict RaggedBytes() {
-  constexpr int64_t kRows = 1 << 16;
-  const at::Tensor offsets = Counting({kRows + 1}).mul(1024);
-  offsets.slice(0, 1, kRows, 2).add_(1);
-  const at::Tensor values = at::ones({kRows * 1024}, at::kByte);
+// Rows of about 1 KiB and of odd lengths, which are gathered byte by byte: the most indices for their size.
+TensorDict RaggedBytes(int64_t rows) {
+  const at::Tensor offsets = Counting({rows + 1}).mul(1024);
+  offsets.slice(0, 1, rows, 2).add_(1);
+  const at::Tensor values = at::ones({rows * 1024}, at::kByte);
   return Dict({{"tokens", JaggedTensor::Create(values, offsets).value()},
-               {"uid", Counting({kRows}).remainder(100)}},
-              {kRows});
+               {"uid", Counting({rows}).remainder(100)}},
+              {rows});
 }
 
 TEST(DeviceMemory, ReservedBytesAreReportedAndGivenBackOnceTheyLieIdle) {
@@ -44,7 +43,7 @@ TEST(DeviceMemory, ReservedBytesAreReportedAndGivenBackOnceTheyLieIdle) {
 }
 
 TEST(DeviceMemory, ScratchStaysWithinItsBoundAndShrinksToTheRoomLeft) {
-  const TensorDict td = RaggedBytes().To(SimDevice()).value();
+  const TensorDict td = RaggedBytes(1 << 16).To(SimDevice()).value();
   const auto peak_with_budget = [&](int64_t max_bytes) {
     const MemoryBudget budget(1024 * kMiB, max_bytes, 1024 * kMiB);
     const MemoryBudget::Scope scope(budget, MemoryBudget::Use::kRead);
@@ -97,7 +96,7 @@ TEST(SecondDevice, AServerOnItNeverStartsTheFirst) {
     // The pool must grow: only pinning new memory starts a device.
     std::vector<StagingBuffer> held(62);
     for (StagingBuffer& buffer : held) buffer = CopyStream(c10::Device("sim:1")).TakeBuffer();
-    const RemoteTensorDict td = server.Put(RaggedBytes());
+    const RemoteTensorDict td = server.Put(RaggedBytes(1 << 12));
     EXPECT_OK(td.GroupBy("uid")->Fetch());
     EXPECT_OK(td.Sample(8));
     EXPECT_OK(td.GetPadded("tokens"));
