@@ -29,6 +29,7 @@ add_library(tdserve_core
   ops/get.cc
   ops/group_by.cc
   ops/keys.cc
+  ops/narrow.cc
   ops/pad.cc
   ops/rename_key.cc
   ops/reshape.cc

@@ -28,6 +28,8 @@ def members_of(cls):
 
 def public_names():
     yield "tdserve", tdserve
+    yield "dcp", tdserve.dcp
+    yield from ((f"dcp.{name}", getattr(tdserve.dcp, name)) for name in tdserve.dcp.__all__)
     for name in tdserve.__all__:
         value = getattr(tdserve, name)
         yield name, value

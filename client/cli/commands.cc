@@ -62,10 +62,37 @@ absl::StatusOr<RowIndex> ParseRows(const std::string& text) {
   return Slice{numbers[0], numbers[1], numbers[2].value_or(1)};
 }
 
-absl::StatusOr<bool> IsQueue(const Client& client, const std::string& name) {
+// Whether the name exists, and is of the kind that `flag` stands for.
+absl::StatusOr<bool> Is(bool TensorDictInfo::* flag, const Client& client,
+                        const std::string& name) {
   const absl::StatusOr<TensorDictInfo> info = client[name].Stat();
   if (!info.ok() && ReasonOf(info.status()) != Reason::kNameNotFound) return info.status();
-  return info.ok() && info->is_queue;
+  return info.ok() && (*info).*flag;
+}
+
+absl::StatusOr<bool> IsQueue(const Client& client, const std::string& name) {
+  return Is(&TensorDictInfo::is_queue, client, name);
+}
+
+absl::StatusOr<bool> IsWeights(const Client& client, const std::string& name) {
+  return Is(&TensorDictInfo::is_weights, client, name);
+}
+
+absl::StatusOr<std::string> GetWeights(const Client& client, const Arguments& arguments) {
+  if (!arguments.at.empty() || !arguments.rows.empty())
+    return Error(Reason::kInvalidValue, "published weights take only --select and --exclude");
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> select, ParseKeys(arguments.select));
+  TD_ASSIGN_OR_RETURN(const std::vector<NestedKey> exclude, ParseKeys(arguments.exclude));
+  TD_ASSIGN_OR_RETURN(const std::vector<WeightsVersion> versions, client.Versions(arguments.name));
+  if (versions.empty())
+    return Error(Reason::kNameNotFound, Quote(arguments.name), " has no complete version yet");
+  TD_ASSIGN_OR_RETURN(LoadedWeights loaded,
+                      client.Load(arguments.name, {.version = arguments.weights_version}));
+  if (!select.empty()) {
+    TD_ASSIGN_OR_RETURN(loaded.state, loaded.state.Select(select));
+  }
+  TD_ASSIGN_OR_RETURN(loaded.state, loaded.state.Exclude(exclude));
+  return SaveAndReport(arguments, loaded.state, {{"version", absl::StrCat(loaded.version)}});
 }
 
 // Of a queue, it is a view of a copy of the rows, of which only the first `needed_rows` may matter.
@@ -114,9 +141,10 @@ std::string FormatList(const Arguments& arguments, const std::vector<TensorDictI
   if (has_bounds) table[0].insert(table[0].end(), {"MAX_ROWS", "EXPIRES_IN"});
   for (const TensorDictInfo& info : infos) {
     json.push_back(ToJson(info));
-    table.push_back(
-        {Escape(info.name), FormatShape(info.batch_size) + (info.is_queue ? " queue" : ""),
-         FormatBytes(info.tensor_bytes), Escape(info.device), absl::StrCat(info.version)});
+    const std::string batch = FormatShape(info.batch_size) + (info.is_queue ? " queue" : "");
+    table.push_back({Escape(info.name), info.is_weights ? "weights" : batch,
+                     FormatBytes(info.tensor_bytes), Escape(info.device),
+                     absl::StrCat(info.version)});
     if (several_servers) table.back().push_back(Escape(info.server));
     if (!has_bounds) continue;
     table.back().push_back(info.max_rows ? absl::StrCat(*info.max_rows) : "-");
@@ -200,6 +228,8 @@ absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments
 }
 
 absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const bool is_weights, IsWeights(client, arguments.name));
+  if (is_weights || arguments.weights_version) return GetWeights(client, arguments);
   ProgressBar progress("get");
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
@@ -270,6 +300,8 @@ absl::StatusOr<std::string> List(const Client& client, const Arguments& argument
 absl::StatusOr<std::string> Show(const Client& client, const Arguments& arguments) {
   TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
   if (is_queue) return ShowQueue(client, arguments);
+  TD_ASSIGN_OR_RETURN(const bool is_weights, IsWeights(client, arguments.name));
+  if (is_weights) return Versions(client, arguments);
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
   Json json = ToJson(description.info);

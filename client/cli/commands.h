@@ -41,6 +41,9 @@ struct Arguments {
   bool host = false;
   bool drop_metadata = false;
 
+  // get
+  std::optional<uint64_t> weights_version;
+
   // append, wait, sample and take
   std::optional<int64_t> max_rows;
   uint64_t newer_than = 0;
@@ -102,6 +105,9 @@ absl::StatusOr<std::string> ShowFailed(const Client& client, const Arguments& ar
 absl::StatusOr<std::string> RetryFailed(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> DeleteRows(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> FinishQueue(const Client& client, const Arguments& arguments);
+
+// In weights_commands.cc.
+absl::StatusOr<std::string> Versions(const Client& client, const Arguments& arguments);
 
 // In server_commands.cc.
 absl::StatusOr<std::string> Status(const Client& client, const Arguments& arguments);

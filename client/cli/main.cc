@@ -173,9 +173,11 @@ class CommandLine {
     put.add_flag("--no-metadata", arguments_.drop_metadata,
                  "Drop the metadata in the file's header");
 
-    AddOnView("get", Get, "Download to a safetensors file")
-        .add_option("FILE", arguments_.file, "The file to write, or - for standard output")
+    CLI::App& get = AddOnView("get", Get, "Download to a safetensors file");
+    get.add_option("FILE", arguments_.file, "The file to write, or - for standard output")
         ->required();
+    get.add_option("--version", arguments_.weights_version,
+                   "Of published weights, this version instead of the newest");
 
     Add("rm", Remove, "Remove names")
         .add_option("NAME", arguments_.names, "The tensordicts")
@@ -184,6 +186,7 @@ class CommandLine {
 
   void AddQueries() {
     Add("ls", List, "List the names");
+    AddOnName("versions", Versions, "List the versions of published weights");
     AddOnView("show", Show, "Show the tree of entries, or where a queue's consumers stand");
     AddOnView("head", Head, "Print the values of the first rows")
         .add_option("-n,--count", arguments_.head_rows, "How many rows")

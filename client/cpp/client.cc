@@ -186,7 +186,11 @@ absl::Status Client::Delete(std::string_view name, const WriteOptions& write) co
   v1::DeleteRequest request;
   request.set_name(name);
   SetExpectedVersion(write, request);
-  return CallUnary(*ConnectionOf(name), &Stub::PrepareAsyncDelete, request, write.call).status();
+  TD_ASSIGN_OR_RETURN(
+      const v1::DeleteResponse response,
+      CallUnary(*ConnectionOf(name), &Stub::PrepareAsyncDelete, request, write.call));
+  if (response.weights_version() == 0) return absl::OkStatus();
+  return DeleteParts(name, response.weights_version(), write.call);
 }
 
 absl::StatusOr<ServerStatus> Client::GetStatus(const StatusOptions& options) const {

@@ -134,7 +134,8 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
                                                     : absl::InfiniteDuration(),
           .metadata = {message.metadata().begin(), message.metadata().end()},
           .is_queue = message.is_queue(),
-          .is_replay = message.is_replay()};
+          .is_replay = message.is_replay(),
+          .is_weights = message.is_weights()};
 }
 
 const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }
@@ -183,6 +184,10 @@ RemoteTensorDict RemoteTensorDict::Squeeze(std::optional<int64_t> dim) const {
 
 RemoteTensorDict RemoteTensorDict::Unsqueeze(int64_t dim) const {
   return handle_->WithStep(UnsqueezeStep{dim});
+}
+
+RemoteTensorDict RemoteTensorDict::Narrow(std::vector<NarrowRange> ranges) const {
+  return handle_->WithStep(NarrowStep{std::move(ranges)});
 }
 
 absl::StatusOr<TensorDictInfo> RemoteTensorDict::Stat(const CallOptions& call) const {

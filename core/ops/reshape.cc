@@ -14,6 +14,7 @@
 #include "core/base/shape.h"
 #include "core/base/text.h"
 #include "core/model/rows.h"
+#include "core/ops/narrow.h"
 
 namespace tdserve {
 namespace {
@@ -364,6 +365,10 @@ class StepRunner {
     return reshaper_.Merge(td_, dim, 0);
   }
 
+  absl::StatusOr<TensorDict> operator()(const NarrowStep& step) {
+    return NarrowLeaves(td_, step.ranges);
+  }
+
  private:
   absl::StatusOr<int64_t> Dim(int64_t dim) const { return ResolveDim(dim, td_.batch_dims(), td_); }
 
@@ -413,6 +418,10 @@ absl::StatusOr<TensorDict> TensorDict::Squeeze(std::optional<int64_t> dim) const
 
 absl::StatusOr<TensorDict> TensorDict::Unsqueeze(int64_t dim) const {
   return ApplyBatchStep(*this, UnsqueezeStep{dim});
+}
+
+absl::StatusOr<TensorDict> TensorDict::Narrow(std::vector<NarrowRange> ranges) const {
+  return ApplyBatchStep(*this, NarrowStep{std::move(ranges)});
 }
 
 }  // namespace tdserve

@@ -7,9 +7,8 @@
 
 #include "core/model/join.h"
 
-// The steps that pick along any batch dimension, or give the batch another shape. A dimension
-// counts from the end if it is negative. The methods of TensorDict with the same names say what
-// each does.
+// The steps that pick along any dimension, or give the batch another shape. A dimension counts
+// from the end if it is negative. The methods of TensorDict with the same names say what each does.
 
 namespace tdserve {
 
@@ -38,9 +37,12 @@ struct SqueezeStep {
 struct UnsqueezeStep {
   int64_t dim;
 };
+struct NarrowStep {
+  std::vector<NarrowRange> ranges;
+};
 
 using BatchStep = std::variant<AlongStep, PointsStep, ReshapeStep, FlattenStep, UnflattenStep,
-                               SqueezeStep, UnsqueezeStep>;
+                               SqueezeStep, UnsqueezeStep, NarrowStep>;
 
 // A leaf that `wanted` rejects is not copied, and gets arbitrary values; see TakeRows.
 absl::StatusOr<TensorDict> ApplyBatchStep(const TensorDict& td, const BatchStep& step,

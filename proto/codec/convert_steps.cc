@@ -46,35 +46,54 @@ Slice SliceOf(const v1::Step::Slice& message) {
   return slice;
 }
 
+void SetRanges(const std::vector<NarrowRange>& ranges, v1::Step::Narrow& narrow) {
+  for (const NarrowRange& range : ranges) {
+    v1::Step::Narrow::Range& message = *narrow.add_ranges();
+    *message.mutable_key() = ToProto(range.key);
+    message.set_dim(range.dim);
+    message.set_start(range.start);
+    message.set_length(range.length);
+  }
+}
+
+ViewStep NarrowOf(const v1::Step::Narrow& message) {
+  NarrowStep narrow;
+  for (const v1::Step::Narrow::Range& range : message.ranges())
+    narrow.ranges.push_back({FromProto(range.key()), range.dim(), range.start(), range.length()});
+  return narrow;
+}
+
 void SetBatchStep(const BatchStep& step, v1::Step& message) {
-  std::visit(absl::Overload{
-                 [&](const AlongStep& along) {
-                   message.mutable_along()->set_dim(along.dim);
-                   SetRows(along.index, *message.mutable_along()->mutable_pick());
-                 },
-                 [&](const PointsStep& points) {
-                   SetList(points.dims, *message.mutable_points()->mutable_dims());
-                   for (const std::vector<int64_t>& list : points.positions)
-                     SetList(list, *message.mutable_points()->add_positions()->mutable_rows());
-                 },
-                 [&](const ReshapeStep& reshape) {
-                   SetList(reshape.sizes, *message.mutable_reshape()->mutable_sizes());
-                 },
-                 [&](const FlattenStep& flatten) {
-                   message.mutable_flatten()->set_start_dim(flatten.start_dim);
-                   message.mutable_flatten()->set_end_dim(flatten.end_dim);
-                 },
-                 [&](const UnflattenStep& unflatten) {
-                   message.mutable_unflatten()->set_dim(unflatten.dim);
-                   SetList(unflatten.sizes, *message.mutable_unflatten()->mutable_sizes());
-                 },
-                 [&](const SqueezeStep& squeeze) {
-                   v1::Step::Squeeze& fields = *message.mutable_squeeze();
-                   if (squeeze.dim) fields.set_dim(*squeeze.dim);
-                 },
-                 [&](const UnsqueezeStep& unsqueeze) { message.set_unsqueeze(unsqueeze.dim); },
-             },
-             step);
+  std::visit(
+      absl::Overload{
+          [&](const AlongStep& along) {
+            message.mutable_along()->set_dim(along.dim);
+            SetRows(along.index, *message.mutable_along()->mutable_pick());
+          },
+          [&](const PointsStep& points) {
+            SetList(points.dims, *message.mutable_points()->mutable_dims());
+            for (const std::vector<int64_t>& list : points.positions)
+              SetList(list, *message.mutable_points()->add_positions()->mutable_rows());
+          },
+          [&](const ReshapeStep& reshape) {
+            SetList(reshape.sizes, *message.mutable_reshape()->mutable_sizes());
+          },
+          [&](const FlattenStep& flatten) {
+            message.mutable_flatten()->set_start_dim(flatten.start_dim);
+            message.mutable_flatten()->set_end_dim(flatten.end_dim);
+          },
+          [&](const UnflattenStep& unflatten) {
+            message.mutable_unflatten()->set_dim(unflatten.dim);
+            SetList(unflatten.sizes, *message.mutable_unflatten()->mutable_sizes());
+          },
+          [&](const SqueezeStep& squeeze) {
+            v1::Step::Squeeze& fields = *message.mutable_squeeze();
+            if (squeeze.dim) fields.set_dim(*squeeze.dim);
+          },
+          [&](const UnsqueezeStep& unsqueeze) { message.set_unsqueeze(unsqueeze.dim); },
+          [&](const NarrowStep& narrow) { SetRanges(narrow.ranges, *message.mutable_narrow()); },
+      },
+      step);
 }
 
 absl::StatusOr<ViewStep> AlongOf(const v1::Step::Along& along) {
@@ -147,6 +166,8 @@ absl::StatusOr<ViewStep> FromProto(const v1::Step& step) {
                                                   : std::nullopt};
     case v1::Step::kUnsqueeze:
       return UnsqueezeStep{step.unsqueeze()};
+    case v1::Step::kNarrow:
+      return NarrowOf(step.narrow());
     case v1::Step::STEP_NOT_SET:
       break;
   }

@@ -37,6 +37,7 @@ absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& 
   v1::TensorDictInfo info;
   info.set_name(name);
   info.set_is_replay(version.replay != nullptr);
+  info.set_is_weights(MarksWeights(version.metadata));
   info.set_version(version.number);
   info.set_kind(ToProto(Value(td).kind()));
   info.mutable_batch_size()->Assign(td.batch_size().begin(), td.batch_size().end());

@@ -184,8 +184,12 @@ absl::StatusOr<v1::SaveAsResponse> SaveAs(const Context& context,
 
 absl::StatusOr<v1::DeleteResponse> Delete(const Context& context,
                                           const v1::DeleteRequest& request) {
+  v1::DeleteResponse response;
+  // No write comes between this and the removal, since a name's writes run in turn.
+  if (const auto old = context.store.Read(request.name()); old.ok() && MarksWeights(old->metadata))
+    response.set_weights_version(old->number);
   TD_RETURN_IF_ERROR(context.store.Delete(request.name(), ExpectedVersion(request)));
-  return v1::DeleteResponse();
+  return response;
 }
 
 absl::StatusOr<v1::SplitKeysResponse> SplitKeys(const Context& context,

@@ -33,6 +33,10 @@ absl::Status IsAQueue() {
   return Error(Reason::kWrongType, "it is a queue, and this call needs a tensordict");
 }
 
+absl::Status HoldsWeights() {
+  return Error(Reason::kWrongType, "it holds published weights, which only publish can change");
+}
+
 bool Meets(const Store::Condition& condition, uint64_t version, int64_t rows) {
   return version > condition.newer_than && rows >= condition.min_rows;
 }
@@ -51,6 +55,10 @@ std::shared_ptr<const NameMetadata> NameMetadata::Of(std::map<std::string, std::
   for (const auto& [key, text] : metadata->items)
     metadata->charge.Add(static_cast<int64_t>(kItemBytes + key.size() + text.size()));
   return metadata;
+}
+
+bool MarksWeights(const std::shared_ptr<const NameMetadata>& metadata) {
+  return metadata != nullptr && metadata->items.contains("tdserve.weights");
 }
 
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual) {
@@ -146,6 +154,8 @@ absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
   const absl::MutexLock lock(mu_);
   const Record* record = Find(name);
   if (record != nullptr && record->queue != nullptr) return IsAQueue();
+  if (record != nullptr && MarksWeights(record->metadata) && !MarksWeights(options.metadata))
+    return HoldsWeights();
   TD_RETURN_IF_ERROR(
       CheckVersion(options.expected_version, record != nullptr ? record->version : 0));
   return record != nullptr && record->locked ? LockedError() : CheckRoomForName(name);
@@ -160,6 +170,8 @@ absl::StatusOr<Store::Record*> Store::FindToUpdate(std::string_view name, Change
     TD_RETURN_IF_ERROR(CheckRoomForName(name));
   } else if (record->queue != nullptr) {
     return IsAQueue();
+  } else if (MarksWeights(record->metadata)) {
+    return HoldsWeights();
   }
   TD_RETURN_IF_ERROR(CheckVersion(expected_version, record != nullptr ? record->version : 0));
   if (record != nullptr && record->locked && change != Change::kOverwriteRows) return LockedError();

@@ -34,6 +34,10 @@ struct NameMetadata {
   MetadataCharge charge;
 };
 
+// Whether a name with this metadata, which may be null, is the manifest of published weights. The
+// clients keep that format; the store only refuses the writes that would orphan the weights' parts.
+bool MarksWeights(const std::shared_ptr<const NameMetadata>& metadata);
+
 // What a name held at one moment. Later writes never change it.
 struct Version {
   Table content;  // Read-only; see Table::Share.

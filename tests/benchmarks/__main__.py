@@ -23,6 +23,7 @@ IN_PYTHON = {
     "py-padded": "workloads.padded",
     "py-queue": "workloads.queue",
     "py-replay": "workloads.replay",
+    "py-weights": "weights.publish_and_load",
     "py-tiny": "small_calls.tiny",
     "py-tail": "small_calls.tail",
     "py-clients": "small_calls.clients",

@@ -26,6 +26,25 @@ TEST_P(RemoteViews, GiveWhatTheLocalMethodsGive) {
   EXPECT_SAME(remote.Unsqueeze(-1).Fetch(), td.Unsqueeze(-1));
 }
 
+TEST_P(RemoteViews, OnlyTheBoxOfANarrowedTensorTravels) {
+  const at::Tensor w = Counting({256, 512});
+  const RemoteTensorDict remote = Put(Dict({{"w", w}}));
+  const int64_t before = client().traffic().received_bytes;
+  const at::Tensor box = w.narrow(0, 8, 100).narrow(1, 500, 12);
+  EXPECT_SAME(remote.Narrow({{"w", 0, 8, 100}, {"w", -1, -12, 12}}).Fetch(), Dict({{"w", box}}));
+  EXPECT_LT(client().traffic().received_bytes - before, box.numel() * 8 + 200);
+}
+
+TEST_P(RemoteViews, ANarrowedViewOfAppendedRowsCanBeSavedAndAppendedTo) {
+  const at::Tensor x = Counting({4, 6});
+  for (int i = 0; i < 2; ++i)
+    ASSERT_OK(client().Append("rows", Dict({{"x", x.narrow(0, 2 * i, 2)}}, {2})));
+  ASSERT_OK(client()["rows"].Narrow({{"x", 1, 2, 3}}).Index(Slice{0, 3}).SaveAs("cut"));
+  ASSERT_OK(client().Append("cut", Dict({{"x", x.narrow(1, 2, 3).narrow(0, 3, 1)}}, {1})));
+  EXPECT_SAME(client()["cut"].Fetch(), Dict({{"x", x.narrow(1, 2, 3)}}, {4}));
+  EXPECT_SAME(client()["rows"].Fetch(), Dict({{"x", x}}, {4}));
+}
+
 TEST_P(RemoteViews, KeysAreRenamedKeptAndDroppedInOneWrite) {
   const RemoteTensorDict td = Put(Dict({{"a", Scalar(1)}, {"b", Scalar(2)}, {"c", Scalar(3)}}));
   EXPECT_ERROR(td.RenameKey("a", "b", {.safe = true}), kKeyConflict, "exists already");

@@ -18,7 +18,8 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 
 TensorDict Holding(int64_t bytes) { return Dict({{"x", Counting({bytes / 8})}}); }
 
-// Rows of about 1 KiB and of odd lengths, which are gathered byte by byte: the most indices for their size.
+// Rows of about 1 KiB and of odd lengths, which are gathered byte by byte: the most indices for
+// their size.
 TensorDict RaggedBytes(int64_t rows) {
   const at::Tensor offsets = Counting({rows + 1}).mul(1024);
   offsets.slice(0, 1, rows, 2).add_(1);

@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
+WITH_METRICS = "--metrics-listen=127.0.0.1:0"
 
 
 def run(*command, check=True, timeout=TIMEOUT, **options):
@@ -101,6 +102,11 @@ class Server:
         text = http_get(self.side_address("metrics") + "/metrics")
         lines = [line for line in text.splitlines() if line[0] != "#"]
         return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
+
+    def sent_bytes(self):
+        """Over all methods. The server needs WITH_METRICS."""
+        series = self.metrics().items()
+        return sum(value for name, value in series if name.startswith("tdserve_sent_bytes_total"))
 
     @contextlib.contextmanager
     def frozen(self):

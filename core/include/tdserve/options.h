@@ -57,6 +57,15 @@ struct PadOptions {
   std::vector<std::pair<NestedKey, double>> by_key;
 };
 
+// For Narrow: the tensor at `key` keeps `length` positions of its dimension `dim`, from `start` on.
+// A negative `dim` or `start` counts from the end.
+struct NarrowRange {
+  NestedKey key;
+  int64_t dim = 0;
+  int64_t start = 0;
+  int64_t length = 0;
+};
+
 // The form in which Get returns the tensors of a lazy stack's members, or the rows of a jagged
 // tensor. In every form but kStored the members are the first dimension, whatever stack_dim() is.
 // Members that do not meet a form's requirements fail with kIncompatible.

@@ -213,6 +213,13 @@ class TensorDict {
   // Adds a batch dimension of size 1, which is dimension `dim` of the result.
   absl::StatusOr<TensorDict> Unsqueeze(int64_t dim) const;
 
+  // Cuts tensors down to boxes, one range after another, and keeps the other entries. The result
+  // shares storage. Narrow({{"w", 0, 2, 4}, {"w", 1, 0, 8}}) holds w[2:6, 0:8] as "w".
+  //
+  // Fails with kKeyNotFound, with kWrongType unless the entry is a dense tensor outside any lazy
+  // stack, with kInvalidValue for a batch dimension, and with kIndexOutOfRange.
+  absl::StatusOr<TensorDict> Narrow(std::vector<NarrowRange> ranges) const;
+
   // Divides the entries among sets.size() + 1 tensordicts: one for each set, and a last one with
   // the entries that no set took. Sets are applied in order, and an entry that one has taken is
   // missing for those after it. The parts share this tensordict's storage, except that a leaf taken

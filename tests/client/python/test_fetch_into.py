@@ -265,3 +265,28 @@ def test_late_jagged_rows_are_filled_from_one_version_although_a_writer_never_re
         proxy.lose_when = None
     assert out["first"] == out["last"].values()[0]
     assert_same(out["body"], counting(2 * MIB))
+
+
+def test_a_meta_tensor_is_refused_before_anything_is_written(put):
+    out = {"a": torch.zeros(2), "z": torch.zeros(2, device="meta")}
+    with pytest.raises(RuntimeError, match=r"'z'.*meta tensor"):
+        put({"a": torch.ones(2), "z": torch.ones(2)}).fetch(out=out)
+    assert not out["a"].any()
+
+
+def test_options_cast_and_skip_what_out_lacks(put, transport):
+    weight = torch.rand(1500, 1000)
+    remote = put({"skipped": {"x": weight + 1}, "w": weight, "also": weight + 2})
+    out = {"w": torch.zeros_like(weight, dtype=torch.bfloat16)}
+    with pytest.raises(KeyError, match="'skipped'"):
+        remote.fetch(out=out, cast=True)
+    with pytest.raises(RuntimeError, match=r"'w'.*bfloat16.*float32"):
+        remote.fetch(out=out, allow_extra=True)
+    with pytest.raises(RuntimeError, match=r"'w'.*int64"):
+        remote.fetch(out={"w": weight.long()}, cast=True, allow_extra=True)
+    with pytest.raises(ValueError, match="need out"):
+        remote.fetch(cast=True)
+    assert not out["w"].any()
+    remote.fetch(out=out, cast=True, allow_extra=True)
+    assert out.keys() == {"w"}
+    assert torch.equal(out["w"], weight.bfloat16())

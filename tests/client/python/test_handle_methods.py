@@ -253,3 +253,19 @@ def test_a_handle_is_data_and_stays_on_its_server(put, cpu_server, write, monkey
 
 def test_a_handle_inside_a_dict_is_downloaded(put):
     assert_same(put({}).update({"copy": put(steps())})["copy"], steps())
+
+
+def test_narrow_cuts_boxes_of_any_number_of_tensors_and_leaves_its_handle_alone(put):
+    tensors = {f"w{i}": torch.arange(24).view(2, 3, 4) + i for i in range(40)}
+    first = put(tensors, batch_size=[2]).narrow("w0", 1, 1, 2)
+    view = first
+    for key in tensors:
+        view = view.narrow(key, -1, -3, 2).narrow(key, 1, 0, 1)
+    expected = {key: tensor[:, :1, 1:3] for key, tensor in tensors.items()}
+    expected["w0"] = tensors["w0"][:, 1:2, 1:3]
+    assert_same(view.fetch(), TensorDict(expected, batch_size=[2]))
+    assert_same(first["w0"], tensors["w0"][:, 1:])
+    with pytest.raises(IndexError, match="of size 2 has no 3 positions from 0 on"):
+        first.narrow("w0", 1, 0, 3).fetch()
+    with pytest.raises(ValueError, match="belongs to the batch"):
+        first.narrow("w0", 0, 0, 1).fetch()

@@ -21,6 +21,30 @@ class Reshaping : public DeviceTest {
 };
 ON_EACH_DEVICE(Reshaping);
 
+TEST_P(Reshaping, NarrowingCutsOnlyTheNamedTensorsAndSharesTheirStorage) {
+  const at::Tensor w = Counting({2, 4, 5});
+  const TensorDict td = OnDevice(Dict({{{"layer", "w"}, w}, {"other", w}}, {2}));
+  const NestedKey key = {"layer", "w"};
+  const auto cut = td.Narrow({{key, 1, 1, 3}, {key, -1, -2, 2}, {key, 1, 1, 1}});
+  EXPECT_SAME(cut, Dict({{key, w.narrow(1, 2, 1).narrow(2, 3, 2)}, {"other", w}}, {2}));
+  EXPECT_TRUE(cut->GetTensor(key)->is_alias_of(*td.GetTensor(key)));
+  EXPECT_EQ(td.GetTensor(key)->sizes(), w.sizes());
+  EXPECT_EQ(td.Narrow({{key, 1, 4, 0}})->GetTensor(key)->sizes(), Shape({2, 0, 5}));
+}
+
+TEST_P(Reshaping, NarrowingRefusesWhatIsNoBoxOfADenseTensor) {
+  const TensorDict td = OnDevice(Dict({{{"layer", "w"}, Counting({2, 4})}}, {2}));
+  const NestedKey key = {"layer", "w"};
+  EXPECT_ERROR(td.Narrow({{"absent", 1, 0, 1}}), kKeyNotFound, "absent");
+  EXPECT_ERROR(td.Narrow({{"layer", 1, 0, 1}}), kWrongType, "only a dense tensor");
+  EXPECT_ERROR(Grid().Narrow({{"word", 1, 0, 1}}), kWrongType, "word");
+  EXPECT_ERROR(td.Narrow({{key, 0, 0, 1}}), kInvalidValue, "belongs to the batch");
+  EXPECT_ERROR(td.Narrow({{key, 2, 0, 1}}), kIndexOutOfRange, "dimension 2 is out of range");
+  for (const auto& [start, length] : std::vector<std::pair<int64_t, int64_t>>{
+           {3, 2}, {5, 0}, {-5, 1}, {0, -1}, {1, INT64_MAX}, {INT64_MIN, 1}})
+    EXPECT_ERROR(td.Narrow({{key, 1, start, length}}), kIndexOutOfRange, "of size 4 has no");
+}
+
 TEST_P(Reshaping, PicksAlongAnyDimension) {
   EXPECT_SAME(Grid().IndexAlong(-1, 2),
               Dict({{"x", Longs({2, 5})}, {"word", Strings({"c", "f"})}}, {2}));

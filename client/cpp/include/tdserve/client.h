@@ -10,6 +10,7 @@
 #include "tdserve/remote_queue.h"
 #include "tdserve/remote_replay.h"
 #include "tdserve/remote_tensor_dict.h"
+#include "tdserve/weights.h"
 
 namespace tdserve {
 
@@ -219,6 +220,18 @@ class Client {
   absl::StatusOr<RemoteReplay> OpenReplay(std::string_view name,
                                           const ReplayOptions& options = {}) const;
 
+  // Lists the versions of the weights that were published as `name`, oldest first. Fails with
+  // kNameNotFound, and with kWrongType for any other kind of name.
+  absl::StatusOr<std::vector<WeightsVersion>> Versions(std::string_view name,
+                                                       const CallOptions& call = {}) const;
+
+  // Downloads one version of those weights, which stays pinned meanwhile. Fails with kNameNotFound
+  // if `options.version` is not kept or a server has lost its part, and with kWrongType for any
+  // other kind of name.
+  //
+  //   auto policy = client.Load("policy", {.newer_than = seen, .timeout = absl::Seconds(30)});
+  absl::StatusOr<LoadedWeights> Load(std::string_view name, const LoadOptions& options = {}) const;
+
   // Returns a handle to `name`, which need not exist yet. Does not call the server.
   RemoteTensorDict operator[](std::string_view name) const;
 
@@ -230,7 +243,7 @@ class Client {
   absl::StatusOr<std::vector<TensorDictInfo>> List(const CallOptions& call = {}) const;
 
   // Removes `name`, even if it is locked. Results that were made from it keep their content. Fails
-  // with kNameNotFound if it does not exist.
+  // with kNameNotFound if it does not exist. Published weights go with all their versions.
   absl::Status Delete(std::string_view name, const WriteOptions& write = {}) const;
 
   // Reports the server's memory use and counts. Fails with kInvalidValue if this client has several
@@ -267,6 +280,9 @@ class Client {
 
   explicit Client(Connections connections) : connections_(std::move(connections)) {}
   const std::shared_ptr<Connection>& ConnectionOf(std::string_view name) const;
+  // Removes the parts of the weights `name`, whose manifest was deleted at `last_version`.
+  absl::Status DeleteParts(std::string_view name, uint64_t last_version,
+                           const CallOptions& call) const;
 
   Connections connections_;
 };

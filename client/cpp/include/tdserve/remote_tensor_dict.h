@@ -43,7 +43,8 @@ struct TensorDictInfo {
   std::map<std::string, std::string> metadata;
   // Whether the name is a queue, for Client::OpenQueue. Its batch size is its number of rows.
   bool is_queue = false;
-  bool is_replay = false;  // Whether it is a replay buffer, for Client::OpenReplay.
+  bool is_replay = false;   // Whether it is a replay buffer, for Client::OpenReplay.
+  bool is_weights = false;  // Whether it holds published weights, for Client::Load.
 };
 
 // The result of RemoteTensorDict::Describe.
@@ -141,6 +142,7 @@ class RemoteTensorDict {
   RemoteTensorDict Unflatten(int64_t dim, Shape sizes) const;
   RemoteTensorDict Squeeze(std::optional<int64_t> dim = std::nullopt) const;
   RemoteTensorDict Unsqueeze(int64_t dim) const;
+  RemoteTensorDict Narrow(std::vector<NarrowRange> ranges) const;
 
   // These download one entry to `download.device`. Any stacking or padding is done on the server's
   // device. The tensors that they return are the caller's own, and writing to them does not affect

@@ -13,6 +13,10 @@ Example:
     tensor([1, 2])
 """
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from tdserve._client import Appended, Client, connect
 from tdserve._errors import (
     AccessDeniedError,
@@ -39,6 +43,7 @@ from tdserve._queues._queue import Queue
 from tdserve._queues._work import Work
 from tdserve._replay import Replay, ReplayCounts, SampleInfo
 from tdserve._status import Checkpointed, MemoryUse, ServerStatus
+from tdserve._weights._catalog import WeightsVersion
 
 __version__ = "0.2.0"
 
@@ -75,6 +80,7 @@ __all__ = [
     "UnknownOutcomeError",
     "UpdatedRows",
     "VersionConflictError",
+    "WeightsVersion",
     "Work",
     "col",
     "connect",
@@ -82,3 +88,13 @@ __all__ = [
     "has",
     "local_server",
 ]
+
+if TYPE_CHECKING:
+    from tdserve import dcp as dcp
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports `tdserve.dcp` on first use, because that takes a second."""
+        if name != "dcp":
+            raise AttributeError(f"module 'tdserve' has no attribute {name!r}")
+        return importlib.import_module("tdserve.dcp")

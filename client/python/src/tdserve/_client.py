@@ -29,13 +29,15 @@ from tdserve._transport._connection import Connection, Settings, to_ms
 from tdserve._transport._credentials import Credentials, File
 from tdserve._transport._lane_pool import TRANSPORTS
 from tdserve._transport._placement import owner_of
+from tdserve._weights._calls import WeightsCalls
+from tdserve._weights._catalog import Catalog
 
 __all__ = ["Appended", "Client", "connect"]  # Pickles name this module for all three.
 
 _MAX_RETRY_SECONDS = 60  # Half of the time for which a server remembers a reply.
 
 
-class Client:
+class Client(WeightsCalls):
     """The named tensordicts on one server or several. Make one with `connect`.
 
     A client can be used from many threads. It pickles as its settings, without its token. Leaving a
@@ -369,6 +371,8 @@ class Client:
     def delete(self, name: str, *, expected_version: int | None = None) -> None:
         """Removes a name, even a locked one. Results made from it are not affected.
 
+        Published weights go with all their versions.
+
         Raises:
             NameNotFoundError: There is no such name.
             VersionConflictError: The name does not have `expected_version`.
@@ -380,7 +384,9 @@ class Client:
             False
         """
         request = pb.DeleteRequest(name=name, expected_version=plain(expected_version))
-        self._connection_of(name).unary(request, pb.DeleteResponse)
+        reply = self._connection_of(name).unary(request, pb.DeleteResponse)
+        if reply.weights_version:
+            Catalog(self._connections, name).remove_unlisted(reply.weights_version + 1, [])
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
         """Returns the server's memory use, and its counts of names, results and calls.

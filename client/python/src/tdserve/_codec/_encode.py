@@ -16,7 +16,14 @@ from tensordict import (
 from tdserve._codec import _framing, _non_tensor, _stacks
 from tdserve._codec._dtypes import DTYPES, number_of
 from tdserve._codec._inputs import Path, at_key
-from tdserve._codec._staging import Piece, on_host, piece_of, readable, wait_for_devices
+from tdserve._codec._staging import (
+    Piece,
+    identity_of,
+    on_host,
+    piece_of,
+    readable,
+    wait_for_devices,
+)
 from tdserve._codec._tensorclasses import unwrap
 from tdserve._proto import value as pb
 
@@ -186,9 +193,8 @@ class Encoded:
         """Points the newest entry at an earlier one that is the same view of the same memory."""
         if entry.kind != pb.KIND_TENSOR or self._stack_depth:
             return False
-        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
         position = len(self._entries) - 1
-        first = self._large_tensors.setdefault((tensor.device, tensor.data_ptr(), layout), position)
+        first = self._large_tensors.setdefault(identity_of(tensor), position)
         if first != position:
             entry.same_data_as = first
         return first != position

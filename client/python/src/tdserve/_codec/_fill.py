@@ -12,7 +12,7 @@ from tdserve._codec._outline import outline_of
 from tdserve._codec._reply import Reply, next_message
 from tdserve._codec._scatter import Scatter
 from tdserve._codec._staging import WINDOW_BYTES
-from tdserve._codec._targets import Place, Plan, Target
+from tdserve._codec._targets import Fit, Place, Plan, Target
 from tdserve._errors import VersionConflictError
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
@@ -29,15 +29,16 @@ class Filler:
     So the one that succeeds overwrites what the others left, even if it reads a newer version.
     """
 
-    def __init__(self, out: Any) -> None:
+    def __init__(self, out: Any, fit: Fit) -> None:
         if isinstance(out, torch.nn.Module):
             raise TypeError("out cannot be a module; pass its state_dict()")
         self._out = out
+        self._fit = fit
         self._written: set[Place] = set()  # By any attempt.
         self._row_offsets = Received()
         self._row_offsets_version: int | None = None
         # Of the attempt that succeeded.
-        self._plan = Plan()
+        self._plan = Plan(fit)
         self._values: dict[int, list[Any]] = {}  # Of each non-tensor entry, by its position.
         self._lengths: Any = None
 
@@ -56,7 +57,9 @@ class Filler:
             return False
         # Padded content is the first item of a list, and the lengths are the second.
         root = int(reply.entries[0].kind == value_pb.KIND_LIST)
-        self._plan = Plan.of(self._out, outline_of(reply.entries, root, self._row_offsets))
+        self._plan = Plan.of(
+            self._out, outline_of(reply.entries, root, self._row_offsets), self._fit
+        )
         self._check_overwrites_earlier_attempts(self._plan.targets)
         self._receive(reply, root, self._plan.targets)
         return True

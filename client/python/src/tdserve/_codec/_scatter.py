@@ -60,7 +60,7 @@ class Scatter:
     def finish(self) -> None:
         """Returns once the tensors can be read from any thread or stream."""
         self._flush()
-        wait_for_devices(window for window in self._device_windows.values() if not window.is_meta)
+        wait_for_devices(self._device_windows.values())
 
     def _write_whole(self, targets: Sequence[Target]) -> None:
         """A subclass may not be able to take a part at a time."""

@@ -1,7 +1,7 @@
 """The bytes of tensors, on the host. Those that need a copy get it only as they are sent."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,8 @@ Piece: TypeAlias = memoryview | torch.Tensor
 # The most that is copied at a time, to or from a device or between layouts. It bounds the memory
 # that an upload, or a download into the caller's tensors, needs beside those tensors.
 WINDOW_BYTES = 4 << 20
+
+FOR_SHARDED = "use client.publish and client.load, which take DTensors"
 
 
 def piece_of(tensor: torch.Tensor) -> Piece:
@@ -31,6 +33,8 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     """
     if tensor.layout != torch.strided or tensor.is_meta:
         raise TypeError("a sparse or meta tensor cannot be sent")
+    if is_sharded(tensor):
+        raise TypeError(f"a {type(tensor).__qualname__} cannot be sent; {FOR_SHARDED}")
     if tensor.numel() == 0:
         return tensor
     if is_wrapper(tensor):
@@ -64,6 +68,17 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is a subclass, such as DTensor, that decides for itself where its elements lie."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor or a ShardedTensor, told without their slow imports."""
+    return hasattr(type(tensor), "to_local") or hasattr(type(tensor), "local_shards")
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Is equal for tensors that are the same view of the same memory, as tied weights are."""
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), layout
 
 
 def is_host_bytes(tensor: torch.Tensor) -> bool:

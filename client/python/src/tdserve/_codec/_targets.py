@@ -12,7 +12,7 @@ from tdserve._codec._arrays import NUMBER_KINDS, Array, tensor_of_array, torch_c
 from tdserve._codec._inputs import Path, at_key, key_of
 from tdserve._codec._outline import Branch, Dense, Jagged, Node, NonTensor, Stack
 from tdserve._codec._slots import Slot, Values
-from tdserve._codec._staging import has_memory, is_wrapper
+from tdserve._codec._staging import FOR_SHARDED, has_memory, is_sharded, is_wrapper
 from tdserve._codec._tensorclasses import has_fields
 
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -34,20 +34,34 @@ class Target(NamedTuple):
     source: Dense
 
 
+class Fit(NamedTuple):
+    """The ways in which a destination may differ from what is downloaded into it."""
+
+    cast: bool = False
+    allow_extra: bool = False
+
+    def accepts(self, stored: torch.dtype, target: torch.dtype) -> bool:
+        if stored == target or not self.cast:
+            return stored == target
+        is_packed = getattr(torch, "float4_e2m1fn_x2", None) in (stored, target)  # No kernel casts.
+        return not is_packed and torch.can_cast(stored, target)
+
+
 class Plan:
     """All that a download will do to `out`. Making it changes nothing, and finds every misfit.
 
     Tensors and arrays are written in place. Everything else is replaced once they all have been.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
         self.targets: list[Target] = []
         self.last_steps: list[Callable[[Values], object]] = []
 
     @classmethod
-    def of(cls, out: Any, fetched: Node) -> "Plan":
+    def of(cls, out: Any, fetched: Node, fit: Fit) -> "Plan":
         """Raises KeyError or RuntimeError if something does not fit."""
-        plan = cls()
+        plan = cls(fit)
         plan._add_tensordict(out, fetched, Place((), ()))
         return plan
 
@@ -86,6 +100,8 @@ class Plan:
     def _add(self, slot: Slot, source: Node, place: Place) -> None:
         target = slot.get()
         kind = _kind_of(source, place)
+        if target is None and kind is not NonTensor and self._fit.allow_extra:
+            return
         if kind is NonTensor:
             _check_takes_non_tensor(slot, target, source, place)
             self.last_steps.append(partial(slot.set_non_tensor, source))
@@ -108,25 +124,28 @@ class Plan:
         if target.is_nested:
             self._add_nested_tensor(target, source, place)
             return
-        is_dense = not isinstance(source, Jagged) and target.dtype == _dtype_of(source, place)
-        if not is_dense or target.shape != tuple(source.shape):
+        if isinstance(source, Jagged) or not self._accepts(target, source, place):
             raise _misfit(target, source, place)
-        self._split(_writable(target, place), source, place)
+        self._split(writable(target, place), source, place)
+
+    def _accepts(self, target: torch.Tensor, source: Node, place: Place) -> bool:
+        fits = self._fit.accepts(_dtype_of(source, place), target.dtype)
+        return fits and target.shape == tuple(source.shape)
 
     def _add_nested_tensor(self, target: Any, source: Node, place: Place) -> None:
         if target.layout == torch.jagged:
-            _writable(target._values, place)
+            writable(target._values, place)
         if isinstance(source, Jagged) and _is_packed_like(target, source):
             # Which spares making a tensor of every row.
-            self._split(_writable(target.values(), place), source.values, place)
+            self._split(writable(target.values(), place), source.values, place)
             return
         rows, parts = target.unbind(), source.unbind(0) if source.shape else []
         if not source.shape or len(rows) != len(parts):
             raise _misfit(target, source, place)
         for row, part in zip(rows, parts, strict=True):
-            if row.dtype != _dtype_of(part, place) or row.shape != tuple(part.shape):
+            if not self._accepts(row, part, place):
                 raise _misfit(target, source, place)
-            self._split(_writable(row, place), part, place)
+            self._split(writable(row, place), part, place)
 
     def _add_array(self, array: Array, source: Node, place: Place) -> None:
         if not array.flags.writeable or isinstance(array, np.ma.MaskedArray):
@@ -222,18 +241,23 @@ def _is_packed_like(target: Any, source: Jagged) -> bool:
     )
 
 
-def _writable(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+def writable(tensor: torch.Tensor, place: Place, holder: str = "out") -> torch.Tensor:
+    """Returns it detached, or raises RuntimeError if writing into it would fail or do nothing."""
     if tensor.layout != torch.strided:
-        raise _refusal(place, "out holds a sparse tensor, which cannot be filled")
+        raise _refusal(place, f"{holder} holds a sparse tensor, which cannot be filled")
+    if is_sharded(tensor):
+        raise _refusal(place, f"{holder} holds a {type(tensor).__name__}; {FOR_SHARDED}")
+    if tensor.is_meta:
+        raise _refusal(place, f"{holder} holds a meta tensor; give it memory first, with to_empty")
     if not tensor.numel():
         return tensor.detach()
     strides = tensor.stride()
     if 0 in strides and any(
         stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True)
     ):
-        raise _refusal(place, "out holds an expanded tensor, which cannot be filled")
-    if not (has_memory(tensor) or tensor.is_meta or is_wrapper(tensor)):
-        raise _refusal(place, "out holds a tensor with no memory behind it")
+        raise _refusal(place, f"{holder} holds an expanded tensor, which cannot be filled")
+    if not (has_memory(tensor) or is_wrapper(tensor)):
+        raise _refusal(place, f"{holder} holds a tensor with no memory behind it")
     return tensor.detach()
 
 

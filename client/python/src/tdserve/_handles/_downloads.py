@@ -8,6 +8,7 @@ import torch
 
 from tdserve._codec._inputs import NestedKey, key_message
 from tdserve._codec._outputs import content_of
+from tdserve._codec._targets import Fit
 from tdserve._handles._handle import Device
 from tdserve._handles._indexing import row_step
 from tdserve._handles._metadata import Metadata
@@ -107,6 +108,8 @@ class Downloads(Metadata):
         padding_side: str = "right",
         padding_value: PaddingValue = 0.0,
         return_lengths: bool = False,
+        cast: bool = False,
+        allow_extra: bool = False,
     ) -> Any:
         """Downloads everything, from one version, as a TensorDict or a lazy stack.
 
@@ -123,11 +126,14 @@ class Downloads(Metadata):
             padding_side: "right" or "left".
             padding_value: What to pad with, or a dict of that by key. Other keys get 0.
             return_lengths: Also return a TensorDict with the lengths of each padded leaf's rows.
+            cast: Let the tensors of `out` have other dtypes, as far as `torch.can_cast` does.
+            allow_extra: Skip the tensors that `out` lacks. To spare their download, `select`.
 
         Raises:
             KeyError: `out` lacks a key, or `padding_value` has one that is not stored.
             RuntimeError: An entry of `out` has another shape or dtype, or cannot be written.
-            ValueError: Both `device` and `out` were given, or `return_lengths` without padding.
+            ValueError: Both `device` and `out` were given, `return_lengths` without padding, or
+                one of the last two options without `out`.
             VersionConflictError: A retry found that a key which it had written to `out` is gone.
 
         Example:
@@ -139,9 +145,11 @@ class Downloads(Metadata):
         """
         if out is not None and device is not None:
             raise ValueError("device and out exclude each other")
+        if out is None and (cast or allow_extra):
+            raise ValueError("cast and allow_extra need out")
         padding = optional_padding(as_padded_tensor, padding_side, padding_value, return_lengths)
         if out is not None:
-            fetched, lengths = out, self._handle.download_into(out, padding)
+            fetched, lengths = out, self._handle.download_into(out, padding, Fit(cast, allow_extra))
         else:
             request = pb.FetchRequest(view=self._handle.view, padding=padding)
             value = self._handle.download(request, pb.FetchResponse, device)

@@ -9,6 +9,7 @@ import torch
 from tdserve._codec._decode import receive_value
 from tdserve._codec._fill import Filler
 from tdserve._codec._inputs import NestedKey, key_message, path_of
+from tdserve._codec._targets import Fit
 from tdserve._errors import NameNotFoundError, ReadOnlyError
 from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
@@ -121,9 +122,9 @@ class Handle:
             lambda messages: receive_value(response_type, messages, target, on_first),
         )()
 
-    def download_into(self, out: Any, padding: pb.Padding | None) -> Any:
+    def download_into(self, out: Any, padding: pb.Padding | None, fit: Fit) -> Any:
         """Fetches into the tensors of `out`. Returns the lengths if there is `padding`."""
-        filler = Filler(out)
+        filler = Filler(out, fit)
 
         def read(source: Handle) -> bool:
             request = pb.FetchRequest(view=source.view, padding=padding)

@@ -137,6 +137,28 @@ class Views(Metadata):
         """
         return self._then(pb.Step(unsqueeze=operator.index(dim)))
 
+    def narrow(self, key: NestedKey, dim: int, start: int, length: int) -> Self:
+        """Returns a view in which the tensor at `key` is cut as by `torch.narrow`. Makes no call.
+
+        The other entries stay. Chain it to cut a box, or several tensors: only the boxes travel.
+
+        Reading the view raises IndexError if the tensor has no such positions, ValueError for a
+        batch dimension, and TypeError unless the entry is a dense tensor outside any lazy stack.
+
+        Example:
+            >>> remote = client.put("layer", {"w": torch.arange(12).view(3, 4)})
+            >>> remote.narrow("w", 0, 1, 2).narrow("w", 1, 2, 2)["w"].tolist()
+            [[6, 7], [10, 11]]
+        """
+        dim, start, length = map(operator.index, (dim, start, length))
+        cut = pb.Step.Narrow.Range(key=key_message(key), dim=dim, start=start, length=length)
+        steps = self._handle.target.steps
+        if not steps or not steps[-1].HasField("narrow"):
+            return self._then(pb.Step(narrow=pb.Step.Narrow(ranges=[cut])))
+        handle = self._handle.then()  # A copy. A chain is one step, since a view may have only 64.
+        handle.target.steps[-1].narrow.ranges.append(cut)
+        return self._plain_type(handle)
+
     def __iter__(self) -> Iterator[Self]:
         """Yields a view of each row, all of the version that the iteration began with.
 

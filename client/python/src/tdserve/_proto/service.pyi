@@ -69,7 +69,7 @@ class View(_message.Message):
     def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("at", "row", "slice", "rows", "mask", "select", "exclude", "along", "points", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+    __slots__ = ("at", "row", "slice", "rows", "mask", "select", "exclude", "along", "points", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "narrow")
     class Slice(_message.Message):
         __slots__ = ("start", "stop", "step")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,22 @@ class Step(_message.Message):
         DIM_FIELD_NUMBER: _ClassVar[int]
         dim: int
         def __init__(self, dim: _Optional[int] = ...) -> None: ...
+    class Narrow(_message.Message):
+        __slots__ = ("ranges",)
+        class Range(_message.Message):
+            __slots__ = ("key", "dim", "start", "length")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            DIM_FIELD_NUMBER: _ClassVar[int]
+            START_FIELD_NUMBER: _ClassVar[int]
+            LENGTH_FIELD_NUMBER: _ClassVar[int]
+            key: _value_pb2.Key
+            dim: int
+            start: int
+            length: int
+            def __init__(self, key: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., dim: _Optional[int] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+        RANGES_FIELD_NUMBER: _ClassVar[int]
+        ranges: _containers.RepeatedCompositeFieldContainer[Step.Narrow.Range]
+        def __init__(self, ranges: _Optional[_Iterable[_Union[Step.Narrow.Range, _Mapping]]] = ...) -> None: ...
     AT_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +169,7 @@ class Step(_message.Message):
     UNFLATTEN_FIELD_NUMBER: _ClassVar[int]
     SQUEEZE_FIELD_NUMBER: _ClassVar[int]
     UNSQUEEZE_FIELD_NUMBER: _ClassVar[int]
+    NARROW_FIELD_NUMBER: _ClassVar[int]
     at: _value_pb2.Key
     row: int
     slice: Step.Slice
@@ -167,7 +184,8 @@ class Step(_message.Message):
     unflatten: Step.Unflatten
     squeeze: Step.Squeeze
     unsqueeze: int
-    def __init__(self, at: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., row: _Optional[int] = ..., slice: _Optional[_Union[Step.Slice, _Mapping]] = ..., rows: _Optional[_Union[Step.Rows, _Mapping]] = ..., mask: _Optional[_Union[Step.Mask, _Mapping]] = ..., select: _Optional[_Union[Step.Select, _Mapping]] = ..., exclude: _Optional[_Union[Step.Exclude, _Mapping]] = ..., along: _Optional[_Union[Step.Along, _Mapping]] = ..., points: _Optional[_Union[Step.Points, _Mapping]] = ..., reshape: _Optional[_Union[Step.Reshape, _Mapping]] = ..., flatten: _Optional[_Union[Step.Flatten, _Mapping]] = ..., unflatten: _Optional[_Union[Step.Unflatten, _Mapping]] = ..., squeeze: _Optional[_Union[Step.Squeeze, _Mapping]] = ..., unsqueeze: _Optional[int] = ...) -> None: ...
+    narrow: Step.Narrow
+    def __init__(self, at: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., row: _Optional[int] = ..., slice: _Optional[_Union[Step.Slice, _Mapping]] = ..., rows: _Optional[_Union[Step.Rows, _Mapping]] = ..., mask: _Optional[_Union[Step.Mask, _Mapping]] = ..., select: _Optional[_Union[Step.Select, _Mapping]] = ..., exclude: _Optional[_Union[Step.Exclude, _Mapping]] = ..., along: _Optional[_Union[Step.Along, _Mapping]] = ..., points: _Optional[_Union[Step.Points, _Mapping]] = ..., reshape: _Optional[_Union[Step.Reshape, _Mapping]] = ..., flatten: _Optional[_Union[Step.Flatten, _Mapping]] = ..., unflatten: _Optional[_Union[Step.Unflatten, _Mapping]] = ..., squeeze: _Optional[_Union[Step.Squeeze, _Mapping]] = ..., unsqueeze: _Optional[int] = ..., narrow: _Optional[_Union[Step.Narrow, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("name", "version", "ttl_ms")
@@ -180,7 +198,7 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue", "is_replay")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue", "is_replay", "is_weights")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +221,7 @@ class TensorDictInfo(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     IS_QUEUE_FIELD_NUMBER: _ClassVar[int]
     IS_REPLAY_FIELD_NUMBER: _ClassVar[int]
+    IS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -218,7 +237,8 @@ class TensorDictInfo(_message.Message):
     metadata: _containers.ScalarMap[str, str]
     is_queue: bool
     is_replay: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ..., is_replay: _Optional[bool] = ...) -> None: ...
+    is_weights: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ..., is_replay: _Optional[bool] = ..., is_weights: _Optional[bool] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value", "by_key")
@@ -295,8 +315,10 @@ class DeleteRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("weights_version",)
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    weights_version: int
+    def __init__(self, weights_version: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("page_size", "page_token")

@@ -1,0 +1,1 @@
+"""Published weights: versions of a state dict, in parts on several servers."""

@@ -1,0 +1,212 @@
+"""`publish` and `load`: torch's own planning, with every check made before a byte moves."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import is_tensor_collection
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import (
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    create_default_local_load_plan,
+)
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
+from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
+from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
+
+from tdserve._codec._inputs import at_key
+from tdserve._codec._targets import Fit, Place, writable
+from tdserve._weights._checks import check_can_send, checked_target
+from tdserve._weights._reader import Reader
+from tdserve._weights._writer import Writer
+
+_KEYS_TO_NAME = 5
+
+
+def publish(state_dict: Any, writer: Writer, process_group: Any, no_dist: bool) -> int:
+    state, planner = _plain_state(state_dict), _SavePlanner()
+    with writer, _raising_the_cause():
+        if _is_alone(no_dist):
+            planner.set_up_planner(state, is_coordinator=True)
+            plan = writer.prepare_local_plan(planner.create_local_plan())
+            plans, metadata = planner.create_global_plan([plan])
+            (plan,) = writer.prepare_global_plan(plans)
+            writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+        else:
+            metadata = dcp_save(
+                state, storage_writer=writer, planner=planner, process_group=process_group
+            )
+    assert metadata.storage_meta is not None
+    assert metadata.storage_meta.save_id is not None
+    return int(metadata.storage_meta.save_id)
+
+
+def load(
+    state_dict: Any,
+    reader: Reader,
+    fit: Fit,
+    allow_missing: bool,
+    process_group: Any,
+    no_dist: bool,
+) -> int:
+    state, planner = _plain_state(state_dict), _LoadPlanner(fit, allow_missing)
+    before = dict(state)
+    with reader, _raising_the_cause():
+        if _is_alone(no_dist):
+            planner.set_up_planner(state, reader.read_metadata(), is_coordinator=True)
+            plan = reader.prepare_local_plan(planner.create_local_plan())
+            (plan,) = reader.prepare_global_plan(planner.create_global_plan([plan]))
+            reader.read_data(plan, planner)
+        else:
+            dcp_load(state, storage_reader=reader, planner=planner, process_group=process_group)
+    for key, value in state.items():
+        if _is_stateful(state_dict[key]):
+            state_dict[key].load_state_dict(value)
+        elif value is not before[key]:
+            state_dict[key] = value
+    assert reader.version is not None
+    return reader.version
+
+
+def _is_alone(no_dist: bool) -> bool:
+    """One process takes the steps itself, since torch would warn of that on every call."""
+    return no_dist or not dist.is_initialized()
+
+
+def _is_stateful(value: Any) -> bool:
+    return isinstance(value, Stateful) and not is_tensor_collection(value)
+
+
+def _plain_state(state_dict: Any) -> dict[str, Any]:
+    if not isinstance(state_dict, Mapping):
+        hint = "; pass its state_dict()" if isinstance(state_dict, Stateful) else ""
+        raise TypeError(f"expected a state dict, got a {type(state_dict).__qualname__}{hint}")
+    for key in state_dict.keys():  # noqa: SIM118 (a tensordict iterates over its rows)
+        if not isinstance(key, str):
+            raise TypeError(f"a state dict's keys are strings, got {key!r}")
+    return {key: _plain_value(value) for key, value in state_dict.items()}
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, Mapping) and is_tensor_collection(value):
+        return dict(value.items())  # Torch would take it for Stateful.
+    return value.state_dict() if _is_stateful(value) else value
+
+
+@contextlib.contextmanager
+def _raising_the_cause() -> Iterator[None]:
+    """Torch wraps every rank's error in one that `except Exception` does not catch."""
+    try:
+        yield
+    except CheckpointException as wrapped:
+        cause: BaseException = wrapped
+        while isinstance(cause, CheckpointException):
+            cause = cause.failures[min(cause.failures)][0]
+        raise cause from wrapped
+
+
+def _local(key: str, value: Any) -> Any:
+    """Returns this rank's shard of a DTensor, and any other value as it is."""
+    if not isinstance(value, DTensor):
+        return value
+    if any(placement.is_partial() for placement in value.placements):
+        raise TypeError(at_key((key,), "a DTensor that awaits a reduction has no values yet"))
+    return value.to_local()
+
+
+class _SavePlanner(DefaultSavePlanner):
+    def __init__(self) -> None:
+        # Replicas that are tied must come from one rank, which can then send them once.
+        super().__init__(dedup_save_to_lowest_rank=True)
+
+    def create_local_plan(self) -> SavePlan:
+        for key, value in self.state_dict.items():
+            check_can_send(key, _local(key, value))
+        return super().create_local_plan()
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """Torch takes a key's first tensor for all ranks', whatever the others' are like."""
+        forms: dict[str, str] = {}
+        for item in (item for plan in all_plans for item in plan.items):
+            data = item.tensor_data
+            form = _form_of(data.properties.dtype, data.size) if data else "no tensor"
+            if (first := forms.setdefault(item.index.fqn, form)) != form:
+                problem = f"one rank has {first}, and another {form}; shards must be DTensors"
+                raise RuntimeError(at_key((item.index.fqn,), problem))
+        return super().create_global_plan(all_plans)
+
+
+class _LoadPlanner(DefaultLoadPlanner):
+    def __init__(self, fit: Fit, allow_missing: bool) -> None:
+        super().__init__()
+        self._fit, self._allow_missing = fit, allow_missing
+
+    def set_up_planner(
+        self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        # Torch would swap a meta tensor for a new one, which the caller's model never sees.
+        flattener = DefaultSavePlanner()
+        flattener.set_up_planner(state_dict)
+        for key, value in flattener.state_dict.items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                writable(_local(key, value), Place((key,), ()), holder="the state dict")
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata is not None
+        stored = self.metadata.state_dict_metadata
+        missing = [key for key in self.state_dict if key not in stored]
+        if missing and not self._allow_missing:
+            raise KeyError(
+                f"the published weights lack {_some_of(missing)}; pass allow_missing=True to leave "
+                "such entries as they are"
+            )
+        for key, value in self.state_dict.items():
+            if key in stored:
+                self._check_fits(key, value, stored[key])
+        plan = create_default_local_load_plan(self.state_dict, self.metadata, strict=False)
+        return dataclasses.replace(plan, planner_data=list(self.state_dict))
+
+    def _check_fits(self, key: str, value: Any, stored: Any) -> None:
+        is_tensor = isinstance(stored, TensorStorageMetadata)
+        if is_tensor and isinstance(value, torch.Tensor) and not value.is_nested:
+            if value.shape == stored.size:
+                checked_target(key, _local(key, value), stored.properties.dtype, self._fit)
+                return
+        elif not is_tensor and not isinstance(value, torch.Tensor):
+            return
+        published = _form_of(stored.properties.dtype, stored.size) if is_tensor else "no tensor"
+        is_dense = isinstance(value, torch.Tensor) and not value.is_nested
+        here = _form_of(value.dtype, value.shape) if is_dense else type(value).__qualname__
+        raise RuntimeError(at_key((key,), f"it was published as {published}, and is {here} here"))
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        """The stages of a pipeline have different keys, so one rank's having a key is enough."""
+        assert self.metadata is not None
+        held = {key for plan in global_plan for key in plan.planner_data}
+        extra = [key for key in self.metadata.state_dict_metadata if key not in held]
+        if extra and not self._fit.allow_extra:
+            raise KeyError(
+                f"the state dict lacks the published {_some_of(extra)}; pass allow_extra=True to "
+                "skip such entries"
+            )
+        if extra and len(extra) == len(self.metadata.state_dict_metadata):
+            raise KeyError(f"the state dict has none of the published {_some_of(extra)}")
+        return [dataclasses.replace(plan, planner_data=None) for plan in global_plan]
+
+
+def _form_of(dtype: torch.dtype, shape: Iterable[int]) -> str:
+    return f"{dtype} of shape {list(shape)}"
+
+
+def _some_of(keys: list[str]) -> str:
+    named = ", ".join(map(repr, keys[:_KEYS_TO_NAME]))
+    more = f" and {len(keys) - _KEYS_TO_NAME} more" if len(keys) > _KEYS_TO_NAME else ""
+    return f"{'key' if len(keys) == 1 else 'keys'} {named}{more}"
