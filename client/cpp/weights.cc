@@ -82,10 +82,13 @@ absl::StatusOr<Published> AwaitVersion(const Client& client, std::string_view na
     const absl::Duration left = std::max(give_up - absl::Now(), absl::ZeroDuration());
     TD_RETURN_IF_ERROR(
         client.Wait(name, {.newer_than = seen, .timeout = left, .call = call}).status());
-    TD_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(client, name, call));
-    if (!manifest.versions.empty() && manifest.versions.back().summary.version > options.newer_than)
-      return manifest.versions.back();
-    seen = manifest.name_version;
+    const absl::StatusOr<Manifest> manifest = ReadManifest(client, name, call);
+    if (ReasonOf(manifest.status()) == Reason::kNameNotFound) continue;  // A first publish failed.
+    if (!manifest.ok()) return manifest.status();
+    const std::vector<Published>& versions = manifest->versions;
+    if (!versions.empty() && versions.back().summary.version > options.newer_than)
+      return versions.back();
+    seen = manifest->name_version;
   }
 }
 
@@ -122,16 +125,32 @@ const RemoteTensorDict& PartOf(const Json& piece, const Pinned& pinned) {
   return pinned.parts.at(piece.at("part").get<size_t>());
 }
 
+// Otherwise part of the tensor would be memory that was never written.
+absl::Status CheckCover(const Json& pieces, const std::vector<int64_t>& shape) {
+  TD_ASSIGN_OR_RETURN(int64_t left, CountElements(shape));
+  for (const Json& piece : pieces) {
+    TD_ASSIGN_OR_RETURN(const int64_t count,
+                        CountElements(piece.at("sizes").get<std::vector<int64_t>>()));
+    left -= count;
+    if (left < 0) break;
+  }
+  return left == 0 ? absl::OkStatus() : Malformed("its pieces do not make up its shape");
+}
+
 absl::StatusOr<at::Tensor> Assemble(const Json& entry, const Pinned& pinned,
                                     const DownloadOptions& download) {
   const auto shape = entry.at("shape").get<std::vector<int64_t>>();
   const std::optional<c10::ScalarType> dtype = ParseDtype(entry.at("dtype").get<std::string>());
   if (!dtype) return Malformed("unknown dtype ", entry.at("dtype").dump());
+  TD_RETURN_IF_ERROR(CheckCover(entry.at("pieces"), shape));
   TD_ASSIGN_OR_RETURN(const at::Tensor whole, Allocate(shape, *dtype, download.device));
   for (const Json& piece : entry.at("pieces")) {
     TD_ASSIGN_OR_RETURN(
         const at::Tensor data,
         PartOf(piece, pinned).GetTensor(piece.at("entry").get<std::string>(), download));
+    if (data.scalar_type() != *dtype ||
+        data.sizes() != piece.at("sizes").get<std::vector<int64_t>>())
+      return Malformed("a piece is not as the layout describes it");
     if (data.sizes() == whole.sizes()) return data;
     at::Tensor box = whole;
     for (int64_t dim = 0; dim < whole.dim(); ++dim)
@@ -209,7 +228,11 @@ absl::Status Client::DeleteParts(std::string_view name, uint64_t last_version,
       if (ReasonOf(status) != Reason::kNameNotFound) failure.Update(status);
     }
   }
-  return WithContext(failure, Quote(name) + " is deleted, but some of its parts are left");
+  return WithContext(
+      failure,
+      absl::StrCat(Quote(name),
+                   " is deleted, but some of its parts are left; delete the names that start with ",
+                   Quote(prefix)));
 }
 
 }  // namespace tdserve

@@ -334,6 +334,7 @@ absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
   Record* record = Find(name);
   if (record == nullptr) return NameNotFound(name);
   if (record->queue != nullptr) return IsAQueue();
+  if (MarksWeights(record->metadata)) return HoldsWeights();
   return std::exchange(record->locked, locked);
 }
 

@@ -284,6 +284,8 @@ def test_options_cast_and_skip_what_out_lacks(put, transport):
         remote.fetch(out=out, allow_extra=True)
     with pytest.raises(RuntimeError, match=r"'w'.*int64"):
         remote.fetch(out={"w": weight.long()}, cast=True, allow_extra=True)
+    with pytest.raises(KeyError, match="none of the tensors' keys"):
+        remote.fetch(out={"module.w": weight}, allow_extra=True)
     with pytest.raises(ValueError, match="need out"):
         remote.fetch(cast=True)
     assert not out["w"].any()

@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from tensordict import TensorDict
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tdserve
 from tdserve._transport._connection import Connection
@@ -98,6 +99,23 @@ def test_nested_and_plain_values_are_replaced_and_modules_are_loaded(client):
     assert_same_bits(target.pop("model").state_dict(), source.pop("model").state_dict())
     assert_same(target.pop("extras"), source.pop("extras"))
     assert target == source
+
+
+def test_values_under_keys_that_are_no_strings_are_replaced(client):
+    client.publish("policy", {"state": {0: {"step": 9}, 1: 4}})
+    target = {"state": {0: {"step": 1}, 1: 2}}
+    client.load("policy", target)
+    assert target == {"state": {0: {"step": 9}, 1: 4}}
+    with pytest.raises(KeyError, match="get_state_dict"):
+        client.load("policy", {"state": {}})
+
+
+def test_tensor_subclasses_of_one_shape_are_each_filled(client):
+    state = {key: torch.rand(1000, 1000) for key in "ab"}
+    client.publish("policy", state)
+    target = {key: TwoTensor(torch.zeros(1000, 1000), torch.zeros(1000, 1000)) for key in "ab"}
+    client.load("policy", target)
+    assert_same_bits({key: both.b for key, both in target.items()}, state)
 
 
 def test_a_tensordict_is_a_state_dict(client):
@@ -218,7 +236,7 @@ def test_other_writes_are_refused_and_delete_frees_only_that_names_parts(client,
     names = ["a", "a/b", "a%2Fb", "{run}a", "\N{SNOWMAN}"]
     for name in names:
         client.publish(name, state_of(1))
-    for write in [lambda: client.put("a", {}), lambda: client["a"].set("x", 1)]:
+    for write in [lambda: client.put("a", {}), lambda: client["a"].set("x", 1), client["a"].lock_]:
         with pytest.raises(TypeError, match="only publish can change"):
             write()
     with pytest.raises(KeyError, match="weights_manifest"):
@@ -244,20 +262,34 @@ def test_a_lost_part_is_reported_and_the_next_version_is_whole(client):
     assert loaded_value(client) == 2
 
 
+@pytest.mark.parametrize("damage", [{"pieces": []}, {"shape": [1 << 40, 64]}, {"shape": "wide"}])
+def test_a_damaged_layout_is_refused(client, damage):
+    client.publish("policy", state_of(1))
+    name = next(name for name in client if name.endswith("/layout"))
+    layout = json.loads(client[name]["layout"].numpy().tobytes())
+    layout["entries"][0] |= damage
+    client.put(name, {"layout": torch.tensor([*json.dumps(layout).encode()], dtype=torch.uint8)})
+    with pytest.raises(tdserve.Error, match="'policy' cannot be read"):
+        loaded_value(client)
+    saving = run("tdctl", "--address", client.address, "get", "policy", "-", check=False)
+    assert (saving.returncode, saving.stdout) == (1, "")
+
+
 @contextlib.contextmanager
-def paused_before_commit(client, value, **options):
-    """Yields the outcome of a save that has uploaded, and commits when the block ends."""
-    uploaded, go_on = threading.Event(), threading.Event()
+def paused_before(step, writer, value):
+    """Yields the outcome of a save that takes that step of its writer when the block ends."""
+    arrived, go_on = threading.Event(), threading.Event()
 
-    class Slow(tdserve.dcp.Writer):
-        def finish(self, metadata, results):
-            uploaded.set()
-            go_on.wait()
-            super().finish(metadata, results)
+    def slow(*arguments, **options):
+        delattr(writer, step)
+        arrived.set()
+        go_on.wait()
+        return getattr(writer, step)(*arguments, **options)
 
-    with ThreadPoolExecutor() as pool, Slow(client, "policy", **options) as writer:
+    setattr(writer, step, slow)
+    with ThreadPoolExecutor() as pool, writer:
         saving = pool.submit(dcp.save, state_of(value), storage_writer=writer)
-        assert uploaded.wait(60)
+        assert arrived.wait(60)
         try:
             yield saving
         finally:
@@ -267,7 +299,7 @@ def paused_before_commit(client, value, **options):
 
 def test_a_slow_publisher_outlives_its_lease_and_its_version_never_expires(client):
     client.publish("policy", state_of(1))
-    with paused_before_commit(client, 2, lease=2) as saving:
+    with paused_before("finish", tdserve.dcp.Writer(client, "policy", lease=2), 2) as saving:
         time.sleep(2.5)
         assert loaded_value(client) == 1
     saving.result()
@@ -276,14 +308,27 @@ def test_a_slow_publisher_outlives_its_lease_and_its_version_never_expires(clien
     assert {info["expires_in_ms"] for info in listed} == {None}
 
 
-def test_of_two_publishers_the_later_wins_and_the_earlier_is_told(client):
-    first = client.publish("policy", state_of(1))
-    with paused_before_commit(client, 2) as saving:
-        third = client.publish("policy", state_of(3))
-    with pytest.raises(CheckpointException, match="another publisher"):
-        saving.result()
-    assert [kept.version for kept in client.versions("policy")] == [first, third]
+@pytest.mark.parametrize("step", ["write_data", "finish"])
+def test_of_two_publishers_the_later_wins_even_if_the_earlier_is_quicker(client, step):
+    client.publish("policy", state_of(1))
+    earlier, later = (tdserve.dcp.Writer(client, "policy") for _ in range(2))
+    with contextlib.ExitStack() as until_the_end:
+        with paused_before(step, earlier, 2) as losing:
+            until_the_end.enter_context(paused_before("finish", later, 3))
+        with pytest.raises(CheckpointException, match="another publisher"):
+            losing.result()
+    assert len(client.versions("policy")) == 2
     assert (loaded_value(client), sum(used_bytes(client)) // MIB) == (3, 16)
+
+
+def test_a_save_never_commits_the_draft_of_a_later_one_by_the_same_writer(client):
+    writer = tdserve.dcp.Writer(client, "policy", keep=1)
+    client.publish("policy", state_of(1))
+    with paused_before("write_data", writer, 2) as saving:
+        writer.prepare_global_plan([writer.prepare_local_plan(dcp.SavePlan([]))])
+    with pytest.raises(CheckpointException, match="another save"):
+        saving.result()
+    assert loaded_value(client) == 1
 
 
 def test_a_version_that_is_dropped_during_a_load_stays_pinned(client):

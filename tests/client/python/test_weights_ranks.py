@@ -219,6 +219,8 @@ def misuse(address):
             lambda: client.load("stages", state | {"layer0": torch.zeros(2 + rank)}),
         ),
         ("'shards'.*meta", lambda: client.load("stages", state | {"shards": on_meta})),
+        ("keys are strings", lambda: client.publish("bad", {rank or "w": 1})),
+        ("keys are strings", lambda: client.load("stages", {rank or "layer0": torch.zeros(2)})),
         ("one name", lambda: client.publish(f"name{rank}", state)),
         ("'w'.*must be DTensors", lambda: client.publish("bad", {"w": torch.ones(1 + rank)})),
         ("'w'.*reduction", lambda: client.publish("bad", {"w": partial})),

@@ -386,7 +386,7 @@ class Client(WeightsCalls):
         request = pb.DeleteRequest(name=name, expected_version=plain(expected_version))
         reply = self._connection_of(name).unary(request, pb.DeleteResponse)
         if reply.weights_version:
-            Catalog(self._connections, name).remove_unlisted(reply.weights_version + 1, [])
+            Catalog(self._connections, name).remove_after_delete(reply.weights_version)
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
         """Returns the server's memory use, and its counts of names, results and calls.

@@ -55,6 +55,7 @@ class Plan:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
+        self._first_skipped: Place | None = None
         self.targets: list[Target] = []
         self.last_steps: list[Callable[[Values], object]] = []
 
@@ -63,6 +64,9 @@ class Plan:
         """Raises KeyError or RuntimeError if something does not fit."""
         plan = cls(fit)
         plan._add_tensordict(out, fetched, Place((), ()))
+        if plan._first_skipped and not plan.targets:
+            key = key_of(plan._first_skipped.path)
+            raise KeyError(f"out has none of the tensors' keys, such as {key!r}")
         return plan
 
     def _add_tensordict(self, out: Any, source: Node, place: Place) -> None:
@@ -101,6 +105,7 @@ class Plan:
         target = slot.get()
         kind = _kind_of(source, place)
         if target is None and kind is not NonTensor and self._fit.allow_extra:
+            self._first_skipped = self._first_skipped or place
             return
         if kind is NonTensor:
             _check_takes_non_tensor(slot, target, source, place)

@@ -98,6 +98,7 @@ class WeightsCalls:
             DeadlineExceededError: `timeout` has passed. It is a TimeoutError.
             NameNotFoundError: `version` is not kept, or a server has lost a part of it.
             TypeError: `name` holds a tensordict or a queue.
+            VersionConflictError: A version with other keys, shapes or dtypes came during the call.
 
         Example:
             >>> published = client.publish("policy", {"bias": torch.ones(2)})

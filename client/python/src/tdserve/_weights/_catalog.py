@@ -26,6 +26,7 @@ from tdserve._handles._handle import Handle
 from tdserve._proto import service as pb
 from tdserve._transport._connection import Connection
 from tdserve._transport._placement import owner_of
+from tdserve._weights._layout import Layout
 
 _FORMAT = 1
 _RESERVED = ".weights/"
@@ -108,10 +109,11 @@ class Catalog:
         handle = self.handle(self.name)
         if not handle.stat().is_weights:
             raise TypeError(f"{self.name!r} is a tensordict or a queue, and not published weights")
-        name_version, content = _read_json(handle, _MANIFEST_KEY)
-        if content["format"] != _FORMAT:
-            raise Error(f"{self.name!r} was published by a later release of tdserve")
-        listed = (Listed(**item) for item in content["versions"])
+        with self._parsing():
+            name_version, content = _read_json(handle, _MANIFEST_KEY)
+            if content["format"] != _FORMAT:
+                raise Error(f"{self.name!r} was published by a later release of tdserve")
+            listed = [Listed(**item) for item in content["versions"]]
         return Manifest(
             name_version, [item._replace(version=item.version or name_version) for item in listed]
         )
@@ -123,11 +125,22 @@ class Catalog:
         content = {"format": _FORMAT, "versions": [listed._asdict() for listed in versions]}
         return self._write_json(request, _MANIFEST_KEY, content)
 
-    def read_layout(self, folder: str) -> Any:
-        return _read_json(self.handle(folder + "layout"), "layout")[1]
+    def read_layout(self, folder: str) -> Layout:
+        with self._parsing():
+            return Layout.from_json(_read_json(self.handle(folder + "layout"), "layout")[1])
 
-    def write_layout(self, folder: str, layout: Any) -> None:
-        self._write_json(pb.PutRequest(name=folder + "layout"), "layout", layout)
+    def write_layout(self, folder: str, layout: Layout, **options: Any) -> None:
+        request = pb.PutRequest(name=folder + "layout", **options)
+        self._write_json(request, "layout", layout.to_json())
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise Error(f"the weights {self.name!r} cannot be read: {error!r}") from error
 
     def _write_json(self, request: pb.PutRequest, key: str, content: Any) -> int:
         text = bytearray(json.dumps(content, separators=(",", ":")), "ascii")
@@ -193,6 +206,15 @@ class Catalog:
         """Removes the folders that a manifest of this version has ruled out."""
         folders = tuple(item.folder for item in listed)
         self.remove(lambda name: self.base_of(name) < name_version and not name.startswith(folders))
+
+    def remove_after_delete(self, last_version: int) -> None:
+        try:
+            self.remove_unlisted(last_version + 1, [])
+        except Error as error:
+            raise type(error)(
+                f"{self.name!r} is deleted, but some of its parts are left; delete the names that "
+                f"start with {self._prefix!r} ({error})"
+            ) from error
 
     def remove(self, is_unwanted: Callable[[str], bool]) -> None:
         """A server that fails does not keep the others from freeing their memory."""

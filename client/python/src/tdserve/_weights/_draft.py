@@ -29,6 +29,11 @@ class Draft:
         self._base = self._take_over()
         self.folder = catalog.new_folder(self._base.name_version)
         self._stopped = threading.Event()
+        try:  # A part shows only once it has arrived, and a later publisher must see this one now.
+            catalog.write_layout(self.folder, Layout({}), ttl_ms=to_ms(lease))
+        except BaseException:
+            self.close()
+            raise
         self._renewer = threading.Thread(target=self._renew, name="tdserve-publish", daemon=True)
         self._renewer.start()
 
@@ -72,9 +77,9 @@ class Draft:
         new = Listed(None, self.folder, now_us, len(layout.entries), tensor_bytes)
         versions = [*self._base.versions, new][-keep:]
         try:
-            for part in layout.parts:
-                self._save(part)
-            catalog.write_layout(self.folder, layout.to_json())
+            for name in [*layout.parts, self.folder + "layout"]:
+                self._save(name)
+            catalog.write_layout(self.folder, layout)
             self._may_be_listed = True
             version = catalog.write_manifest(versions, expected_version=self._base.name_version)
         except (NameNotFoundError, VersionConflictError):

@@ -82,6 +82,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]  # They do not overlap. Tied tensors have the same.
 
+    def is_whole(self) -> bool:
+        whole, boxes = Box((0,) * len(self.shape), self.shape), [own.box for own in self.pieces]
+        lie_within = all(box.overlap(whole) == box for box in boxes)
+        return lie_within and sum(box.numel for box in boxes) == whole.numel
+
 
 class Layout(NamedTuple):
     entries: dict[str, Entry]
@@ -123,5 +128,8 @@ class Layout(NamedTuple):
                 Piece(parts[at["part"]], at["entry"], Box.of(at["offsets"], at["sizes"]))
                 for at in item["pieces"]
             ]
-            entries[item["key"]] = Entry(tuple(item["path"]), dtype, tuple(item["shape"]), pieces)
+            entry = Entry(tuple(item["path"]), dtype, tuple(item["shape"]), pieces)
+            if not entry.is_whole():
+                raise ValueError(f"key {item['key']!r}: its pieces do not make up its shape")
+            entries[item["key"]] = entry
         return cls(entries)

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from tdserve._codec._targets import Fit
-from tdserve._errors import Error, VersionConflictError
+from tdserve._errors import VersionConflictError
 from tdserve._handles._handle import Handle
 from tdserve._weights._calls import WeightsCalls
 from tdserve._weights._catalog import Catalog, Listed
@@ -48,7 +48,7 @@ class Reader(StorageReader):
     Each rank plans against the keys and shapes that it finds, with every tensor as one chunk. Those
     plans fit any sharding, so the coordinator can then choose the version and pin it for all.
 
-    As with torch's own readers, tensors are cast to the state dict's dtypes.
+    Tensors are cast to the state dict's dtypes, as far as `torch.can_cast` allows.
 
     Args:
         client: Every rank's must list the publisher's servers.
@@ -121,7 +121,7 @@ class Reader(StorageReader):
                 newer_than=self._newer_than,
                 timeout=self._timeout,
             )
-        except (Error, TypeError, ValueError) as error:
+        except Exception as error:
             # Torch would swallow an Exception here, and report only that it has no metadata.
             failures = {0: (error, traceback.extract_tb(error.__traceback__))}
             raise CheckpointException("read metadata", dict(failures)) from None
@@ -136,7 +136,7 @@ class Reader(StorageReader):
 
     def _layout_of(self, listed: Listed) -> Layout:
         if self._seen is None or self._seen[0] != listed.folder:
-            self._seen = listed.folder, Layout.from_json(self._catalog.read_layout(listed.folder))
+            self._seen = listed.folder, self._catalog.read_layout(listed.folder)
         return self._seen[1]
 
     def set_up_storage_reader(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,14 +16,14 @@ from torch.distributed.checkpoint.default_planner import (
     create_default_local_load_plan,
 )
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from tdserve._codec._inputs import at_key
-from tdserve._codec._targets import Fit, Place, writable
+from tdserve._codec._targets import Fit
 from tdserve._weights._checks import check_can_send, checked_target
 from tdserve._weights._reader import Reader
 from tdserve._weights._writer import Writer
@@ -31,7 +32,8 @@ _KEYS_TO_NAME = 5
 
 
 def publish(state_dict: Any, writer: Writer, process_group: Any, no_dist: bool) -> int:
-    state, planner = _plain_state(state_dict), _SavePlanner()
+    state, refusal = _state_or_refusal(state_dict)
+    planner = _SavePlanner(refusal)
     with writer, _raising_the_cause():
         if _is_alone(no_dist):
             planner.set_up_planner(state, is_coordinator=True)
@@ -56,8 +58,10 @@ def load(
     process_group: Any,
     no_dist: bool,
 ) -> int:
-    state, planner = _plain_state(state_dict), _LoadPlanner(fit, allow_missing)
-    before = dict(state)
+    state, refusal = _state_or_refusal(state_dict)
+    if refusal and _is_alone(no_dist):  # Without waiting for a version.
+        raise refusal
+    planner, before = _LoadPlanner(refusal, fit, allow_missing), dict(state)
     with reader, _raising_the_cause():
         if _is_alone(no_dist):
             planner.set_up_planner(state, reader.read_metadata(), is_coordinator=True)
@@ -82,6 +86,14 @@ def _is_alone(no_dist: bool) -> bool:
 
 def _is_stateful(value: Any) -> bool:
     return isinstance(value, Stateful) and not is_tensor_collection(value)
+
+
+def _state_or_refusal(state_dict: Any) -> tuple[dict[str, Any], Exception | None]:
+    """The planner raises a refusal, since torch then tells the ranks that wait for this one."""
+    try:
+        return _plain_state(state_dict), None
+    except Exception as error:
+        return {}, error
 
 
 def _plain_state(state_dict: Any) -> dict[str, Any]:
@@ -122,11 +134,14 @@ def _local(key: str, value: Any) -> Any:
 
 
 class _SavePlanner(DefaultSavePlanner):
-    def __init__(self) -> None:
+    def __init__(self, refusal: Exception | None) -> None:
         # Replicas that are tied must come from one rank, which can then send them once.
         super().__init__(dedup_save_to_lowest_rank=True)
+        self._refusal = refusal
 
     def create_local_plan(self) -> SavePlan:
+        if self._refusal:
+            raise self._refusal
         for key, value in self.state_dict.items():
             check_can_send(key, _local(key, value))
         return super().create_local_plan()
@@ -144,22 +159,24 @@ class _SavePlanner(DefaultSavePlanner):
 
 
 class _LoadPlanner(DefaultLoadPlanner):
-    def __init__(self, fit: Fit, allow_missing: bool) -> None:
+    def __init__(self, refusal: Exception | None, fit: Fit, allow_missing: bool) -> None:
         super().__init__()
-        self._fit, self._allow_missing = fit, allow_missing
+        self._refusal, self._fit, self._allow_missing = refusal, fit, allow_missing
 
     def set_up_planner(
         self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False
     ) -> None:
-        # Torch would swap a meta tensor for a new one, which the caller's model never sees.
+        # Torch's own would change the caller's dicts before any check: it swaps meta tensors for
+        # new ones, which the model never sees, and objects that it does not know for None.
         flattener = DefaultSavePlanner()
         flattener.set_up_planner(state_dict)
-        for key, value in flattener.state_dict.items():
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                writable(_local(key, value), Place((key,), ()), holder="the state dict")
-        super().set_up_planner(state_dict, metadata, is_coordinator)
+        self.original_state_dict = state_dict
+        self.state_dict, self.mappings = flattener.state_dict, flattener.mappings
+        self.metadata, self.is_coordinator = metadata, is_coordinator
 
     def create_local_plan(self) -> LoadPlan:
+        if self._refusal:
+            raise self._refusal
         assert self.metadata is not None
         stored = self.metadata.state_dict_metadata
         missing = [key for key in self.state_dict if key not in stored]
@@ -193,13 +210,28 @@ class _LoadPlanner(DefaultLoadPlanner):
         held = {key for plan in global_plan for key in plan.planner_data}
         extra = [key for key in self.metadata.state_dict_metadata if key not in held]
         if extra and not self._fit.allow_extra:
-            raise KeyError(
-                f"the state dict lacks the published {_some_of(extra)}; pass allow_extra=True to "
-                "skip such entries"
-            )
+            advice = "pass allow_extra=True to skip such entries"
+            if any(".state." in f".{key}" for key in extra):
+                advice += ", or give a new optimizer its state first, with torch's get_state_dict"
+            raise KeyError(f"the state dict lacks the published {_some_of(extra)}; {advice}")
         if extra and len(extra) == len(self.metadata.state_dict_metadata):
             raise KeyError(f"the state dict has none of the published {_some_of(extra)}")
         return [dataclasses.replace(plan, planner_data=None) for plan in global_plan]
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        """Torch would add a key "0" beside the key 0, as an optimizer's state has."""
+        *path, last = self.mappings[read_item.dest_index.fqn]
+        holder: Any = self.original_state_dict
+        for step in path:
+            holder = holder[_own_key(holder, step)]
+        # The reader has just pickled it in this process.
+        holder[_own_key(holder, last)] = torch.load(value, weights_only=False)
+
+
+def _own_key(holder: Any, step: str | int) -> Any:
+    if isinstance(step, int) or step in holder:
+        return step
+    return next(key for key in holder if str(key) == step)
 
 
 def _form_of(dtype: torch.dtype, shape: Iterable[int]) -> str:

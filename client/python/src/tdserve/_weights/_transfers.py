@@ -11,7 +11,7 @@ from tensordict import NonTensorData, TensorDict
 
 from tdserve._codec._encode import Encoded
 from tdserve._codec._inputs import key_message
-from tdserve._codec._staging import identity_of, wait_for_devices
+from tdserve._codec._staging import identity_of, is_wrapper, wait_for_devices
 from tdserve._codec._targets import Fit
 from tdserve._handles._handle import Handle
 from tdserve._proto import service as pb
@@ -92,7 +92,8 @@ class Upload:
 
 
 def _identity(shard: Shard) -> Hashable:
-    return identity_of(shard.tensor), shard.box
+    tensor = shard.tensor  # A wrapper has no address by which to tell that it is tied.
+    return id(tensor) if is_wrapper(tensor) else identity_of(tensor), shard.box
 
 
 class _Read(NamedTuple):
@@ -102,16 +103,22 @@ class _Read(NamedTuple):
     gathered_bytes: int
 
 
+class _Wanted(NamedTuple):
+    target: Shard
+    stored_dtype: torch.dtype
+    pieces: Sequence[Piece]
+
+
 class Download:
     """Collects what one rank needs, and then fetches it straight into its tensors."""
 
     def __init__(self, parts: Mapping[str, Handle]) -> None:
         self._parts = parts
-        self._wanted: dict[Hashable, tuple[Shard, torch.dtype, Sequence[Piece]]] = {}
+        self._wanted: dict[Hashable, _Wanted] = {}
 
     def add(self, target: Shard, stored_dtype: torch.dtype, pieces: Sequence[Piece]) -> None:
         """Of targets that are tied, the last counts, as in `load_state_dict`."""
-        self._wanted[_identity(target)] = target, stored_dtype, pieces
+        self._wanted[_identity(target)] = _Wanted(target, stored_dtype, pieces)
 
     def values(self, pieces: Sequence[Piece]) -> list[Any]:
         """Downloads values that are no tensors."""
@@ -123,10 +130,20 @@ class Download:
         return [by_part[piece.part][piece.entry] for piece in pieces]
 
     def run(self) -> None:
+        wanted = self._wanted.values()
+        self._fill(own for own in wanted if not is_wrapper(own.target.tensor))
+        # A quantised tensor, say, can only be written whole, and may not keep what it is given.
+        for (tensor, box), dtype, pieces in wanted:
+            if is_wrapper(tensor):
+                plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                self._fill([_Wanted(Shard(plain, box), dtype, pieces)])
+                _copy(tensor, plain)
+
+    def _fill(self, wanted: Iterable[_Wanted]) -> None:
         reads: dict[str, list[_Read]] = defaultdict(list)
         first_targets: dict[Hashable, torch.Tensor] = {}
         copies = []  # What was published tied travels once, even into tensors that are not.
-        for (tensor, box), dtype, pieces in self._wanted.values():
+        for (tensor, box), dtype, pieces in wanted:
             source = box, tensor.dtype, tuple(pieces)
             if source in first_targets:
                 copies.append((tensor, first_targets[source]))
@@ -144,8 +161,12 @@ class Download:
         wait_for_devices(tensor for tensor in first_targets.values() if not tensor.is_cpu)
         _run_by_server(calls)
         for tensor, first in copies:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.copy_(first)
+            _copy(tensor, first)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()):
+        target.copy_(source)
 
 
 def _reads_of(piece: Piece, dtype: torch.dtype, target: Shard) -> Iterator[_Read]:

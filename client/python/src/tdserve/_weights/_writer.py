@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from tdserve._errors import VersionConflictError
 from tdserve._proto import service as pb
 from tdserve._transport._connection import to_ms
 from tdserve._weights._calls import WeightsCalls
@@ -129,7 +130,6 @@ class Writer(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        assert self._draft is not None
         pieces: dict[str, list[Piece]] = defaultdict(list)
         tensor_bytes = 0
         for result in (result for of_rank in results for result in of_rank):
@@ -143,8 +143,13 @@ class Writer(StorageWriter):
                 entry = entry._replace(dtype=stored.properties.dtype, shape=tuple(stored.size))
                 _check_is_whole(key, entry)
             entries[key] = entry
+        layout, draft = Layout(entries), self._draft
+        if draft is None or not all(part.startswith(draft.folder) for part in layout.parts):
+            raise VersionConflictError(
+                "nothing was published: this writer was closed, or has begun another save since"
+            )
         try:
-            version = self._draft.commit(Layout(entries), tensor_bytes, self._keep)
+            version = draft.commit(layout, tensor_bytes, self._keep)
         finally:
             self._on_drop.detach()
             self.close()
