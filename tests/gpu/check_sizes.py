@@ -71,6 +71,13 @@ def move_weights(device, address, size):
         weights.clear()
         with timed("Python fetch", size):
             fetched = remote.fetch(device=device)
+        client.delete("weights")
+        with timed("publish", size):
+            client.publish("weights", fetched)
+        for tensor in fetched.values():
+            tensor.zero_()
+        with timed("load", size):
+            client.load("weights", fetched)
     for index in range(64):
         tensor = fetched[f"layers.{index}"]
         assert tensor.device == torch.device(device)

@@ -31,7 +31,7 @@ STAGES = {
     "start": ("The server starts", "gpu/check_start.py"),
     "cpp": ("The C++ suites", "gpu/check_cpp.py -k suites"),
     "sanitizer": ("The C++ suites under compute-sanitizer", "gpu/check_cpp.py -k sanitizer"),
-    "dtypes": ("All 21 dtypes through every operation, against the CPU", "gpu/check_dtypes.py"),
+    "dtypes": ("Every dtype through every operation, against the CPU", "gpu/check_dtypes.py"),
     "fragmentation": ("A large put after a small one", "gpu/check_memory.py -k fragment"),
     "sampling": ("Sampling after a put and after many appends", "gpu/check_load.py -k sampling"),
     "clients": ("64 mixed clients, with cancellations", "gpu/check_load.py -k clients"),
@@ -40,7 +40,8 @@ STAGES = {
     "neighbour": ("A full budget beside another process", "gpu/check_memory.py -k beside"),
     "checkpoint": ("A checkpoint and restore of 50 GiB", "gpu/check_sizes.py -k checkpoint"),
     "bench": ("The benchmark", None),
-    "python": ("The Python suite", "client/python conformance"),
+    "python": ("The Python suite", "client/python conformance --ignore-glob=*/test_weights*"),
+    "publishing": ("Its tests of published weights", "client/python -k test_weights"),
     "crashes": ("The crash suite", "server/test_crashes.py"),
     "soak": ("The soak", "server/test_soak.py"),
 }

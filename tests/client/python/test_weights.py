@@ -379,17 +379,19 @@ def kill_at_every_call(_, address):
         has_committed = client.versions("policy")[-1].version > seen
         assert loaded_value(client) == has_committed
         lasting = sum(info["tensor_bytes"] for info in listed if info["expires_in_ms"] is None)
-        if lasting // MIB == 8:  # Then nothing needs another publisher.
+        outcome = [has_committed, len(listed) - 4, lasting // MIB > 8]
+        # Then nothing needs another publisher. Many calls leave the same names.
+        if lasting // MIB == 8 and outcome not in outcomes:
             eventually(lambda: sum(used_bytes(client)) // MIB == 8)
             assert loaded_value(client) == has_committed
-        outcomes.append([has_committed, len(listed) > 4, lasting // MIB > 8])
+        outcomes.append(outcome)
     print(json.dumps(outcomes))
 
 
 def test_a_publisher_killed_at_any_call_leaves_a_whole_version_and_its_bytes_go():
     with Server() as first, Server() as second:
         output = run_on("cpu", kill_at_every_call, f"{first.address},{second.address}")
-    outcomes = set(map(tuple, json.loads(output)))
+    outcomes = {(committed, left > 0, lasts) for committed, left, lasts in json.loads(output)}
     # It died with parts that expire, with parts that last, and after its commit.
     assert {(False, True, False), (False, True, True), (True, True, True)} <= outcomes
 
