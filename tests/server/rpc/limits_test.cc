@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include <absl/cleanup/cleanup.h>
 #include <grpcpp/grpcpp.h>
 
 #include "proto/codec/value_stream.h"
@@ -11,6 +12,7 @@
 #include "proto/rpc/transport.h"
 #include "server/runtime/lane_tickets.h"
 #include "tdserve/v1/service.grpc.pb.h"
+#include "tests/sim/sim_device.h"
 #include "tests/support/test_server.h"
 
 namespace tdserve {
@@ -199,17 +201,15 @@ const std::map<std::string_view, Excess>& Excesses() {
       {"max-queued-calls",
        {1,
         [](Server server) {
-          // Each of these keeps a worker busy for much longer than a call takes to arrive.
+          // On every transport group_by needs the worker, which then waits for the device.
           const Client impatient = Client::Connect(server.address(), {.retry_for = {}}).value();
-          const RemoteTensorDict wide =
-              impatient[server.Put(Dict({{"x", Counting({200'000})}}, {200'000}), "wide").name()];
+          sim::SetHung(true);
+          const absl::Cleanup recover = [] { sim::SetHung(false); };
           absl::Status refusal;
           EXPECT_TRUE(Eventually([&] {
-            std::vector<std::future<absl::Status>> calls(8);
-            for (auto& call : calls)
-              call = std::async(std::launch::async, [&] { return wide.Sample(200'000).status(); });
-            for (auto& call : calls) refusal.Update(call.get());
-            return !refusal.ok();
+            const CallOptions briefly{.deadline = absl::Now() + absl::Milliseconds(200)};
+            refusal = impatient["td"].GroupBy("x", {.call = briefly}).status();
+            return !absl::IsDeadlineExceeded(refusal);
           }));
           return refusal;
         }}},
