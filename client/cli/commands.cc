@@ -78,6 +78,13 @@ absl::StatusOr<bool> IsWeights(const Client& client, const std::string& name) {
   return Is(&TensorDictInfo::is_weights, client, name);
 }
 
+absl::StatusOr<std::string> ShowWeights(const Client& client, const Arguments& arguments) {
+  if (!arguments.at.empty() || !arguments.rows.empty() || !arguments.select.empty() ||
+      !arguments.exclude.empty())
+    return Error(Reason::kInvalidValue, "published weights are shown whole, as their versions");
+  return Versions(client, arguments);
+}
+
 absl::StatusOr<std::string> GetWeights(const Client& client, const Arguments& arguments) {
   if (!arguments.at.empty() || !arguments.rows.empty())
     return Error(Reason::kInvalidValue, "published weights take only --select and --exclude");
@@ -301,7 +308,7 @@ absl::StatusOr<std::string> Show(const Client& client, const Arguments& argument
   TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));
   if (is_queue) return ShowQueue(client, arguments);
   TD_ASSIGN_OR_RETURN(const bool is_weights, IsWeights(client, arguments.name));
-  if (is_weights) return Versions(client, arguments);
+  if (is_weights) return ShowWeights(client, arguments);
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const Description description, view.Describe());
   Json json = ToJson(description.info);

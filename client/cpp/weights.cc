@@ -4,6 +4,7 @@
 #include <map>
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
 
@@ -48,7 +49,8 @@ absl::StatusOr<Manifest> ReadManifest(const Client& client, std::string_view nam
                                       const CallOptions& call) {
   TD_ASSIGN_OR_RETURN(const TensorDictInfo named, client[name].Stat(call));
   if (!named.is_weights)
-    return Error(Reason::kWrongType, Quote(name), " holds no published weights");
+    return Error(Reason::kWrongType, Quote(name),
+                 " is a tensordict or a queue, and not published weights");
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict snapshot, client[name].Snapshot(call));
   TD_ASSIGN_OR_RETURN(const TensorDictInfo info, snapshot.Stat(call));
   TD_ASSIGN_OR_RETURN(const Json json, ReadJson(snapshot, "weights_manifest", call));
@@ -72,10 +74,13 @@ absl::StatusOr<Published> AwaitVersion(const Client& client, std::string_view na
   const CallOptions& call = options.download.call;
   if (options.version) {
     TD_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(client, name, call));
+    std::vector<uint64_t> kept;
     for (const Published& published : manifest.versions) {
       if (published.summary.version == *options.version) return published;
+      kept.push_back(published.summary.version);
     }
-    return Error(Reason::kNameNotFound, Quote(name), " keeps no version ", *options.version);
+    return Error(Reason::kNameNotFound, Quote(name), " has no version ", *options.version,
+                 "; it keeps [", absl::StrJoin(kept, ", "), "]");
   }
   // Not every write of the manifest adds a version.
   for (uint64_t seen = options.newer_than;;) {

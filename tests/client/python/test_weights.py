@@ -101,6 +101,26 @@ def test_nested_and_plain_values_are_replaced_and_modules_are_loaded(client):
     assert target == source
 
 
+def test_a_module_and_an_optimizer_stand_for_their_state_dicts(client):
+    def trained(seed, lr):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+        model(torch.rand(4, 2)).square().sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    (model, optimizer), (other_model, other_optimizer) = trained(1, 0.5), trained(2, 0.1)
+    client.publish("policy", model.state_dict())
+    client.load("policy", other_model)
+    assert_same_bits(other_model.state_dict(), model.state_dict())
+    client.publish("moments", optimizer)
+    client.load("moments", other_optimizer)
+    assert other_optimizer.param_groups[0]["lr"] == 0.5
+    for index, moments in optimizer.state_dict()["state"].items():
+        assert_same_bits(other_optimizer.state_dict()["state"][index], moments)
+
+
 def test_values_under_keys_that_are_no_strings_are_replaced(client):
     client.publish("policy", {"state": {0: {"step": 9}, 1: 4}})
     target = {"state": {0: {"step": 1}, 1: 2}}
@@ -154,7 +174,7 @@ def test_only_the_kept_versions_stay_and_each_can_be_loaded(client):
 
 
 def test_a_load_waits_for_the_first_version_and_for_a_newer_one(client):
-    with pytest.raises(TimeoutError, match="policy"):
+    with pytest.raises(TimeoutError, match=r"'policy' is not published, or .* other servers"):
         loaded_value(client, timeout=0.05)
     seen = None
     with ThreadPoolExecutor() as pool:
@@ -196,10 +216,13 @@ def test_options_allow_other_keys_and_dtypes(client):
     options = {"cast": True, "allow_extra": True, "allow_missing": True}
     client.load("policy", state, **options)
     assert_same_bits(state, {"w": weight.bfloat16(), "cache": torch.ones(1)})
-    with pytest.raises(RuntimeError, match=r"'w'.*torch.int64 here$"):
+    with pytest.raises(RuntimeError, match=r"'w'.*torch.int64 here; that cast is not allowed"):
         client.load("policy", {"w": weight.long()}, **options)
-    with pytest.raises(KeyError, match="none of the published keys 'w', 'value_head'"):
-        client.load("policy", {"module.w": weight}, **options)
+    for chosen in ({}, options):
+        with pytest.raises(KeyError, match=r"no key matches.*'w', 'value_head'.*'module\.w'"):
+            client.load("policy", {"module.w": weight}, **chosen)
+        with pytest.raises(KeyError, match="it is empty"):
+            client.load("policy", {}, **chosen)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +230,8 @@ def test_options_allow_other_keys_and_dtypes(client):
     [
         ({"state_dict": {"w": torch.ones(2, device="meta")}}, TypeError, "'w'.*meta"),
         ({"state_dict": {"w": {"f": len}}}, TypeError, "'w.f'.*cannot be sent"),
-        ({"state_dict": torch.nn.Linear(1, 1)}, TypeError, r"pass its state_dict\(\)"),
+        ({"state_dict": torch.ones(2)}, TypeError, "expected a state dict.*got Tensor"),
+        ({"state_dict": {}}, ValueError, "nothing to publish"),
         ({"keep": 0}, ValueError, "keep must be"),
         ({"lease": float("nan")}, ValueError, "lease must be"),
         ({"name": "plain"}, TypeError, "not published weights"),
@@ -421,7 +445,8 @@ def test_tdctl_lists_versions_and_saves_any_of_them(client, tmp_path):
         tdctl("get", "policy", tmp_path / "saved", "--exclude", "step", *options)
         assert_same_bits(load_file(tmp_path / "saved"), TensorDict(state).flatten_keys().to_dict())
     refused = tdctl("get", "policy", tmp_path / "saved", "--version", 1, check=False)
-    assert "keeps no version 1" in refused.stderr
+    assert f"has no version 1; it keeps [{old}, {new}]" in refused.stderr
+    assert "shown whole" in tdctl("show", "policy", "--select", "w", check=False).stderr
 
 
 def load_on(device, address):

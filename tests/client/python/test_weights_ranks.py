@@ -78,6 +78,12 @@ def load_into_every_layout(address):
     client.publish("again", parallel.state_dict())
     client.load("again", wiped(models[0].state_dict()))
     assert_same_bits(models[0].state_dict(), expected)
+    # FSDP keeps the parameters that it has gathered for a forward pass.
+    generator, tokens = sharded(Model(2).bfloat16()), torch.arange(5)
+    with torch.no_grad():
+        generator(tokens)
+        client.load("model", generator)
+        assert generator(tokens) == Model(1).bfloat16()(tokens)
     return versions
 
 

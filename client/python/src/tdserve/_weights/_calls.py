@@ -14,6 +14,7 @@ from tdserve._weights._catalog import Catalog, WeightsVersion
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.checkpoint.stateful import Stateful
 
 
 class WeightsCalls:
@@ -22,7 +23,7 @@ class WeightsCalls:
     def publish(
         self,
         name: str,
-        state_dict: Mapping[str, Any],
+        state_dict: Mapping[str, Any] | Stateful,
         *,
         keep: int = 2,
         on_host: bool = False,
@@ -37,8 +38,9 @@ class WeightsCalls:
 
         Args:
             name: As for `put`. `list`, `delete` and `in` work on weights too.
-            state_dict: Tensors, DTensors and plain values, perhaps in nested dicts and lists. What
-                several ranks have as a plain tensor is taken from the first of them.
+            state_dict: Tensors, DTensors and plain values, perhaps in nested dicts and lists; or
+                a module or an optimizer. What several ranks have as a plain tensor is taken from
+                the first of them.
             keep: How many versions stay, from 1 to 1,000. The servers need room for one more.
             on_host: Keep the tensors in the servers' host memory instead of on their devices.
             lease: If the publisher dies, what it has uploaded goes after this many seconds.
@@ -47,6 +49,7 @@ class WeightsCalls:
 
         Raises:
             TypeError: A value cannot be sent, or `name` holds a tensordict or a queue.
+            ValueError: No rank has anything to publish.
             RuntimeError: The ranks disagree on a key's shape, or lack some of its shards.
             VersionConflictError: Another publisher has started since, and so wins.
 
@@ -63,7 +66,7 @@ class WeightsCalls:
     def load(
         self,
         name: str,
-        state_dict: Mapping[str, Any],
+        state_dict: Mapping[str, Any] | Stateful,
         *,
         newer_than: int | None = None,
         version: int | None = None,
@@ -82,7 +85,8 @@ class WeightsCalls:
 
         Args:
             name: What was published.
-            state_dict: As for `publish`. Values that are no tensors are replaced.
+            state_dict: As for `publish`. Values that are no tensors are replaced, so pass an
+                optimizer itself: its `state_dict()` has only a copy of the learning rate.
             newer_than: Wait for a version above this one.
             version: Load this version instead, and do not wait.
             timeout: The most seconds to wait. By default there is no limit.

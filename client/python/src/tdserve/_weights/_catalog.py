@@ -21,7 +21,7 @@ import torch
 
 from tdserve._codec._encode import Encoded
 from tdserve._codec._inputs import as_tensordict, key_message
-from tdserve._errors import Error, NameNotFoundError
+from tdserve._errors import DeadlineExceededError, Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._proto import service as pb
 from tdserve._transport._connection import Connection
@@ -190,7 +190,15 @@ class Catalog:
                     return versions[-1]
             request = pb.WaitRequest(name=self.name, newer_than=seen)
             left = max(give_up - time.monotonic(), 0)
-            handle.to_result(handle.connection.wait(request, left, pb.WaitResponse).result)
+            try:
+                handle.to_result(handle.connection.wait(request, left, pb.WaitResponse).result)
+            except DeadlineExceededError as error:
+                if seen:
+                    raise
+                raise DeadlineExceededError(
+                    f"{self.name!r} is not published, or its publisher lists other servers "
+                    f"({error})"
+                ) from None
 
     def stored(self, folder: str = "") -> Iterator[tuple[Connection, pb.TensorDictInfo]]:
         """Yields the names in one folder, or in all, as they lie on the servers."""

@@ -27,7 +27,8 @@ def check_can_send(key: str, value: Any) -> None:
 def checked_target(key: str, tensor: torch.Tensor, dtype: torch.dtype, fit: Fit) -> torch.Tensor:
     """Returns a local tensor, detached, if elements of `dtype` may be written into it."""
     if not fit.accepts(dtype, tensor.dtype):
-        hint = "; pass cast=True" if Fit(cast=True).accepts(dtype, tensor.dtype) else ""
-        problem = f"it was published as {dtype}, and is {tensor.dtype} here{hint}"
+        can_cast = Fit(cast=True).accepts(dtype, tensor.dtype)
+        hint = "pass cast=True" if can_cast else "that cast is not allowed"
+        problem = f"it was published as {dtype}, and is {tensor.dtype} here; {hint}"
         raise RuntimeError(at_key((key,), problem))
     return writable(tensor, Place((key,), ()), holder="the state dict")

@@ -70,13 +70,21 @@ def load(
             reader.read_data(plan, planner)
         else:
             dcp_load(state, storage_reader=reader, planner=planner, process_group=process_group)
-    for key, value in state.items():
+    _write_back(state_dict, state, before)
+    assert reader.version is not None
+    return reader.version
+
+
+def _write_back(state_dict: Any, loaded: dict[str, Any], before: dict[str, Any]) -> None:
+    """Tensors were filled in place, but other values were replaced in copies of the dicts."""
+    if _is_stateful(state_dict):
+        state_dict.load_state_dict(loaded)
+        return
+    for key, value in loaded.items():
         if _is_stateful(state_dict[key]):
             state_dict[key].load_state_dict(value)
         elif value is not before[key]:
             state_dict[key] = value
-    assert reader.version is not None
-    return reader.version
 
 
 def _is_alone(no_dist: bool) -> bool:
@@ -97,9 +105,13 @@ def _state_or_refusal(state_dict: Any) -> tuple[dict[str, Any], Exception | None
 
 
 def _plain_state(state_dict: Any) -> dict[str, Any]:
+    if _is_stateful(state_dict):
+        own: dict[str, Any] = state_dict.state_dict()
+        return own  # No copy, since a module's has versions that its load_state_dict reads.
     if not isinstance(state_dict, Mapping):
-        hint = "; pass its state_dict()" if isinstance(state_dict, Stateful) else ""
-        raise TypeError(f"expected a state dict, got a {type(state_dict).__qualname__}{hint}")
+        raise TypeError(
+            f"expected a state dict, a module or an optimizer, got {type(state_dict).__qualname__}"
+        )
     for key in state_dict.keys():  # noqa: SIM118 (a tensordict iterates over its rows)
         if not isinstance(key, str):
             raise TypeError(f"a state dict's keys are strings, got {key!r}")
@@ -155,6 +167,8 @@ class _SavePlanner(DefaultSavePlanner):
             if (first := forms.setdefault(item.index.fqn, form)) != form:
                 problem = f"one rank has {first}, and another {form}; shards must be DTensors"
                 raise RuntimeError(at_key((item.index.fqn,), problem))
+        if not forms:  # Such a version would push out a real one, and load into anything.
+            raise ValueError("the state dict has nothing to publish")
         return super().create_global_plan(all_plans)
 
 
@@ -181,6 +195,8 @@ class _LoadPlanner(DefaultLoadPlanner):
         stored = self.metadata.state_dict_metadata
         missing = [key for key in self.state_dict if key not in stored]
         if missing and not self._allow_missing:
+            if len(missing) == len(self.state_dict):
+                raise _no_key_matches(list(stored), missing)
             raise KeyError(
                 f"the published weights lack {_some_of(missing)}; pass allow_missing=True to leave "
                 "such entries as they are"
@@ -207,15 +223,15 @@ class _LoadPlanner(DefaultLoadPlanner):
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         """The stages of a pipeline have different keys, so one rank's having a key is enough."""
         assert self.metadata is not None
-        held = {key for plan in global_plan for key in plan.planner_data}
+        held = {key: None for plan in global_plan for key in plan.planner_data}
         extra = [key for key in self.metadata.state_dict_metadata if key not in held]
-        if extra and not self._fit.allow_extra:
-            advice = "pass allow_extra=True to skip such entries"
+        if held and len(extra) == len(self.metadata.state_dict_metadata):
+            raise _no_key_matches(extra, list(held))
+        if extra and not (held and self._fit.allow_extra):
+            advice = "pass allow_extra=True to skip such entries" if held else "it is empty"
             if any(".state." in f".{key}" for key in extra):
-                advice += ", or give a new optimizer its state first, with torch's get_state_dict"
+                advice = "give a new optimizer its state first, with torch's get_state_dict"
             raise KeyError(f"the state dict lacks the published {_some_of(extra)}; {advice}")
-        if extra and len(extra) == len(self.metadata.state_dict_metadata):
-            raise KeyError(f"the state dict has none of the published {_some_of(extra)}")
         return [dataclasses.replace(plan, planner_data=None) for plan in global_plan]
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
@@ -232,6 +248,14 @@ def _own_key(holder: Any, step: str | int) -> Any:
     if isinstance(step, int) or step in holder:
         return step
     return next(key for key in holder if str(key) == step)
+
+
+def _no_key_matches(published: list[str], held: list[str]) -> KeyError:
+    """Shows both sides, since the usual cause is a prefix, such as DDP's "module."."""
+    return KeyError(
+        f"no key matches: the published weights have {_some_of(published)}, and the state dict has "
+        f"{_some_of(held)}"
+    )
 
 
 def _form_of(dtype: torch.dtype, shape: Iterable[int]) -> str:
