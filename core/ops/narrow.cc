@@ -32,8 +32,9 @@ absl::StatusOr<at::Tensor> Narrowed(const Found& found, int64_t batch_dims,
 
 // Of the tensordict that holds the entry at `path`, which exists. Unused past a lazy stack.
 int64_t BatchDimsAround(const TensorDict& td, Path path) {
-  if (path.size() == 1) return td.batch_dims();
-  return Find(td, path.first(path.size() - 1))->first().get<TensorDict>().batch_dims();
+  const Path above = path.first(path.size() - 1);
+  const std::optional<Found> holder = above.empty() ? std::nullopt : Find(td, above);
+  return holder ? holder->first().get<TensorDict>().batch_dims() : td.batch_dims();
 }
 
 }  // namespace
