@@ -235,9 +235,9 @@ absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments
 }
 
 absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments) {
+  ProgressBar progress("get");  // Its clock starts with the first call.
   TD_ASSIGN_OR_RETURN(const bool is_weights, IsWeights(client, arguments.name));
   if (is_weights || arguments.weights_version) return GetWeights(client, arguments);
-  ProgressBar progress("get");
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict view, ViewOf(client, arguments));
   TD_ASSIGN_OR_RETURN(const TensorDict td, view.Fetch({.call = progress.Attach()}));
   TD_ASSIGN_OR_RETURN(const bool is_queue, IsQueue(client, arguments.name));

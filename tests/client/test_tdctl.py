@@ -137,8 +137,8 @@ def test_a_long_transfer_draws_a_progress_bar_on_a_terminal_only(cpu_server, put
     cpu_server.process.send_signal(signal.SIGSTOP)  # Makes the transfer a long one.
     threading.Timer(5, cpu_server.process.send_signal, [signal.SIGCONT]).start()
     subprocess.run(command, stderr=terminal, timeout=TIMEOUT, check=True)
+    os.close(terminal)  # Or the read would wait for ever if nothing was drawn.
     drawn = os.read(screen, 1 << 16).decode()
-    os.close(terminal)
     os.close(screen)
     assert "get [#    " in drawn
     assert "6%  1.0 MiB of 16.0 MiB" in drawn
