@@ -4,7 +4,7 @@ Each node has a `shape`, and `unbind` cuts it as the library would cut the value
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
@@ -150,15 +150,25 @@ class Stack:
 
 def outline_of(entries: Sequence[pb.Entry], root: int, row_offsets: Received) -> Node:
     """Describes the entry at `root`. `row_offsets` holds those of every jagged tensor."""
-    children = children_by_parent(entries)
+    return _Outliner(entries, children_by_parent(entries), row_offsets).column(root, 1)[0]
 
-    def column(index: int, count: int) -> list[Node]:
+
+@dataclass(slots=True)
+class _Outliner:
+    """Not a recursive closure: that cycle would keep a reply's first message until a collection."""
+
+    entries: Sequence[pb.Entry]
+    children: Mapping[int, Sequence[int]]
+    row_offsets: Received
+
+    def column(self, index: int, count: int) -> list[Node]:
+        entries, column = self.entries, self.column
         entry = entries[index]
-        below = children.get(index, ())
+        below = self.children.get(index, ())
         if entry.kind == pb.KIND_TENSOR:
             return _dense_column(entry, count)
         if entry.kind == pb.KIND_JAGGED_TENSOR:
-            return [_jagged(entry, row_offsets.tensor(entry.row_offsets, torch.int64))]
+            return [_jagged(entry, self.row_offsets.tensor(entry.row_offsets, torch.int64))]
         if entry.kind in (pb.KIND_NON_TENSOR_DATA, pb.KIND_NON_TENSOR_STACK):
             return _non_tensor_column(entry, index, count)
         if entry.kind == pb.KIND_TENSORDICT:
@@ -171,8 +181,6 @@ def outline_of(entries: Sequence[pb.Entry], root: int, row_offsets: Received) ->
             runs = [column(child, entries[child].repeat or 1) for child in below]
             return [Stack(entry.shape[:], entry.stack_dim, [node for run in runs for node in run])]
         raise unknown_kind(entry)
-
-    return column(root, 1)[0]
 
 
 def _dense_column(entry: pb.Entry, count: int) -> list[Node]:
