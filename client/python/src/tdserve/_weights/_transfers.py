@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
+from random import SystemRandom
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +19,17 @@ from tdserve._proto import service as pb
 from tdserve._transport._connection import Connection
 from tdserve._weights._layout import Box, Piece
 
-# Each transfer has buffers of its own, so this bounds a rank's extra memory.
+# Each transfer has buffers of its own, so this bounds a rank's extra memory. gRPC's are so much
+# larger than a lane's that its transfers go one at a time.
 _MAX_SERVERS_AT_ONCE = 4
 # A smaller tensor is not cut for the sake of evenness.
 _MIN_CUT_BYTES = 1 << 20
 # The server copies a box that is not contiguous before it sends it, in the share of its budget that
 # is kept for reads. One call asks for at most this much of that.
 _MAX_GATHERED_BYTES = 8 << 20
+# gRPC reads far ahead of a busy caller, and each of its threads keeps the memory that this took. So
+# there a call asks for at most this much of anything.
+_MAX_GRPC_BYTES = 4 << 20
 
 
 class Shard(NamedTuple):
@@ -100,7 +105,7 @@ class _Read(NamedTuple):
     piece: Piece
     box: Box  # Within the piece's.
     target: torch.Tensor
-    gathered_bytes: int
+    share: float  # Of what one call may ask for.
 
 
 class _Wanted(NamedTuple):
@@ -141,6 +146,7 @@ class Download:
 
     def _fill(self, wanted: Iterable[_Wanted]) -> None:
         reads: dict[str, list[_Read]] = defaultdict(list)
+        is_grpc = cache(lambda connection: connection.transport() == "grpc")
         first_targets: dict[Hashable, torch.Tensor] = {}
         copies = []  # What was published tied travels once, even into tensors that are not.
         for (tensor, box), dtype, pieces in wanted:
@@ -150,7 +156,9 @@ class Download:
                 continue
             first_targets[source] = tensor
             for piece in pieces:
-                reads[piece.part] += _reads_of(piece, dtype, Shard(tensor, box))
+                if piece.box.overlap(box).numel:
+                    over_grpc = is_grpc(self._parts[piece.part].connection)
+                    reads[piece.part] += _reads_of(piece, dtype, Shard(tensor, box), over_grpc)
         calls: dict[Connection, list[Callable[[], object]]] = defaultdict(list)
         for name, part_reads in reads.items():
             part = self._parts[name]
@@ -169,26 +177,26 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
-def _reads_of(piece: Piece, dtype: torch.dtype, target: Shard) -> Iterator[_Read]:
+def _reads_of(piece: Piece, dtype: torch.dtype, target: Shard, over_grpc: bool) -> Iterator[_Read]:
     overlap = piece.box.overlap(target.box)
-    if not overlap.numel:
+    if not over_grpc and overlap.is_contiguous_in(piece.box):
+        yield _Read(piece, overlap, overlap.view_of(target.tensor, target.box), share=0)
         return
-    is_gathered = not overlap.is_contiguous_in(piece.box)
-    for box in overlap.cut(_MAX_GATHERED_BYTES // dtype.itemsize) if is_gathered else [overlap]:
-        gathered_bytes = box.numel * dtype.itemsize if is_gathered else 0
-        yield _Read(piece, box, box.view_of(target.tensor, target.box), gathered_bytes)
+    max_elements = (_MAX_GRPC_BYTES if over_grpc else _MAX_GATHERED_BYTES) // dtype.itemsize
+    for box in overlap.cut(max_elements):
+        yield _Read(piece, box, box.view_of(target.tensor, target.box), box.numel / max_elements)
 
 
 def _calls_of(reads: Iterable[_Read]) -> Iterator[dict[str, _Read]]:
     """Groups the reads of one part. A call can ask for one box of each entry."""
     call: dict[str, _Read] = {}
-    room = _MAX_GATHERED_BYTES
+    room = 1.0
     for read in reads:
-        if read.piece.entry in call or read.gathered_bytes > room:
+        if read.piece.entry in call or read.share > room:
             yield call
-            call, room = {}, _MAX_GATHERED_BYTES
+            call, room = {}, 1.0
         call[read.piece.entry] = read
-        room -= read.gathered_bytes
+        room -= read.share
     if call:
         yield call
 
@@ -215,8 +223,11 @@ def _run_by_server(calls: Mapping[Connection, Sequence[Callable[[], object]]]) -
         for call in own:
             call()
 
-    if len(calls) == 1:  # Without a thread, so that Ctrl-C ends it at once.
-        run(*calls.values())
+    # Or all ranks would start at the same servers. This leaves the caller's seeded generator alone.
+    shuffled = SystemRandom().sample(list(calls.values()), len(calls))
+    if len(calls) == 1 or any(connection.transport() == "grpc" for connection in calls):
+        for own in shuffled:  # Without a thread, so that Ctrl-C ends it at once.
+            run(own)
         return
     with ThreadPoolExecutor(_MAX_SERVERS_AT_ONCE, "tdserve-weights") as threads:
-        list(threads.map(run, calls.values()))
+        list(threads.map(run, shuffled))
