@@ -1,5 +1,6 @@
 """What a large transfer adds to the peak memory of a client process."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -72,3 +73,19 @@ def test_no_layout_on_the_host_is_staged_whole(cpu_server, direction):
 
 def test_a_fetch_into_a_device_is_not_staged_whole(cpu_server):
     print(run_on("sim:0", measure, cpu_server.address, "fetch", ["one leaf", "transposed"]))
+
+
+def test_a_fetch_into_tensors_leaves_no_reply_to_the_cycle_collector(client):
+    """One entry that waits for a collection keeps its whole message, which may hold 1 MiB."""
+    remote = client.put("cycles", {"x": torch.ones(4), "more": {"y": torch.ones(4)}})
+    out = remote.fetch()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        remote.fetch(out=out)
+        gc.collect()
+        modules = {str(type(value).__module__) for value in gc.get_referents(*gc.garbage)}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {module for module in modules if module.startswith(("google.", "tdserve."))}
