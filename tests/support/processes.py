@@ -42,6 +42,14 @@ def eventually(condition):
         time.sleep(0.01)
 
 
+def eventually_equal(read, expected):
+    """As `eventually`, but a failure shows the last value that was read."""
+    deadline = time.monotonic() + TIMEOUT
+    while (value := read()) != expected:
+        assert time.monotonic() < deadline, f"{value} never became {expected}"
+        time.sleep(0.01)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 import tdserve
-from tests.support.processes import Server, eventually
+from tests.support.processes import Server, eventually, eventually_equal
 from tests.support.proxy import LossyProxy
 from tests.support.values import assert_same, jagged
 
@@ -181,6 +181,7 @@ def test_memory_returns_after_clients_are_killed_holding_results():
         client = tdserve.connect(sys.argv[1])
         client.append("queue", {"x": torch.arange(1000)})
         held = [client["base"].group_by("x"), client["queue"].take(1000)]
+        held[1].fetch()  # Until the server knows that they arrived, it keeps them for a retry.
         print("holding", flush=True)
         client.wait("never")
     """
@@ -197,7 +198,7 @@ def test_memory_returns_after_clients_are_killed_holding_results():
             holder.kill()
             holder.communicate()
         client.delete("queue")
-        eventually(lambda: client.status() == start)
+        eventually_equal(client.status, start)
 
 
 def test_a_mask_is_not_taken_for_ids(put):
