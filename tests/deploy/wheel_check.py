@@ -90,9 +90,18 @@ def test_the_client_installs_from_git_and_passes_its_tests_on_the_newest_librari
     venv.install("pytest", "hypothesis")
     venv.install("--no-deps", "torchrl", "hoptorch")  # Which would hold tensordict back.
     print(venv.run("python", "-m", "pip", "list").stdout)
-    # test_device_tensors.py loads the simulated device, which is built for another torch.
+    # The tests left out need the checkout's environment: its simulated device, which is built for
+    # another torch, or its oldest libraries.
     tests = ["tests/client/python", "tests/conformance"]
     tests += [f"--ignore={tests[0]}/test_{name}.py" for name in ("packaging", "device_tensors")]
+    tests += [
+        f"--deselect={tests[0]}/{test}"
+        for test in [
+            "test_fetch_into.py::test_small_leaves_reach_a_device_together",
+            "test_peak_memory.py::test_a_fetch_into_a_device_is_not_staged_whole",
+            "test_forks.py::test_children_make_calls_and_leave_their_parent_alone[oldest]",
+        ]
+    ]
     # Some tests need programs that only the checkout has. local_server still takes the wheel's.
     path = os.pathsep.join([str(ROOT / "build/release/bin"), venv.env["PATH"]])
     options = {"env": {"PATH": path}, "cwd": ROOT, "timeout": INSTALL_TIMEOUT}

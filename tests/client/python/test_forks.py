@@ -14,9 +14,9 @@ from tests.support.processes import ROOT, Server, run
 PROGRAM = Path(__file__).with_name("forking_program.py")
 
 
-@pytest.mark.parametrize("libraries", ["", f"{sys.prefix}/oldest:"], ids=["installed", "oldest"])
+@pytest.mark.parametrize("libraries", [[], [f"{sys.prefix}/oldest"]], ids=["installed", "oldest"])
 def test_children_make_calls_and_leave_their_parent_alone(libraries):
-    env = os.environ | {"PYTHONPATH": f"{libraries}{os.environ['PYTHONPATH']}:{ROOT}"}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([*libraries, *sys.path, str(ROOT)])}
     with Server("--device", "cpu", "--result-ttl", "2s") as server:
         output = run(sys.executable, PROGRAM, server.address, env=env).stdout
     assert output.split() == [

@@ -173,6 +173,7 @@ def test_each_call_in_flight_has_a_caller_of_its_own_whose_numbers_rise(client, 
     (waiter, _), (writer, _), *_ = (caller.split(":") for caller in callers)
     assert waiter != writer
     assert callers == [f"{waiter}:0", f"{writer}:0", f"{writer}:1", f"{writer}:2"]
+    client.delete("awaited by a caller")  # The next transport's wait must block too.
 
 
 def test_memory_returns_after_clients_are_killed_holding_results():
