@@ -2,10 +2,16 @@ add_library(tdserve_server
   durability/checkpoint_index.cc
   durability/checkpointer.cc
   durability/data_folder.cc
+  durability/kept_replies.cc
+  durability/log_file.cc
+  durability/log_reader.cc
+  durability/logged_call.cc
   durability/queue_files.cc
+  durability/write_log.cc
   handlers/queue_access.cc
   handlers/queue_handlers.cc
   handlers/read_handlers.cc
+  handlers/redo.cc
   handlers/replay_handlers.cc
   handlers/row_handlers.cc
   handlers/work_handlers.cc
@@ -26,6 +32,7 @@ add_library(tdserve_server
   runtime/worker_pool.cc
   server.cc
   store/store.cc
+  store/store_durability.cc
   store/store_replays.cc
   store/waitlists.cc
   store/write_queues.cc)

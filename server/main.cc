@@ -89,11 +89,20 @@ void AddFlags(CLI::App& app, tdserve::ServerOptions& options, pid_t& parent) {
   app.add_flag("--insecure", options.insecure, "Listen beyond loopback without authentication")
       ->envname(VariableOf("insecure"));
 
-  app.option_defaults()->group("Checkpoints");
+  app.option_defaults()->group("Durability");
   AddFlag(app, "data-dir", options.data_dir, "Restore names from this folder, and save them to it")
       ->type_name("FOLDER");
   AddDuration(app, "checkpoint-interval", options.checkpoint_interval,
               "Between checkpoints; 0 saves only on request and on SIGTERM");
+  AddFlag(app, "durability", options.durability,
+          "checkpoint, log (synced each second) or sync (before each reply)");
+  AddFlag(app, "max-log-bytes", options.max_log_bytes,
+          "A checkpoint starts at half of this, and writes wait at all of it")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+  AddFlag(app, "drop-log-from", options.drop_log_from,
+          "Lose a damaged log's writes from this place on")
+      ->type_name("FILE:BYTE");
 
   app.option_defaults()->group("Limits (a SIZE is a count of bytes, or such as 8GiB)");
   AddLimits(app, options.limits);

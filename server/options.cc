@@ -4,6 +4,7 @@
 #include "core/base/errors.h"
 #include "core/base/text.h"
 #include "proto/rpc/address.h"
+#include "server/durability/log_file.h"
 #include "tdserve/server.h"
 
 namespace tdserve {
@@ -50,6 +51,14 @@ absl::Status ServerOptions::Validate() const {
   if (device_timeout < absl::Seconds(1)) return invalid("--device-timeout must be at least 1s");
   if (checkpoint_interval < absl::ZeroDuration())
     return invalid("--checkpoint-interval must not be negative");
+  if (durability != "checkpoint" && durability != "log" && durability != "sync")
+    return invalid("--durability expects checkpoint, log or sync, got ", Quote(durability));
+  if (durability != "checkpoint" && data_dir.empty())
+    return invalid("--durability ", durability, " needs --data-dir");
+  if (max_log_bytes < int64_t{1} << 20) return invalid("--max-log-bytes must be at least 1MiB");
+  if (!drop_log_from.empty() && !LogPlace::Parse(drop_log_from))
+    return invalid("--drop-log-from expects a place such as log-00000001.wal:4096, got ",
+                   Quote(drop_log_from));
   if (tls_cert.empty() != tls_key.empty() || (tls_cert.empty() && !tls_client_ca.empty()))
     return invalid("TLS needs both --tls-cert and --tls-key");
   if (!IsLoopback(listen) && auth_tokens.empty() && tls_client_ca.empty() && !insecure) {

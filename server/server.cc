@@ -20,6 +20,7 @@
 #include "core/memory/host_memory.h"
 #include "proto/rpc/address.h"
 #include "proto/rpc/transport.h"
+#include "server/handlers/redo.h"
 #include "server/lanes/lane_server.h"
 #include "server/monitoring/device_watch.h"
 #include "server/rpc/service.h"
@@ -152,13 +153,7 @@ class Server::Impl {
       log_.Write(MachineHasAccelerator() ? "warning: " : "",
                  "no GPU is used: ", FindAccelerator().status().message());
     }
-    if (!options_.data_dir.empty()) {
-      const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRestore);
-      const bool periodic = options_.checkpoint_interval > absl::ZeroDuration();
-      TD_RETURN_IF_ERROR(
-          checkpointer_.Start(options_.data_dir, device_,
-                              periodic ? options_.checkpoint_interval : absl::InfiniteDuration()));
-    }
+    if (!options_.data_dir.empty()) TD_RETURN_IF_ERROR(Restore());
     if (const absl::Status room = budget_.CheckWithinWriteShare(device_); !room.ok())
       log_.Write("warning: writes are refused until names are deleted: ", room.message());
     if (!options_.metrics_listen.empty()) {
@@ -204,6 +199,29 @@ class Server::Impl {
 
  private:
   friend class Server;
+
+  absl::Status Restore() {
+    const MemoryBudget::Scope scope(budget_, MemoryBudget::Use::kRestore);
+    const bool is_periodic = options_.checkpoint_interval > absl::ZeroDuration();
+    TD_RETURN_IF_ERROR(checkpointer_.Start(
+        {.folder = options_.data_dir,
+         .device = device_,
+         .interval = is_periodic ? options_.checkpoint_interval : absl::InfiniteDuration(),
+         .durability = options_.durability,
+         .max_log_bytes = options_.max_log_bytes,
+         .drop_log_from = LogPlace::Parse(options_.drop_log_from),
+         .redo = std::bind_front(handlers::Redo, std::cref(context_))}));
+    Journal* journal = checkpointer_.journal();
+    if (journal == nullptr) return absl::OkStatus();
+    context_.instance_id.replace(0, checkpointer_.lineage().size(), checkpointer_.lineage());
+    const v1::KeptReplies kept = journal->replies.List(store_.Now());
+    for (const KeptReplies::Reply& reply : kept.replies()) {
+      std::optional<Outcomes::Caller> caller;
+      if (reply.has_caller()) caller = {reply.caller().name_hash(), reply.caller().call_number()};
+      outcomes_.Restore(reply.request_id(), reply.response(), caller);
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status StopEverything() {
     const bool was_serving = main_.server != nullptr;
@@ -265,7 +283,7 @@ class Server::Impl {
   Checkpointer checkpointer_;
   Monitor monitor_;
   Metrics metrics_;
-  const handlers::Context context_;
+  handlers::Context context_;
   std::atomic<bool> saw_internal_error_ = false;
   const Runtime runtime_;
   std::unique_ptr<Services> services_;

@@ -7,6 +7,10 @@ tdserve_configure(tdserve_sim)
 target_link_libraries(tdserve_sim PUBLIC tdserve::torch)
 set_target_properties(tdserve_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+add_library(tdserve_power_cuts SHARED support/power_cuts.cc)
+tdserve_configure(tdserve_power_cuts)
+set_target_properties(tdserve_power_cuts PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
 add_library(tdserve_testing
   support/cutting_proxy.cc support/random_tree.cc support/subject.cc support/testing.cc)
 tdserve_configure(tdserve_testing)
@@ -44,6 +48,7 @@ add_executable(tdserve_tests
   proto/files/safetensors_test.cc
   proto/codec/value_stream_test.cc
   server/durability/checkpoint_test.cc
+  server/durability/write_log_test.cc
   server/device_faults_test.cc
   server/device_traffic_test.cc
   server/queue_traffic_test.cc
@@ -99,8 +104,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
   main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/store_replays.cc
-  ../server/store/waitlists.cc ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
+  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/store_durability.cc
+  ../server/store/store_replays.cc   ../server/store/waitlists.cc ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv
@@ -110,9 +115,10 @@ endforeach()
 
 # For the asan preset, whose compiler has libFuzzer. Elsewhere it is only listed, for the linter.
 add_executable(tdserve_fuzz EXCLUDE_FROM_ALL
-  fuzz/frames.cc fuzz/handlers.cc fuzz/main.cc fuzz/values.cc
+  fuzz/frames.cc fuzz/handlers.cc fuzz/log.cc fuzz/main.cc fuzz/values.cc
   support/random_tree.cc support/testing.cc)
 tdserve_configure(tdserve_fuzz)
 target_link_libraries(tdserve_fuzz PRIVATE
   tdserve::server tdserve_proto GTest::gmock nlohmann_json::nlohmann_json)
+target_compile_definitions(tdserve_fuzz PRIVATE TDSERVE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_options(tdserve_fuzz PRIVATE -fsanitize=fuzzer)

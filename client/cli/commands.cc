@@ -222,7 +222,8 @@ absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments) {
-  PutOptions options{.placement = arguments.host ? Placement::kHost : Placement::kDevice};
+  PutOptions options{.placement = arguments.host ? Placement::kHost : Placement::kDevice,
+                     .durable = !arguments.not_durable};
   TD_ASSIGN_OR_RETURN(options.ttl, ParseDuration("--ttl", arguments.ttl));
   TD_ASSIGN_OR_RETURN(Loaded loaded, Load(arguments.file));
   TensorDict& td = loaded.td;

@@ -39,6 +39,7 @@ struct Arguments {
   int batch_dims = -1;
   std::string ttl;
   bool host = false;
+  bool not_durable = false;
   bool drop_metadata = false;
 
   // get

@@ -170,6 +170,8 @@ class CommandLine {
     AddInputFile(put);
     put.add_option("--ttl", arguments_.ttl, "Remove the name after this long, such as 5m");
     put.add_flag("--on-host", arguments_.host, "Keep the tensors in the server's host memory");
+    put.add_flag("--not-durable", arguments_.not_durable,
+                 "Keep it out of the log and of checkpoints");
     put.add_flag("--no-metadata", arguments_.drop_metadata,
                  "Drop the metadata in the file's header");
 

@@ -107,6 +107,7 @@ std::string FormatTree(const Description& description) {
     rows[i] = {label, FormatType(entry), FormatSizes(entry.shape)};
   }
   std::string notes = info.is_locked ? ", locked" : "";
+  if (!info.is_durable) notes += ", not durable";
   if (info.max_rows) absl::StrAppend(&notes, ", keeps at most ", *info.max_rows, " rows");
   if (info.expires_in != absl::InfiniteDuration())
     absl::StrAppend(&notes, ", expires in ", FormatExpiry(info));
@@ -137,6 +138,7 @@ Json ToJson(const TensorDictInfo& info) {
           {"device", info.device},
           {"tensor_bytes", info.tensor_bytes},
           {"locked", info.is_locked},
+          {"durable", info.is_durable},
           {"max_rows", info.max_rows ? Json(*info.max_rows) : Json()},
           {"expires_in_ms", expires ? Json(absl::ToInt64Milliseconds(info.expires_in)) : Json()}};
 }

@@ -23,7 +23,10 @@ Json ToJson(const std::string& address, const ServerStatus& status) {
                {"max_metadata_bytes", status.max_metadata_bytes},
                {"largest_names", Json::array()},
                {"checkpoint_age_seconds", nullptr},
-               {"checkpoint_error", status.checkpoint_error}};
+               {"checkpoint_error", status.checkpoint_error},
+               {"durability", status.durability},
+               {"log_bytes", status.log_bytes},
+               {"log_error", status.log_error}};
   for (const ServerStatus::Memory& memory : status.memory) {
     json["memory"].push_back({{"device", memory.device},
                               {"used_bytes", memory.used_bytes},
@@ -66,6 +69,10 @@ std::string FormatStatus(const std::string& address, const ServerStatus& status)
            ? absl::FormatDuration(absl::Ceil(*status.checkpoint_age, absl::Seconds(1))) + " old"
            : "off"});
   if (!status.checkpoint_error.empty()) table.push_back({"", Escape(status.checkpoint_error)});
+  if (status.durability == "log" || status.durability == "sync")
+    table.push_back(
+        {"log", absl::StrCat(FormatBytes(status.log_bytes), ", --durability ", status.durability)});
+  if (!status.log_error.empty()) table.push_back({"", Escape(status.log_error)});
   Table largest = {{"LARGEST", "HOLDS"}};
   for (const auto& [name, held_bytes] : status.largest_names)
     largest.push_back({Escape(name), FormatBytes(held_bytes)});

@@ -70,7 +70,10 @@ ServerStatus FromProto(const v1::GetStatusResponse& response) {
                       .upload_count = response.upload_count(),
                       .download_count = response.download_count(),
                       .checkpoint_error = response.checkpoint_error(),
-                      .reserved_bytes = response.reserved_bytes()};
+                      .reserved_bytes = response.reserved_bytes(),
+                      .durability = response.durability(),
+                      .log_bytes = response.log_bytes(),
+                      .log_error = response.log_error()};
   for (const auto& memory : response.memory())
     status.memory.push_back({memory.device(), memory.used_bytes(), memory.max_bytes(),
                              memory.name_bytes(), memory.result_bytes()});

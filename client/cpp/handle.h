@@ -80,6 +80,7 @@ template <typename Request, typename Options>
 void SetDestination(std::string_view name, const Options& options, Request& request) {
   request.set_name(name);
   SetExpectedVersion(options, request);
+  if (!options.durable) request.set_durable(false);
   if (options.ttl == absl::InfiniteDuration()) return;
   request.set_ttl_ms(CeilToMs(options.ttl));
 }

@@ -50,9 +50,10 @@ absl::StatusOr<RemoteQueue> Client::OpenQueue(std::string_view name,
                                                           options.consumers->end());
   if (options.max_rows) settings.set_max_rows(*options.max_rows);
   if (options.max_deliveries) settings.set_max_deliveries(*options.max_deliveries);
+  if (options.durable) request.set_durable(*options.durable);
   // With nothing to create or to check, a read-only token is enough.
   TD_RETURN_IF_ERROR(
-      settings.ByteSizeLong() == 0
+      settings.ByteSizeLong() == 0 && !options.durable
           ? queue.Counts(options.call).status()
           : CallUnary(*queue.connection_, &QueueStub::PrepareAsyncOpenQueue, request, options.call)
                 .status());

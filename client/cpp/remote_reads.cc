@@ -135,7 +135,8 @@ TensorDictInfo FromProto(const v1::TensorDictInfo& message, const Connection& co
           .metadata = {message.metadata().begin(), message.metadata().end()},
           .is_queue = message.is_queue(),
           .is_replay = message.is_replay(),
-          .is_weights = message.is_weights()};
+          .is_weights = message.is_weights(),
+          .is_durable = !message.has_durable() || message.durable()};
 }
 
 const std::string& RemoteTensorDict::name() const { return handle_->view.name(); }

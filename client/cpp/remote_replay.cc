@@ -31,8 +31,9 @@ absl::StatusOr<RemoteReplay> Client::OpenReplay(std::string_view name,
   if (options.min_rows) settings.set_min_rows(*options.min_rows);
   if (options.samples_per_insert) settings.set_samples_per_insert(*options.samples_per_insert);
   if (options.slack) settings.set_slack(*options.slack);
+  if (options.durable) request.set_durable(*options.durable);
   // With nothing to create or to check, a read-only token is enough.
-  TD_RETURN_IF_ERROR(settings.ByteSizeLong() == 0
+  TD_RETURN_IF_ERROR(settings.ByteSizeLong() == 0 && !options.durable
                          ? replay.Counts(options.call).status()
                          : CallUnary(*ConnectionOf(name), &ReplayStub::PrepareAsyncOpenReplay,
                                      request, options.call)

@@ -29,6 +29,24 @@ absl::StatusOr<File> File::OpenForReading(const std::filesystem::path& path) {
   return file;
 }
 
+absl::StatusOr<File> File::Create(const std::filesystem::path& path) {
+  TD_ASSIGN_OR_RETURN(File file, Open(path, O_WRONLY | O_CREAT | O_EXCL));
+  absl::Cleanup remove = [&] { unlink(path.c_str()); };
+  TD_RETURN_IF_ERROR(file.Sync());
+  TD_RETURN_IF_ERROR(SyncAll(path.parent_path(), {}));
+  std::move(remove).Cancel();
+  return file;
+}
+
+std::vector<std::string> File::NamesIn(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(folder, error), end; next != end;
+       next.increment(error))
+    names.push_back(next->path().filename());
+  return names;
+}
+
 absl::StatusOr<std::string> File::Read(const std::filesystem::path& path, int64_t max_bytes) {
   TD_ASSIGN_OR_RETURN(const File file, OpenForReading(path));
   if (file.size() > max_bytes) return Malformed("it has more than ", max_bytes, " bytes");
@@ -109,6 +127,22 @@ File::~File() {
 
 absl::Status File::Sync() const {
   return fsync(descriptor_) == 0 ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write");
+}
+
+absl::Status File::SyncData() const {
+  struct stat info{};
+  if (fdatasync(descriptor_) != 0 || fstat(descriptor_, &info) != 0)
+    return absl::ErrnoToStatus(errno, "cannot sync");
+  return info.st_nlink > 0 ? absl::OkStatus() : absl::NotFoundError("it has been removed");
+}
+
+absl::Status File::Truncate(int64_t size) const {
+  return ftruncate(descriptor_, size) == 0 ? absl::OkStatus()
+                                           : absl::ErrnoToStatus(errno, "cannot truncate");
+}
+
+void File::Prefetch(int64_t offset, int64_t size) const {
+  posix_fadvise(descriptor_, offset, size, POSIX_FADV_WILLNEED);
 }
 
 absl::Status File::ReadAt(int64_t offset, absl::Span<char> buffer) const {

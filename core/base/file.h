@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
@@ -17,6 +18,12 @@ class File {
  public:
   // Only regular files.
   static absl::StatusOr<File> OpenForReading(const std::filesystem::path& path);
+
+  // A new, empty file for writing, whose name is durable.
+  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+
+  // The names in a folder, in any order. None if it cannot be read.
+  static std::vector<std::string> NamesIn(const std::filesystem::path& folder);
 
   // All of a regular file of at most `max_bytes`.
   static absl::StatusOr<std::string> Read(const std::filesystem::path& path,
@@ -54,6 +61,14 @@ class File {
   // Fills all of `buffer`.
   absl::Status ReadAt(int64_t offset, absl::Span<char> buffer) const;
   absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
+  absl::Status Truncate(int64_t size) const;
+
+  // Makes its bytes durable. It also fails if the file has been removed. After a failure the system
+  // may have dropped them, and a second call may succeed all the same.
+  absl::Status SyncData() const;
+
+  // Has the system start reading these bytes.
+  void Prefetch(int64_t offset, int64_t size) const;
 
  private:
   explicit File(int descriptor) : descriptor_(descriptor) {}

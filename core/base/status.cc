@@ -43,6 +43,7 @@ constexpr auto kReasons = std::to_array<ReasonRow>({
     {Reason::kInternal, "INTERNAL", Code::kInternal},
     {Reason::kLeaseLost, "LEASE_LOST", Code::kAborted},
     {Reason::kEndOfQueue, "END_OF_QUEUE", Code::kOutOfRange},
+    {Reason::kLogFailed, "LOG_FAILED", Code::kFailedPrecondition},
 });
 
 const ReasonRow& RowOf(Reason reason) {

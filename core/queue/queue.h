@@ -46,6 +46,9 @@ class Queue {
   enum class Writing : uint8_t { kAppend, kUpdate, kUpdateOrCreate };
   enum class Ending : uint8_t { kAcknowledge, kRelease, kReject };
 
+  // For a write that is redone after a restart, when the takes that let it in are no longer known.
+  enum class Room : uint8_t { kWaitFor, kWasGiven };
+
   struct RowWrite {
     std::vector<std::pair<RowId, Datum>> new_rows;  // With their keys.
     std::vector<RowId> old_rows;
@@ -69,6 +72,12 @@ class Queue {
     std::vector<std::vector<Unit>> shares;  // If it is the first of its step: all, with its own.
     std::vector<RowId> rows;                // Those of `units`, in the order of the work.
     RowStore::Gather gather;
+  };
+  // What a lease holds.
+  struct Held {
+    std::string lease_id;
+    size_t consumer = 0;
+    std::vector<RowId> rows;
   };
   struct Terms {
     std::string id;  // Unique.
@@ -115,7 +124,8 @@ class Queue {
 
   // Gives nothing if the write must wait for room.
   absl::StatusOr<std::optional<RowWrite>> PrepareWrite(Writing writing, const Incoming& incoming,
-                                                       absl::Span<const Datum> keys) const;
+                                                       absl::Span<const Datum> keys,
+                                                       Room room = Room::kWaitFor) const;
   // For the rows of a lease, in the order in which they were given.
   absl::StatusOr<RowWrite> PrepareWrite(absl::Span<const RowId> ids,
                                         const Incoming& incoming) const;
@@ -146,7 +156,15 @@ class Queue {
   void EndLease(std::string_view id, Ending ending);
 
   bool HasExpiredLease(absl::Time now) const;
-  void EndExpiredLeases(absl::Time now);
+  // Those of them that were given out, for EndLease.
+  std::vector<std::string> ListExpired(absl::Time now) const;
+  // Ends the others, which only kept rows for a rank and so count as no delivery.
+  void EndExpiredReservations(absl::Time now);
+
+  // For a write-ahead log, which has a lease only once it ends. It must exist.
+  Held HeldBy(std::string_view id) const;
+  // Makes such a lease again, without an end. kMalformed unless its rows are pending or gone.
+  absl::Status RestoreLease(Held held);
 
   // In queue_saved.cc.
 

@@ -19,6 +19,7 @@ bool HasExpired(const Queue::Terms& terms, absl::Time now) {
 
 void Queue::AddLease(const Leased& lease) {
   for (const RowId id : lease.rows) {
+    if (store_.Find(id) == nullptr) continue;  // Only a restored lease has such rows.
     QueueRow& row = *store_.Find(id);
     TD_DCHECK(row.progress[lease.consumer].stage == Progress::kPending) << "a row has one lease";
     ++row.progress[lease.consumer].deliveries;
@@ -102,13 +103,44 @@ bool Queue::HasExpiredLease(absl::Time now) const {
                              [&](const auto& one) { return HasExpired(one.second.terms, now); });
 }
 
-void Queue::EndExpiredLeases(absl::Time now) {
+void Queue::EndExpiredReservations(absl::Time now) {
   absl::erase_if(leases_, [&](const auto& one) {
-    if (!HasExpired(one.second.terms, now)) return false;
+    if (!one.second.is_reservation || !HasExpired(one.second.terms, now)) return false;
     End(one.second, Ending::kRelease);
     return true;
   });
   Refile();
+}
+
+Queue::Held Queue::HeldBy(std::string_view id) const {
+  const Leased& lease = leases_.at(id);
+  return {lease.terms.id, lease.consumer, lease.rows};
+}
+
+std::vector<std::string> Queue::ListExpired(absl::Time now) const {
+  std::vector<std::string> expired;
+  for (const auto& [id, lease] : leases_) {
+    if (!lease.is_reservation && HasExpired(lease.terms, now)) expired.push_back(id);
+  }
+  return expired;
+}
+
+absl::Status Queue::RestoreLease(Held held) {
+  absl::flat_hash_set<RowId> seen;
+  const auto is_free = [&](RowId id) {
+    const QueueRow* row = store_.Find(id);
+    return seen.insert(id).second &&
+           (row == nullptr || row->progress[held.consumer].stage == Progress::kPending);
+  };
+  if (held.consumer >= consumers_.size() || leases_.contains(held.lease_id) ||
+      !std::ranges::all_of(held.rows, is_free))
+    return Malformed("its lease does not fit the queue");
+  AddLease({{std::move(held.lease_id), std::make_shared<const LeaseEnd>(INT64_MAX),
+             absl::InfiniteFuture()},
+            held.consumer,
+            std::move(held.rows)});
+  Refile();
+  return absl::OkStatus();
 }
 
 }  // namespace tdserve

@@ -104,8 +104,10 @@ bool Queue::CompletesGroups(const Incoming& incoming, absl::Span<const RowId> ow
   return false;
 }
 
-absl::StatusOr<std::optional<Queue::RowWrite>> Queue::PrepareWrite(
-    Writing writing, const Incoming& incoming, absl::Span<const Datum> keys) const {
+absl::StatusOr<std::optional<Queue::RowWrite>> Queue::PrepareWrite(Writing writing,
+                                                                   const Incoming& incoming,
+                                                                   absl::Span<const Datum> keys,
+                                                                   Room room) const {
   TD_RETURN_IF_ERROR(CheckKindOf(keys));
   TD_RETURN_IF_ERROR(CheckUnique(keys, settings_.key));
   RowWrite write;
@@ -131,7 +133,7 @@ absl::StatusOr<std::optional<Queue::RowWrite>> Queue::PrepareWrite(
   const int64_t max_rows = settings_.max_rows.value_or(INT64_MAX);
   if (added > max_rows)
     return Error(Reason::kInvalidValue, added, " rows would never fit: max_rows is ", max_rows);
-  if (added > 0 && size() + added > max_rows && !IsStuckOnGroups(added) &&
+  if (room == Room::kWaitFor && added > 0 && size() + added > max_rows && !IsStuckOnGroups(added) &&
       !CompletesGroups(incoming, owners))
     return std::nullopt;
 

@@ -245,11 +245,16 @@ void Replay::Apply(const Change& change) {
   Refresh();
 }
 
-absl::StatusOr<int64_t> Replay::SetPriorities(const Table& table, absl::Span<const int64_t> ids,
-                                              absl::Span<const double> priorities) {
+absl::Status Replay::CheckNewPriorities(const Table& table, absl::Span<const int64_t> ids,
+                                        absl::Span<const double> priorities) const {
   TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_index_rows, std::ssize(ids), "rows to write"));
   TD_RETURN_IF_ERROR(CheckPriorities(priorities, std::ssize(ids)));
-  TD_RETURN_IF_ERROR(table.CheckWereGiven(ids));
+  return table.CheckWereGiven(ids);
+}
+
+absl::StatusOr<int64_t> Replay::SetPriorities(const Table& table, absl::Span<const int64_t> ids,
+                                              absl::Span<const double> priorities) {
+  TD_RETURN_IF_ERROR(CheckNewPriorities(table, ids, priorities));
   const RowIds own = table.ids().value_or(RowIds());
   int64_t skipped = 0;
   for (size_t i = 0; i < ids.size(); ++i) {
@@ -266,6 +271,11 @@ absl::StatusOr<int64_t> Replay::SetPriorities(const Table& table, absl::Span<con
 void Replay::ResetCounts() {
   inserted_ = size();
   sampled_ = 0;
+  ++revision_;
+}
+
+void Replay::RestoreSampled(int64_t rows) {
+  sampled_ = rows;
   ++revision_;
 }
 

@@ -59,11 +59,18 @@ class Replay {
   absl::StatusOr<Change> Prepare(const Table& table, absl::Span<const double> priorities);
   void Apply(const Change& change);
 
+  // Whether SetPriorities would succeed.
+  absl::Status CheckNewPriorities(const Table& table, absl::Span<const int64_t> ids,
+                                  absl::Span<const double> priorities) const;
   // Returns how many of the rows have gone. Of several priorities for one row, the last wins.
   absl::StatusOr<int64_t> SetPriorities(const Table& table, absl::Span<const int64_t> ids,
                                         absl::Span<const double> priorities);
 
   void ResetCounts();
+
+  // For a restart: the count of drawn rows, and the id to which the table's have skipped.
+  void RestoreSampled(int64_t rows);
+  void SkipIdsTo(int64_t next_id) { next_id_ = next_id; }
 
   // For a checkpoint. Restore needs the very rows that were followed then, or gives kMalformed.
   absl::StatusOr<TensorDict> Save() const;

@@ -19,4 +19,8 @@ std::string Checksum::Digest() const {
   return absl::StrFormat("%016x", XXH3_64bits_digest(state_.get()));
 }
 
+uint64_t HashOf(std::string_view bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
 }  // namespace tdserve

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,5 +20,8 @@ class Checksum {
  private:
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
+
+// The same of bytes that are all at hand, as a number.
+uint64_t HashOf(std::string_view bytes, uint64_t seed = 0);
 
 }  // namespace tdserve

@@ -9,9 +9,9 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Version 2 adds queues and replay buffers. An index without any is written as version 1, which
-// older releases can open.
-constexpr int kFormatVersion = 2;
+// Version 2 adds queues and replay buffers, and version 3 the write-ahead log. An index is written
+// in the lowest that can hold it, so that older releases can open it if they would lose nothing.
+constexpr int kFormatVersion = 3;
 
 Json ToJson(const CheckpointIndex::Queue& queue) {
   const auto part = [](const CheckpointIndex::Part& own) {
@@ -126,8 +126,15 @@ std::string CheckpointIndex::Serialize() const {
   for (const auto& [name, entry] : queues) content["queues"][name] = ToJson(entry);
   const bool has_replays =
       std::ranges::any_of(names, [](const auto& one) { return one.second.replay.has_value(); });
+  const int version_without_log = queues.empty() && !has_replays ? 1 : 2;
+  if (log) {
+    content["log"] = {{"first_file", log->first_file},
+                      {"lineage", log->lineage},
+                      {"file", log->replies.file},
+                      {"checksum", log->replies.seal}};
+  }
   const std::string checksum = Checksum().Add(content.dump()).Digest();
-  return Json({{"format_version", queues.empty() && !has_replays ? 1 : kFormatVersion},
+  return Json({{"format_version", log ? kFormatVersion : version_without_log},
                {"checksum", checksum},
                {"content", std::move(content)}})
              .dump(1) +
@@ -137,8 +144,9 @@ std::string CheckpointIndex::Serialize() const {
 absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) {
   TD_ASSIGN_OR_RETURN(const Json json, ParseObject(text, "it is damaged: it"));
   try {
-    if (json.at("format_version") != 1 && json.at("format_version") != kFormatVersion) {
-      return Malformed("it has format version ", Abbreviate(json.at("format_version").dump(), 40),
+    if (const Json& version = json.at("format_version");
+        !version.is_number_integer() || version < 1 || version > kFormatVersion) {
+      return Malformed("it has format version ", Abbreviate(version.dump(), 40),
                        ", and this release reads versions 1 to ", kFormatVersion);
     }
     const Json& content = json.at("content");
@@ -153,6 +161,10 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Parse(const std::string& text) 
     }
     const Json queues = content.value("queues", Json::object());
     for (const auto& [name, entry] : queues.items()) index.queues[name] = QueueFrom(entry);
+    if (content.contains("log")) {
+      const Json& log = content.at("log");
+      index.log = {log.at("first_file"), log.at("lineage"), {log.at("file"), log.at("checksum")}};
+    }
     return index;
   } catch (const Json::exception& error) {
     return Malformed("it is damaged: ", Escape(error.what()));

@@ -55,6 +55,15 @@ struct CheckpointIndex {
     bool operator==(const Queue& other) const { return state == other.state; }
   };
 
+  // The write-ahead log that follows it.
+  struct Log {
+    uint64_t first_file = 0;
+    std::string lineage;  // See Checkpointer.
+    Part replies;
+
+    bool operator==(const Log&) const = default;
+  };
+
   // kMalformed if it is damaged or of a newer format.
   static absl::StatusOr<CheckpointIndex> Parse(const std::string& text);
   std::string Serialize() const;
@@ -62,10 +71,12 @@ struct CheckpointIndex {
   uint64_t last_version = 0;
   int64_t highest_row_id = 0;  // No name has had a higher one, as far as checkpoints know.
   absl::Time saved_at;
-  // Whether a server may have written after it. If one starts and finds this set, the last crashed.
+  // Whether a server may have acknowledged writes that neither it nor its log has. If one starts
+  // and finds this set, the last crashed.
   bool may_lack_writes = false;
   std::map<std::string, Name> names;
   std::map<std::string, Queue> queues;
+  std::optional<Log> log;
 };
 
 }  // namespace tdserve

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include <ATen/ops/from_blob.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>
 
-#include "core/base/limits.h"
 #include "core/base/names.h"
 #include "core/base/shape.h"
 #include "core/base/text.h"
+#include "proto/files/checksum.h"
 #include "proto/files/sealed_file.h"
+#include "server/durability/log_file.h"
 
 namespace tdserve {
 namespace {
@@ -33,15 +35,6 @@ std::vector<std::string> FilesOf(const CheckpointIndex::Queue& queue) {
   return files;
 }
 
-std::vector<std::string> FilesIn(const std::filesystem::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator next(folder, error), end; next != end;
-       next.increment(error))
-    names.push_back(next->path().filename());
-  return names;
-}
-
 }  // namespace
 
 absl::StatusOr<DataFolder> DataFolder::Open(const std::filesystem::path& path, c10::Device device,
@@ -53,7 +46,8 @@ absl::StatusOr<DataFolder> DataFolder::Open(const std::filesystem::path& path, c
     return name == kIndexName || IsSectionFile(name);
   };
   if (std::error_code error; !std::filesystem::exists(path / kIndexName, error) && !error &&
-                             std::ranges::none_of(FilesIn(path), is_ours))
+                             std::ranges::none_of(File::NamesIn(path), is_ours) &&
+                             ListLogFiles(path).empty())
     TD_RETURN_IF_ERROR(folder.WriteIndex({.saved_at = now}));
   TD_ASSIGN_OR_RETURN(folder.index_, folder.ReadIndex());
   folder.index_fingerprint_ = folder.FingerprintOf(kIndexName);
@@ -81,14 +75,10 @@ absl::Status DataFolder::WriteIndex(const CheckpointIndex& index) const {
 }
 
 absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
-  // What has been stored must open, whatever the limits are now and however it has grown.
-  Limits lifted;
-  for (const LimitFlag& flag : LimitFlags()) lifted.*flag.limit = INT64_MAX;
-  const LimitScope scope(lifted);
   Store::Snapshot snapshot{.last_version = index_.last_version};
   absl::flat_hash_map<std::string, Table::Saved> loaded;  // Names may share a file.
   for (const auto& [name, entry] : index_.names) {
-    if (entry.expires <= now) continue;
+    if (entry.expires <= now && !index_.log) continue;
     std::vector<Table::Saved> sections;
     for (const CheckpointIndex::Part& part : entry.parts) {
       const auto [found, is_new] = loaded.try_emplace(part.file);
@@ -109,7 +99,6 @@ absl::StatusOr<Store::Snapshot> DataFolder::Load(absl::Time now) {
     snapshot.names.emplace_back(name, Version{std::move(table), entry.version, entry.locked,
                                               entry.expires, NameMetadata::Of(entry.metadata)});
   }
-  if (index_.may_lack_writes) SkipLostIds(snapshot.names);
   for (auto& [name, version] : snapshot.names) {
     if (const auto& replay = index_.names.at(name).replay)
       TD_RETURN_IF_ERROR(WithContext(LoadReplay(*replay, version), "restoring " + Quote(name)));
@@ -168,17 +157,44 @@ absl::StatusOr<CheckpointIndex::Part> DataFolder::SaveReplay(const std::string& 
   return (progress.replays[name] = std::move(file)).part;
 }
 
-// One name can be given the ids of another, so all skip past the highest of any.
-void DataFolder::SkipLostIds(NamedVersions& names) {
-  const int64_t next_id = index_.highest_row_id + kIdsSkippedAfterCrash;
-  if (names.empty() || !CountElements({2 * next_id}).ok())
-    return;  // Or none would be left to give.
-  index_.highest_row_id = next_id;
-  for (auto& [name, version] : names) {
-    RowIds& ids = index_.names.at(name).ids;
-    ids.min_next = next_id;
-    version.content.set_ids(ids);
+absl::StatusOr<v1::KeptReplies> DataFolder::LoadReplies(const CheckpointIndex::Log& log) const {
+  TD_ASSIGN_OR_RETURN(const TensorDict td, LoadFile(log.replies, c10::kCPU));
+  TD_ASSIGN_OR_RETURN(const at::Tensor bytes, td.GetTensor("replies"));
+  v1::KeptReplies replies;
+  if (replies.ParseFromString(
+          std::string_view(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes())))
+    return replies;
+  return Malformed(Escape((path_ / log.replies.file).string()), ": it has no replies");
+}
+
+absl::StatusOr<CheckpointIndex::Log> DataFolder::SaveLogCut(const LogCut& cut,
+                                                            Progress& progress) const {
+  std::string bytes = cut.replies.SerializeAsString();
+  RepliesFile& file = progress.replies = replies_;
+  if (const uint64_t hash = HashOf(bytes);
+      hash != file.hash || file.fingerprint != FingerprintOf(file.part.file)) {
+    TD_ASSIGN_OR_RETURN(
+        const TensorDict td,
+        TensorDict::FromEntries(
+            {{"replies", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte)}}));
+    TD_ASSIGN_OR_RETURN(const CheckpointIndex::Part part, SaveFile(td, progress));
+    file = {hash, part, FingerprintOf(part.file)};
   }
+  return CheckpointIndex::Log{cut.first_file, cut.lineage, file.part};
+}
+
+// One name can be given the ids of another, so all skip past the highest of any.
+void DataFolder::SkipLostIds(Store& store) {
+  bool has_tables = false;
+  for (const auto& [name, version] : store.List("", SIZE_MAX)) {
+    has_tables |= version.queue == nullptr;
+    index_.highest_row_id = std::max(index_.highest_row_id, version.content.next_id());
+  }
+  const int64_t next_id = index_.highest_row_id + kIdsSkippedAfterCrash;
+  if (!has_tables || !CountElements({2 * next_id}).ok()) return;  // Or none would be left to give.
+  index_.highest_row_id = next_id;
+  store.SkipRowIdsTo(next_id);
+  for (auto& [name, entry] : index_.names) entry.ids.min_next = next_id;  // For MarkInUse.
   index_may_differ_ = true;
 }
 
@@ -189,7 +205,7 @@ absl::Status DataFolder::MarkInUse() {
 }
 
 absl::Status DataFolder::ReplaceIndex(CheckpointIndex index) {
-  if (index.names == index_.names && index.queues == index_.queues &&
+  if (index.names == index_.names && index.queues == index_.queues && index.log == index_.log &&
       index.may_lack_writes == index_.may_lack_writes && !index_may_differ_ &&
       index_fingerprint_ == FingerprintOf(kIndexName)) {
     return absl::OkStatus();
@@ -231,7 +247,10 @@ absl::StatusOr<CheckpointIndex::Part> DataFolder::SaveFile(const TensorDict& td,
 
 absl::StatusOr<CheckpointIndex::Queue> DataFolder::SaveQueue(const std::string& name,
                                                              const Version& version,
+                                                             Store::Snapshot& snapshot,
                                                              Progress& progress) const {
+  auto at_cut = snapshot.queues.extract(name);
+  const auto read = [&] { return at_cut ? std::move(at_cut.mapped()) : version.queue->Save(); };
   const auto known = queues_.by_name.find(name);
   QueueFiles files = known != queues_.by_name.end() ? known->second : QueueFiles();
   const auto save = [&](const TensorDict& td) { return SaveFile(td, progress); };
@@ -240,7 +259,7 @@ absl::StatusOr<CheckpointIndex::Queue> DataFolder::SaveQueue(const std::string& 
     return found != queues_.fingerprints.end() && found->second == FingerprintOf(part.file);
   };
   TD_ASSIGN_OR_RETURN(CheckpointIndex::Queue entry,
-                      files.Save(*version.queue, version.number, {save, is_intact}));
+                      files.Save(read, version.number, {save, is_intact}));
   for (const std::string& file : FilesOf(entry))
     progress.queues.fingerprints[file] = FingerprintOf(file);
   progress.queues.by_name[name] = std::move(files);
@@ -270,7 +289,7 @@ absl::StatusOr<CheckpointIndex::Name> DataFolder::SaveName(const Version& versio
 }
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, absl::Time now,
-                                                     Writes writes) {
+                                                     Writes writes, const LogCut* cut) {
   CheckpointIndex index{.last_version = snapshot.last_version,
                         .highest_row_id = index_.highest_row_id,
                         .saved_at = now};
@@ -279,8 +298,9 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
   // Queues come first, because unlike a table's version they go on changing while they wait.
   for (const auto& [name, version] : snapshot.names) {
     if (version.queue == nullptr) continue;
-    TD_ASSIGN_OR_RETURN(index.queues[name],
-                        WithContext(SaveQueue(name, version, progress), "saving " + Quote(name)));
+    TD_ASSIGN_OR_RETURN(
+        index.queues[name],
+        WithContext(SaveQueue(name, version, snapshot, progress), "saving " + Quote(name)));
   }
   for (auto& [name, version] : snapshot.names) {
     if (version.queue != nullptr) continue;
@@ -300,21 +320,31 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
       index.names[name] = *std::move(entry);
       continue;
     }
-    if (ReasonOf(entry.status()) != Reason::kLimitExceeded) return entry.status();
+    // The log after the cut could not be redone on an earlier version.
+    if (ReasonOf(entry.status()) != Reason::kLimitExceeded || cut != nullptr) return entry.status();
     left_behind.Update(entry.status());
     if (const auto earlier = index_.names.find(name); earlier != index_.names.end())
       index.names.insert(*earlier);
+  }
+  if (cut != nullptr) {
+    TD_ASSIGN_OR_RETURN(index.log, SaveLogCut(*cut, progress));
   }
   // The index must not be durable before the files that it names.
   if (!progress.new_files.empty()) {
     TD_RETURN_IF_ERROR(
         WithContext(File::SyncAll(path_, progress.new_files), Escape(path_.string())));
   }
-  index.may_lack_writes = writes == Writes::kMayFollow || !left_behind.ok();
+  index.may_lack_writes = writes == Writes::kMayBeLost || !left_behind.ok();
   TD_RETURN_IF_ERROR(ReplaceIndex(std::move(index)));
   files_ = std::move(progress.files);
   queues_ = std::move(progress.queues);
   replays_ = std::move(progress.replays);
+  replies_ = std::move(progress.replies);
+  for (const uint64_t number : ListLogFiles(path_)) {
+    std::error_code ignored;  // The next checkpoint tries again.
+    if (cut == nullptr || number < cut->first_file)
+      std::filesystem::remove(path_ / LogFileName(number), ignored);
+  }
   TD_RETURN_IF_ERROR(left_behind);
   as_of_ = now;
   return Saved{.name_count = std::ssize(index_.names) + std::ssize(index_.queues),
@@ -322,9 +352,9 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
 }
 
 absl::StatusOr<DataFolder::Saved> DataFolder::Save(Store::Snapshot snapshot, absl::Time now,
-                                                   Writes writes) {
+                                                   Writes writes, const LogCut* cut) {
   absl::StatusOr<Saved> saved =
-      CatchErrors([&] { return Commit(std::move(snapshot), now, writes); });
+      CatchErrors([&] { return Commit(std::move(snapshot), now, writes, cut); });
   RemoveUnusedFiles();
   return saved;
 }
@@ -339,6 +369,7 @@ void DataFolder::RemoveUnusedFiles() const {
     for (const auto& [name, entry] : index.queues) {
       for (std::string& file : FilesOf(entry)) used.insert(std::move(file));
     }
+    if (index.log) used.insert(index.log->replies.file);
   };
   keep_files_of(index_);
   for (const auto& [stamp, file] : files_) used.insert(file.part.file);
@@ -347,7 +378,7 @@ void DataFolder::RemoveUnusedFiles() const {
     if (!on_disk.ok()) return;
     keep_files_of(*on_disk);
   }
-  for (const std::string& name : FilesIn(path_)) {
+  for (const std::string& name : File::NamesIn(path_)) {
     std::error_code ignored;  // The next checkpoint tries again.
     if (File::IsLeftover(name) || (IsSectionFile(name) && !used.contains(name)))
       std::filesystem::remove(path_ / name, ignored);

@@ -12,6 +12,7 @@
 #include "server/durability/checkpoint_index.h"
 #include "server/durability/queue_files.h"
 #include "server/store/store.h"
+#include "tdserve/v1/write_log.pb.h"
 
 namespace tdserve {
 
@@ -25,16 +26,32 @@ class DataFolder {
     int64_t written_bytes = 0;
   };
 
-  // Whether any can come after a checkpoint.
-  enum class Writes : uint8_t { kMayFollow, kHaveEnded };
+  // What a crash does to those that are acknowledged after a checkpoint.
+  enum class Writes : uint8_t { kMayBeLost, kNoneIsLost };
+
+  // Where a write-ahead log goes on after a checkpoint, and what must outlast its earlier files.
+  struct LogCut {
+    uint64_t first_file = 0;
+    std::string lineage;
+    v1::KeptReplies replies;
+  };
 
   // Creates the folder if need be, and holds it against other servers. Failures name a file, and
   // leave everything in the folder as it was.
   static absl::StatusOr<DataFolder> Open(const std::filesystem::path& path, c10::Device device,
                                          absl::Time now);
 
-  // What the checkpoint holds, without the names that have expired. Call it once, before Save.
+  // What the checkpoint holds. It leaves out the names that have expired, unless a log follows that
+  // may still need them. Call it once, before Save.
   absl::StatusOr<Store::Snapshot> Load(absl::Time now);
+
+  const std::optional<CheckpointIndex::Log>& log() const { return index_.log; }
+  absl::StatusOr<v1::KeptReplies> LoadReplies(const CheckpointIndex::Log& log) const;
+
+  // Whether the last server may have given out row ids that the folder does not know of. If so, the
+  // restored store must skip them.
+  bool may_lack_writes() const { return index_.may_lack_writes; }
+  void SkipLostIds(Store& store);
 
   // Notes in the folder that writes may follow, so that the next start can tell a crash. Call it
   // after Load and before the first write. If it fails, the next Save makes up for it.
@@ -42,8 +59,10 @@ class DataFolder {
 
   // Makes `snapshot` the checkpoint, writing only the sections that have changed or whose files are
   // lost, and letting go of each name as it goes. On failure the earlier checkpoint stays; but a
-  // name that the file format cannot hold keeps only itself at its earlier version.
-  absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now, Writes writes);
+  // name that the file format cannot hold keeps only itself at its earlier version, unless there
+  // is a `cut`. Success removes the log's files before that, or all of them.
+  absl::StatusOr<Saved> Save(Store::Snapshot snapshot, absl::Time now, Writes writes,
+                             const LogCut* cut = nullptr);
 
   // The moment that the checkpoint reflects.
   absl::Time as_of() const { return as_of_; }
@@ -78,11 +97,19 @@ class DataFolder {
   };
   using ReplayFiles = absl::flat_hash_map<std::string, ReplayFile>;  // By name.
 
+  // The file that has the kept replies, whose bytes have that hash.
+  struct RepliesFile {
+    uint64_t hash = 0;
+    CheckpointIndex::Part part;
+    Fingerprint fingerprint;
+  };
+
   // What one checkpoint has done so far.
   struct Progress {
     SectionFiles files;
     SavedQueues queues;
     ReplayFiles replays;
+    RepliesFile replies;
     std::vector<std::string> new_files;
     int64_t written_bytes = 0;
   };
@@ -101,15 +128,17 @@ class DataFolder {
   absl::StatusOr<CheckpointIndex::Part> SaveFile(const TensorDict& td, Progress& progress) const;
   absl::StatusOr<TensorDict> LoadFile(const CheckpointIndex::Part& part, c10::Device device) const;
   absl::StatusOr<CheckpointIndex::Queue> SaveQueue(const std::string& name, const Version& version,
+                                                   Store::Snapshot& snapshot,
                                                    Progress& progress) const;
   absl::Status LoadQueues(absl::Time now, NamedVersions& names);
   absl::StatusOr<CheckpointIndex::Part> SaveReplay(const std::string& name, uint64_t version,
                                                    const Store::SavedReplay& saved,
                                                    Progress& progress) const;
   absl::Status LoadReplay(const CheckpointIndex::Replay& entry, Version& version) const;
-  void SkipLostIds(NamedVersions& names);
+  absl::StatusOr<CheckpointIndex::Log> SaveLogCut(const LogCut& cut, Progress& progress) const;
   absl::Status ReplaceIndex(CheckpointIndex index);
-  absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes);
+  absl::StatusOr<Saved> Commit(Store::Snapshot snapshot, absl::Time now, Writes writes,
+                               const LogCut* cut);
   void RemoveUnusedFiles() const;
 
   std::filesystem::path path_;
@@ -120,6 +149,7 @@ class DataFolder {
   SectionFiles files_;
   SavedQueues queues_;
   ReplayFiles replays_;
+  RepliesFile replies_;
   absl::Time as_of_;
   bool index_may_differ_ = false;  // From the one on disk, after a failure to write that.
 };

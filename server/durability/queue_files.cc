@@ -11,13 +11,12 @@ constexpr int64_t kFileBytes = int64_t{16} << 20;
 
 }  // namespace
 
-absl::StatusOr<CheckpointIndex::Queue> QueueFiles::Save(const LiveQueue& queue, uint64_t version,
-                                                        Disk disk) {
+absl::StatusOr<CheckpointIndex::Queue> QueueFiles::Save(
+    absl::FunctionRef<absl::StatusOr<SavedQueue>()> read, uint64_t version, Disk disk) {
   if (version == entry_.version && disk.is_intact(entry_.state) &&
       std::ranges::all_of(entry_.cells, disk.is_intact))
     return entry_;
-  TD_ASSIGN_OR_RETURN(const SavedQueue saved,
-                      queue.Read([](const Queue& own) { return own.Save(); }));
+  TD_ASSIGN_OR_RETURN(const SavedQueue saved, read());
   absl::btree_map<uint64_t, const SavedQueue::LiveChunk*> unsaved;
   for (const SavedQueue::LiveChunk& live : saved.chunks) unsaved.emplace(live.chunk->number, &live);
 

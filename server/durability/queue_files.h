@@ -21,7 +21,9 @@ class QueueFiles {
     absl::FunctionRef<bool(const Part&)> is_intact;
   };
 
-  absl::StatusOr<CheckpointIndex::Queue> Save(const LiveQueue& queue, uint64_t version, Disk disk);
+  // Calls `read` unless the files have that version already.
+  absl::StatusOr<CheckpointIndex::Queue> Save(absl::FunctionRef<absl::StatusOr<SavedQueue>()> read,
+                                              uint64_t version, Disk disk);
 
   absl::StatusOr<Queue> Restore(
       const CheckpointIndex::Queue& entry, c10::Device device, absl::Time now,

@@ -76,7 +76,8 @@ struct Context {
   const Monitor& monitor;
   Checkpointer& checkpointer;
   LaneTickets& tickets;
-  std::string instance_id = RandomId();  // Tells this run of the server from others.
+  // Tells this run of the server from others. It starts with the Checkpointer's lineage.
+  std::string instance_id = RandomId();
 };
 
 // In read_handlers.cc.

@@ -25,6 +25,11 @@ std::optional<uint64_t> ExpectedVersion(const Request& request) {
   return request.has_expected_version() ? std::optional(request.expected_version()) : std::nullopt;
 }
 
+template <typename Request>
+std::optional<bool> DurableOf(const Request& request) {
+  return request.has_durable() ? std::optional(request.durable()) : std::nullopt;
+}
+
 // Infinite if the request has none. kInvalidValue if it is negative.
 template <typename Request>
 absl::StatusOr<absl::Duration> TimeoutOf(const Request& request) {

@@ -4,7 +4,7 @@ namespace tdserve::handlers {
 
 absl::StatusOr<OpenedQueue> OpenedQueue::Open(const Context& context, std::string name) {
   TD_ASSIGN_OR_RETURN(Version version, context.store.ReadQueue(name));
-  return OpenedQueue(context.store, std::move(name), std::move(version.queue));
+  return OpenedQueue(context, std::move(name), std::move(version.queue));
 }
 
 absl::StatusOr<uint64_t> OpenedQueue::VersionNumber() const {
@@ -13,11 +13,21 @@ absl::StatusOr<uint64_t> OpenedQueue::VersionNumber() const {
   return Error(Reason::kNameNotFound, "it has been deleted");
 }
 
-uint64_t OpenedQueue::Commit(absl::FunctionRef<void(Queue&)> change) const {
+absl::StatusOr<uint64_t> OpenedQueue::Commit(absl::FunctionRef<void(Queue&)> change,
+                                             std::string_view lease) const {
+  std::optional<Queue::Held> held;
+  if (!lease.empty() && journal_ != nullptr)
+    held = queue_->Read([&](const Queue& queue) { return queue.HeldBy(lease); });
+  TD_ASSIGN_OR_RETURN(const uint64_t version, store_->RecordQueueChange(name_, std::move(held)));
   queue_->Change(change);
-  const uint64_t version = store_->NoteQueueChange(name_);
+  store_->NoteQueueChange(name_, version);
   Compact();
   return version;
+}
+
+void OpenedQueue::CommitUnlogged(absl::FunctionRef<void(Queue&)> change) const {
+  queue_->Change(change);
+  store_->NoteQueueChange(name_);
 }
 
 // The change has been applied, so a lack of memory for this is nobody's failure.
@@ -38,8 +48,20 @@ void OpenedQueue::Compact() const {
 void OpenedQueue::EndExpiredLeases() const {
   const absl::Time now = Now();
   if (!queue_->Read([&](const Queue& queue) { return queue.HasExpiredLease(now); })) return;
-  queue_->Change([&](Queue& queue) { queue.EndExpiredLeases(now); });
-  store_->NoteQueueChange(name_);
+  CommitUnlogged([&](Queue& queue) { queue.EndExpiredReservations(now); });
+  // Each counts as a delivery, and may set rows aside. So it is logged as if its taker had let go.
+  for (const std::string& lease :
+       queue_->Read([&](const Queue& queue) { return queue.ListExpired(now); })) {
+    v1::EndWorkRequest request;
+    request.set_name(name_);
+    request.set_lease(lease);
+    request.set_ending(v1::EndWorkRequest::ENDING_RELEASE);
+    const LoggedCall::Call call{.method = "EndWork", .request = request.SerializeAsString()};
+    std::optional<LoggedCall> logged;
+    if (journal_ != nullptr) logged.emplace(*journal_, call);
+    if (!Commit([&](Queue& queue) { queue.EndLease(lease, Queue::Ending::kRelease); }, lease).ok())
+      return;
+  }
 }
 
 absl::StatusOr<Incoming> IncomingOf(const OpenedQueue& queue, const Value& value,

@@ -26,19 +26,27 @@ class OpenedQueue {
   // Has the calls that wait tried again, although no row has changed.
   void WakeWaiters() const { store_->waitlists().NoteChange(name_); }
 
-  // Applies a change, and has the calls that wait for one tried again. Returns the new version.
-  uint64_t Commit(absl::FunctionRef<void(Queue&)> change) const;
+  // Logs a change, applies it, and has the calls that wait for one tried again. Returns the new
+  // version. A change that ends a lease names it.
+  absl::StatusOr<uint64_t> Commit(absl::FunctionRef<void(Queue&)> change,
+                                  std::string_view lease = {}) const;
+  // Likewise without the log, for a change that a restart undoes.
+  void CommitUnlogged(absl::FunctionRef<void(Queue&)> change) const;
 
-  // Offers the rows of leases that have run out again.
+  // Offers the rows of leases that have run out again. One whose end the log refuses stays for now.
   void EndExpiredLeases() const;
 
  private:
-  OpenedQueue(Store& store, std::string name, std::shared_ptr<LiveQueue> queue)
-      : store_(&store), name_(std::move(name)), queue_(std::move(queue)) {}
+  OpenedQueue(const Context& context, std::string name, std::shared_ptr<LiveQueue> queue)
+      : store_(&context.store),
+        journal_(context.checkpointer.journal()),
+        name_(std::move(name)),
+        queue_(std::move(queue)) {}
 
   void Compact() const;
 
   Store* store_;
+  Journal* journal_;  // Null without a log.
   std::string name_;
   std::shared_ptr<LiveQueue> queue_;
 };

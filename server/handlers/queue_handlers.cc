@@ -87,15 +87,18 @@ Blocking<Response> Writing(OpenedQueue queue, Queue::Writing writing, Incoming i
                   keys = std::move(keys), reply,
                   waiting = LiveQueue::Waiting()]() mutable -> absl::StatusOr<Commit> {
     TD_RETURN_IF_ERROR(queue.CheckStillThere());
+    const auto room = queue.store().is_redoing() ? Queue::Room::kWasGiven : Queue::Room::kWaitFor;
     TD_ASSIGN_OR_RETURN(std::optional<Queue::RowWrite> write, queue->Read([&](const Queue& own) {
-      return own.PrepareWrite(writing, incoming, keys);
+      return own.PrepareWrite(writing, incoming, keys, room);
     }));
     if (!write) {
       if (!waiting) waiting = queue->NoteWaitingAppend();
       return Commit();
     }
     return [queue, write = *std::move(write), reply]() -> absl::StatusOr<Response> {
-      return reply(write, queue.Commit([&](Queue& own) { own.Write(write, queue.Now()); }));
+      TD_ASSIGN_OR_RETURN(const uint64_t version,
+                          queue.Commit([&](Queue& own) { own.Write(write, queue.Now()); }));
+      return reply(write, version);
     };
   };
   return {std::move(prepare), describe, timeout};
@@ -112,6 +115,7 @@ absl::StatusOr<v1::OpenQueueResponse> OpenQueue(const Context& context,
   if (version.ok()) {
     const QueueSettings& own = version->queue->settings();
     TD_RETURN_IF_ERROR(CheckSameSettings(own, FromProto(request.settings(), own)));
+    TD_RETURN_IF_ERROR(CheckDurable(DurableOf(request), *version));
     return v1::OpenQueueResponse();
   }
   if (ReasonOf(version.status()) != Reason::kNameNotFound) return version.status();
@@ -119,8 +123,9 @@ absl::StatusOr<v1::OpenQueueResponse> OpenQueue(const Context& context,
     return Error(Reason::kNameNotFound, "no such queue; give a key to create it");
   TD_ASSIGN_OR_RETURN(Queue queue,
                       Queue::Create(FromProto(request.settings(), {}), context.device));
-  TD_RETURN_IF_ERROR(
-      context.store.AddQueue(request.name(), std::make_shared<LiveQueue>(std::move(queue))));
+  TD_RETURN_IF_ERROR(context.store.AddQueue(request.name(),
+                                            std::make_shared<LiveQueue>(std::move(queue)),
+                                            DurableOf(request).value_or(true)));
   return v1::OpenQueueResponse();
 }
 
@@ -209,7 +214,8 @@ absl::StatusOr<v1::DeleteFromQueueResponse> DeleteFromQueue(
     return request.has_keys() ? IdsAmong(own, request.keys()) : IdsWhere(own, request.where());
   }));
   v1::DeleteFromQueueResponse response;
-  queue.Commit([&](Queue& own) { response.set_count(own.Delete(ids)); });
+  TD_RETURN_IF_ERROR(
+      queue.Commit([&](Queue& own) { response.set_count(own.Delete(ids)); }).status());
   return response;
 }
 
@@ -223,14 +229,15 @@ absl::StatusOr<v1::RetryFailedResponse> RetryFailed(const Context& context,
     return request.has_keys() ? IdsAmong(own, request.keys()) : own.IdsFailedBy(consumer);
   }));
   v1::RetryFailedResponse response;
-  queue.Commit([&](Queue& own) { response.set_count(own.Retry(consumer, ids)); });
+  TD_RETURN_IF_ERROR(
+      queue.Commit([&](Queue& own) { response.set_count(own.Retry(consumer, ids)); }).status());
   return response;
 }
 
 absl::StatusOr<v1::FinishQueueResponse> FinishQueue(const Context& context,
                                                     const v1::FinishQueueRequest& request) {
   TD_ASSIGN_OR_RETURN(const OpenedQueue queue, OpenedQueue::Open(context, request.name()));
-  queue.Commit([](Queue& own) { own.Finish(); });
+  TD_RETURN_IF_ERROR(queue.Commit([](Queue& own) { own.Finish(); }).status());
   return v1::FinishQueueResponse();
 }
 

@@ -18,6 +18,7 @@ v1::TensorDictInfo InfoOfQueue(std::string_view name, const Version& version) {
   info.set_kind(v1::KIND_TENSORDICT);
   info.set_is_queue(true);
   info.add_dim_names();
+  if (!version.is_durable) info.set_durable(false);
   if (const auto max_rows = version.queue->settings().max_rows) info.set_max_rows(*max_rows);
   version.queue->Read([&](const Queue& queue) {
     info.add_batch_size(queue.size());
@@ -45,6 +46,7 @@ absl::StatusOr<v1::TensorDictInfo> InfoOf(std::string_view name, const Version& 
   info.set_stack_dim(td.stack_dim());
   info.set_device(td.device().value_or(c10::kCPU).str());
   info.set_locked(version.locked);
+  if (!version.is_durable) info.set_durable(false);
   if (const auto& ids = version.content.ids()) info.set_first_row_id(ids->first);
   if (const auto max_rows = version.content.max_rows()) info.set_max_rows(*max_rows);
   if (version.expires != absl::InfiniteFuture())

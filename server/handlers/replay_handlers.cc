@@ -110,6 +110,7 @@ absl::StatusOr<v1::OpenReplayResponse> OpenReplay(const Context& context,
   if (version.ok()) {
     const ReplaySettings& own = version->replay->settings();
     TD_RETURN_IF_ERROR(CheckSameSettings(own, FromProto(given, own)));
+    TD_RETURN_IF_ERROR(CheckDurable(DurableOf(request), *version));
     return v1::OpenReplayResponse();
   }
   if (!given.has_max_rows())
@@ -118,7 +119,8 @@ absl::StatusOr<v1::OpenReplayResponse> OpenReplay(const Context& context,
   if (!given.has_slack())
     settings.slack = given.samples_per_insert() * static_cast<double>(settings.min_rows);
   TD_ASSIGN_OR_RETURN(Replay replay, Replay::Create(std::move(settings)));
-  TD_RETURN_IF_ERROR(context.store.MakeReplay(request.name(), std::move(replay)));
+  TD_RETURN_IF_ERROR(
+      context.store.MakeReplay(request.name(), std::move(replay), DurableOf(request)));
   return v1::OpenReplayResponse();
 }
 
@@ -164,7 +166,7 @@ absl::StatusOr<Upload<Blocking<v1::AppendToReplayResponse>>> AppendToReplay(
     bool must_wait = false;
     TD_RETURN_IF_ERROR(
         context.store.UseReplay(call->name, [&](const Version& now, const Replay& replay) {
-          must_wait = replay.MustAppendWait();
+          must_wait = replay.MustAppendWait() && !context.store.is_redoing();
           if (must_wait) call->shortfall = replay.DescribeBacklog();
           if (must_wait && !call->token)
             call->token = (call->replay = now.replay)->NoteWaitingAppend();
@@ -219,6 +221,10 @@ absl::StatusOr<v1::UpdatePrioritiesResponse> UpdatePriorities(
   v1::UpdatePrioritiesResponse response;
   TD_RETURN_IF_ERROR(context.store.UseReplay(
       request.name(), [&](const Version& version, Replay& replay) -> absl::Status {
+        TD_RETURN_IF_ERROR(
+            replay.CheckNewPriorities(version.content, request.ids(), request.priorities()));
+        TD_RETURN_IF_ERROR(context.store.RecordChange(
+            {.name = request.name(), .sampled_rows = replay.Count().sampled}));
         TD_ASSIGN_OR_RETURN(
             const int64_t skipped,
             replay.SetPriorities(version.content, request.ids(), request.priorities()));

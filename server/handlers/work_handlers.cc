@@ -47,7 +47,7 @@ class Taking {
     TD_ASSIGN_OR_RETURN(const uint64_t version, queue_.VersionNumber());
     const Store::LeasedResult result =
         queue_.store().AddLeasedResult(Table(std::move(rows)), version, lease_);
-    queue_.Commit([&](Queue& own) {
+    queue_.CommitUnlogged([&](Queue& own) {
       own.Lease(taker_, std::move(picked), {result.name, result.end, queue_.Now() + max_hold_});
     });
     v1::TakeWorkResponse response;
@@ -107,10 +107,11 @@ absl::StatusOr<Upload<v1::AckWorkResponse>> AckWork(const Context& context,
     TD_ASSIGN_OR_RETURN(const Queue::RowWrite write, queue->Read([&](const Queue& own) {
       return own.PrepareWrite(ids, incoming);
     }));
-    queue.Commit([&](Queue& own) {
+    const auto acknowledge = [&](Queue& own) {
       own.Write(write, queue.Now());
       own.EndLease(lease, Queue::Ending::kAcknowledge);
-    });
+    };
+    TD_RETURN_IF_ERROR(queue.Commit(acknowledge, lease).status());
     return v1::AckWorkResponse();
   };
   return Upload<v1::AckWorkResponse>{context.device, std::move(commit), std::move(source)};
@@ -124,9 +125,10 @@ absl::StatusOr<v1::EndWorkResponse> EndWork(const Context& context,
     return Malformed("unknown ending ", static_cast<int>(request.ending()));
   TD_ASSIGN_OR_RETURN(const OpenedQueue queue, OpenedQueue::Open(context, request.name()));
   TD_RETURN_IF_ERROR(RowsOfLease(queue, request.lease()).status());
-  queue.Commit([&](Queue& own) {
+  const auto end = [&](Queue& own) {
     own.EndLease(request.lease(), static_cast<Queue::Ending>(request.ending() - 1));
-  });
+  };
+  TD_RETURN_IF_ERROR(queue.Commit(end, request.lease()).status());
   return v1::EndWorkResponse();
 }
 

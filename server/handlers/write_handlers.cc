@@ -9,9 +9,10 @@ namespace {
 
 template <typename Request>
 Store::PutOptions PutOptionsOf(const Request& request) {
-  return {.expected_version = ExpectedVersion(request),
-          .ttl = request.has_ttl_ms() ? absl::Milliseconds(request.ttl_ms())
-                                      : absl::InfiniteDuration()};
+  return {
+      .expected_version = ExpectedVersion(request),
+      .ttl = request.has_ttl_ms() ? absl::Milliseconds(request.ttl_ms()) : absl::InfiniteDuration(),
+      .is_durable = DurableOf(request).value_or(true)};
 }
 
 absl::StatusOr<std::shared_ptr<const NameMetadata>> MetadataOf(const v1::PutRequest& request) {
@@ -177,9 +178,11 @@ absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::Pu
 absl::StatusOr<v1::SaveAsResponse> SaveAs(const Context& context,
                                           const v1::SaveAsRequest& request) {
   TD_ASSIGN_OR_RETURN(const Table content, ResolveToKeep(context, request.view()));
-  return WithVersion<v1::SaveAsResponse>(
-      WithContext(context.store.Put(request.name(), content, PutOptionsOf(request)),
-                  "saving as " + Quote(request.name())));
+  Store::PutOptions options = PutOptionsOf(request);
+  options.is_own_content =
+      request.view().name() == request.name() && request.view().steps().empty();
+  return WithVersion<v1::SaveAsResponse>(WithContext(
+      context.store.Put(request.name(), content, options), "saving as " + Quote(request.name())));
 }
 
 absl::StatusOr<v1::DeleteResponse> Delete(const Context& context,
@@ -289,7 +292,8 @@ absl::StatusOr<v1::WriteBackResponse> WriteBack(const Context& context,
     return std::vector{written};
   };
   return WithVersion<v1::WriteBackResponse>(context.store.Update(
-      request.source().name(), Store::Change::kKeys, request.source_version(), [&](Table& table) {
+      request.source().name(), Store::Change::kWriteBack, request.source_version(),
+      [&](Table& table) {
         if (table.rows() == edited.content.rows())
           return table.MapInPlace(write_back, &edited.content).status();
         return Error(Reason::kIncompatible, "cannot write back a change in the number of rows");

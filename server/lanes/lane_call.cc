@@ -123,7 +123,7 @@ absl::Status Session::EndCall(const absl::Status& status) {
 
 void LaneCall::ReplyEarly(std::string_view name, const google::protobuf::Message& response) {
   const std::unique_lock lock(sending_mu_, std::try_to_lock);
-  if (!lock || !session_.failure_.ok()) return;
+  if (!lock || !session_.failure_.ok() || MustAwaitSync()) return;
   Account(absl::OkStatus(), name, &response).IgnoreError();
   lane_.EndCallWithoutWaiting(response.SerializeAsString());
   session_.has_sent_end_ = true;
@@ -138,6 +138,12 @@ absl::Status LaneCall::InTurnHere(std::string_view name, Step step) {
 absl::Status LaneCall::OnWorker(Step step) {
   Pending pending;
   Post([&] { pending.End(step()); });
+  return Await(pending, [] {});
+}
+
+absl::Status LaneCall::AwaitSync() {
+  Pending pending;
+  WhenDurable(absl::OkStatus(), [&](const absl::Status& status) { pending.End(status); });
   return Await(pending, [] {});
 }
 

@@ -149,7 +149,8 @@ class LaneCall final : AnyCall {
   }
 
   template <typename Response>
-  absl::Status Reply(const absl::Status& status, std::string_view subject, Response& response) {
+  absl::Status Reply(absl::Status status, std::string_view subject, Response& response) {
+    if (status.ok() && MustAwaitSync()) status = AwaitSync();
     if (status.ok())
       session_.failure_.Update(SendMessage(lane_, Lane::Kind::kMessage, response).status());
     return Account(status, subject, &response);
@@ -192,6 +193,7 @@ class LaneCall final : AnyCall {
         } else if (session_.has_more_messages_) {
           return Malformed("an upload with a source has only one message");
         }
+        KeepValueForLog(begun.source, begun.device);
         upload = std::move(begun);
         return absl::OkStatus();
       });
@@ -229,7 +231,7 @@ class LaneCall final : AnyCall {
           if (status.ok()) on_success();
           pending.End(status);
         });
-    runtime().write_queues.Run(name, [&, blocked] {
+    const auto begin = [&, blocked] {
       Blocking<Response> work;
       const absl::Status status = Run([&] { return Assign(work, make()); });
       if (status.ok()) return blocked->Start(name, std::move(work));
@@ -237,7 +239,8 @@ class LaneCall final : AnyCall {
         if (Recall(response)) return pending.End(absl::OkStatus());
       }
       pending.End(status);
-    });
+    };
+    WhenLogHasRoom([this, name, begin] { runtime().write_queues.Run(name, begin); });
     return Await(pending, [&] { blocked->Cancel(); });
   }
 
@@ -257,9 +260,10 @@ class LaneCall final : AnyCall {
   // and does nothing if it might.
   void ReplyEarly(std::string_view name, const google::protobuf::Message& response);
 
-  // These three wait for their step, and meanwhile tell the client that the server lives.
+  // These four wait for their step, and meanwhile tell the client that the server lives.
   absl::Status InTurnHere(std::string_view name, Step step);
   absl::Status OnWorker(Step step);
+  absl::Status AwaitSync();
   absl::Status Await(Pending& pending, absl::FunctionRef<void()> on_client_gone);
 
   // While the outcome lives, `pause` is called if the client is slow, and the transfer fails once

@@ -56,6 +56,20 @@ class Gauges final : public prometheus::Collectable {
       set("checkpoint_failing", "1 if the last checkpoint failed.",
           report.checkpoint_error().empty() ? 0 : 1);
     }
+    if (const std::optional<WriteLog::State> log = monitor_.LogState()) {
+      set("log_bytes", "The size of the write-ahead log.", log->bytes);
+      set("log_failing", "1 if the write-ahead log refuses writes.", log->refusal.ok() ? 0 : 1);
+      const auto count = [&](const std::string& name, const std::string& help, int64_t value) {
+        prometheus::BuildCounter()
+            .Name("tdserve_" + name)
+            .Help(help)
+            .Register(registry)
+            .Add({})
+            .Increment(static_cast<double>(value));
+      };
+      count("log_writes_total", "Writes that have been logged.", log->write_count);
+      count("log_syncs_total", "Syncs of the write-ahead log.", log->sync_count);
+    }
     for (const auto& [queue, counts] : monitor_.CountQueues()) {
       const prometheus::Labels of_queue = {{"queue", Escape(queue)}};
       set("queue_rows", "Rows in a queue.", counts.rows, of_queue);

@@ -54,7 +54,17 @@ v1::GetStatusResponse Monitor::Report() const {
     report.set_checkpoint_age_ms(absl::ToInt64Milliseconds(store_.Now() - state->as_of));
     report.set_checkpoint_error(Escape(state->outcome.message()));
   }
+  report.set_durability(checkpointer_.durability());
+  if (const std::optional<WriteLog::State> log = LogState()) {
+    report.set_log_bytes(log->bytes);
+    report.set_log_error(Escape(log->refusal.message()));
+  }
   return report;
+}
+
+std::optional<WriteLog::State> Monitor::LogState() const {
+  Journal* journal = checkpointer_.journal();
+  return journal != nullptr ? std::optional(journal->log.state()) : std::nullopt;
 }
 
 std::vector<std::pair<std::string, QueueCounts>> Monitor::CountQueues() const {

@@ -23,6 +23,9 @@ class Monitor {
 
   v1::GetStatusResponse Report() const;
 
+  // Unset without a write-ahead log.
+  std::optional<WriteLog::State> LogState() const;
+
   // The first thousand by name, because each is up to a dozen series of metrics.
   std::vector<std::pair<std::string, QueueCounts>> CountQueues() const;
   std::vector<std::pair<std::string, ReplayCounts>> CountReplays() const;

@@ -175,7 +175,11 @@ class BlockingReactor final : public grpc::ServerUnaryReactor, ServerCall {
     std::shared_ptr(blocked_)->Start(request_.name(), std::move(work));
   }
 
-  void End(const absl::Status& status) { Finish(Conclude(status, request_.name(), &response_)); }
+  void End(const absl::Status& status) {
+    WhenDurable(status, [this](const absl::Status& outcome) {
+      Finish(Conclude(outcome, request_.name(), &response_));
+    });
+  }
 
   Request request_;
   Response& response_;

@@ -1,12 +1,12 @@
 #include "server/rpc/call.h"
 
-#include <absl/hash/hash.h>
 #include <absl/strings/numbers.h>
 #include <absl/time/clock.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include "core/base/names.h"
 #include "core/base/text.h"
+#include "proto/files/checksum.h"
 #include "proto/rpc/methods.h"
 #include "proto/rpc/transport.h"
 
@@ -27,8 +27,7 @@ absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header) {
     return Malformed(kCallerHeader, " must be NAME:NUMBER, in at most ", kMaxIdBytes,
                      " characters");
   }
-  return Outcomes::Caller{.name_hash = absl::HashOf(header.substr(0, colon)),
-                          .call_number = number};
+  return Outcomes::Caller{.name_hash = HashOf(header.substr(0, colon)), .call_number = number};
 }
 
 bool ConcernsTheOperator(const absl::Status& status) {
@@ -72,8 +71,12 @@ absl::Status AnyCall::MoveTo(Quota& quota) {
 // attempt, it simply makes another.
 absl::Status AnyCall::AdmitWrite() {
   if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
+  const Checkpointer& checkpointer = runtime_.context.checkpointer;
+  const Journal* journal = checkpointer.journal();
   if (const std::string_view instance = exchange_.Header(kInstanceHeader);
-      !instance.empty() && instance != runtime_.context.instance_id &&
+      !instance.empty() &&
+      !instance.starts_with(journal != nullptr ? checkpointer.lineage()
+                                               : runtime_.context.instance_id) &&
       !rules_.repeats_after_restart()) {
     return Error(Reason::kUnknownOutcome,
                  "the server has restarted, so it cannot tell whether an earlier attempt of this "
@@ -84,7 +87,9 @@ absl::Status AnyCall::AdmitWrite() {
     TD_ASSIGN_OR_RETURN(caller_, ParseCaller(caller));
     TD_RETURN_IF_ERROR(runtime_.outcomes.CheckNotForgotten(request_id_, *caller_));
   }
-  if (runtime_.write_queues.parked_count() >= runtime_.limits.max_queued_calls) return Overloaded();
+  const int64_t parked =
+      runtime_.write_queues.parked_count() + (journal != nullptr ? journal->log.parked_count() : 0);
+  if (parked >= runtime_.limits.max_queued_calls) return Overloaded();
   writes_ = true;
   return absl::OkStatus();
 }
@@ -102,12 +107,18 @@ absl::Status AnyCall::ParseInto(const grpc::ByteBuffer& bytes,
 }
 
 void AnyCall::InTurn(std::string_view name, WorkerPool::Task task) const {
-  writes_ ? runtime_.write_queues.Run(name, std::move(task)) : std::move(task)();
+  if (!writes_) return std::move(task)();
+  // The names are the call's own, and it lasts until `task` has run.
+  WhenLogHasRoom([this, name, task = std::move(task)]() mutable {
+    runtime_.write_queues.Run(name, std::move(task));
+  });
 }
 
 void AnyCall::InTurn(std::string_view name, std::string_view other, WorkerPool::Task task) const {
   if (other.empty()) return InTurn(name, std::move(task));
-  runtime_.write_queues.Run(name, other, std::move(task));
+  WhenLogHasRoom([this, name, other, task = std::move(task)]() mutable {
+    runtime_.write_queues.Run(name, other, std::move(task));
+  });
 }
 
 absl::Status AnyCall::Run(Step step) const {
@@ -119,14 +130,48 @@ absl::Status AnyCall::Run(Step step) const {
   return CatchErrors(step);
 }
 
-absl::Status AnyCall::RunOnce(google::protobuf::Message& response, Step step) const {
-  if (request_id_.empty()) return Run(step);
-  const LimitScope limits(runtime_.limits);
-  const auto apply = [&]() -> absl::StatusOr<std::string> {
+void AnyCall::KeepValueForLog(const Value& value, c10::Device device) {
+  if (journal() == nullptr) return;
+  logged_.value = value;
+  logged_.device = device;
+}
+
+absl::StatusOr<std::string> AnyCall::Apply(google::protobuf::Message& response, Step step) const {
+  if (journal() == nullptr) {
     TD_RETURN_IF_ERROR(Run(step));
     return response.SerializeAsString();
+  }
+  logged_.request_id = request_id_;
+  if (caller_) {
+    logged_.caller.emplace().set_name_hash(caller_->name_hash);
+    logged_.caller->set_call_number(caller_->call_number);
+  }
+  LoggedCall logged(*journal(), logged_);
+  const absl::Status status = Run(step);
+  logged_.value = {};
+  TD_RETURN_IF_ERROR(status);
+  std::string reply = response.SerializeAsString();
+  logged.KeepReply(reply);
+  sync_through_ = logged.position().value_or(0);
+  return reply;
+}
+
+// The earlier attempt may still be waiting for its sync, or that may have failed.
+void AnyCall::NoteRecalled() const {
+  if (journal() != nullptr) sync_through_ = journal()->log.end();
+}
+
+absl::Status AnyCall::RunOnce(google::protobuf::Message& response, Step step) const {
+  if (request_id_.empty()) return journal() == nullptr ? Run(step) : Apply(response, step).status();
+  const LimitScope limits(runtime_.limits);
+  bool has_applied = false;
+  const auto apply = [&] {
+    has_applied = true;
+    return Apply(response, step);
   };
   TD_ASSIGN_OR_RETURN(const std::string reply, runtime_.outcomes.Once(request_id_, apply, caller_));
+  if (has_applied) return absl::OkStatus();
+  NoteRecalled();
   return response.ParseFromString(reply) ? absl::OkStatus()
                                          : Malformed("the request id was used for another call");
 }
@@ -134,12 +179,14 @@ absl::Status AnyCall::RunOnce(google::protobuf::Message& response, Step step) co
 bool AnyCall::Recall(google::protobuf::Message& response) const {
   const std::optional<std::string> reply =
       request_id_.empty() ? std::nullopt : runtime_.outcomes.Recall(request_id_);
+  if (reply) NoteRecalled();
   return reply && response.ParseFromString(*reply);
 }
 
 absl::Status AnyCall::Account(const absl::Status& status, std::string_view subject,
                               const google::protobuf::Message* reply) {
   slot_.reset();
+  logged_.value = {};
   method_.CountCall(status.code(), absl::Now() - start_);
   if (status.ok()) {
     if (reply != nullptr) method_.CountSent(reply->ByteSizeLong());

@@ -107,10 +107,46 @@ class AnyCall {
   absl::Status Parse(const grpc::ByteBuffer& bytes, Request& request) {
     TD_RETURN_IF_ERROR(ParseInto(bytes, request));
     if constexpr (requires { request.inplace(); }) {
-      if (request.inplace() && rules_.needs() == v1::RIGHTS_WRITE_IF_INPLACE) return AdmitWrite();
+      if (request.inplace() && rules_.needs() == v1::RIGHTS_WRITE_IF_INPLACE)
+        TD_RETURN_IF_ERROR(AdmitWrite());
     }
+    KeepForLog(request);
     return absl::OkStatus();
   }
+
+  // These two keep what the write-ahead log needs of a write: its first message, and its value.
+  template <typename Request>
+  void KeepForLog(Request& request) {
+    if (journal() == nullptr || !logged_.method.empty()) return;
+    logged_.method = method_.name();
+    if constexpr (requires { request.release_value(); }) {
+      std::unique_ptr<v1::ValueChunk> value(request.release_value());
+      std::unique_ptr<v1::View> source(request.release_source());
+      logged_.request = request.SerializeAsString();
+      request.set_allocated_value(value.release());
+      request.set_allocated_source(source.release());
+    } else {
+      logged_.request = request.SerializeAsString();
+    }
+  }
+  void KeepValueForLog(const Value& value, c10::Device device);
+
+  // Runs `task` now or, while the log has no room for this write, later on a worker.
+  template <typename Task>
+  void WhenLogHasRoom(Task task) const {
+    if (journal() == nullptr || !journal()->log.MustWait()) return std::move(task)();
+    journal()->log.Park(
+        [&workers = workers_, task = std::move(task)]() mutable { workers.Post(std::move(task)); });
+  }
+
+  // Calls `reply` with the status to end the call with: now or, if a success must wait for a sync,
+  // from the thread that makes it. No thread waits meanwhile.
+  template <typename Reply>
+  void WhenDurable(const absl::Status& status, Reply reply) const {
+    if (!status.ok() || !MustAwaitSync()) return reply(status);
+    journal()->log.WhenSynced(sync_through_, std::move(reply));
+  }
+  bool MustAwaitSync() const { return sync_through_ > 0 && journal()->log.replies_wait(); }
 
   // Runs `task` now, or if this call writes, as soon as it is the only one to write `name`.
   void InTurn(std::string_view name, WorkerPool::Task task) const;
@@ -136,6 +172,11 @@ class AnyCall {
   template <typename Response>
   friend class BlockedCall;
 
+  // Null unless this call writes and the server has a log.
+  Journal* journal() const { return writes_ ? runtime_.context.checkpointer.journal() : nullptr; }
+  absl::StatusOr<std::string> Apply(google::protobuf::Message& response, Step step) const;
+  void NoteRecalled() const;
+
   absl::Status AdmitWrite();
   absl::Status ParseInto(const grpc::ByteBuffer& bytes, google::protobuf::Message& request) const;
 
@@ -152,6 +193,10 @@ class AnyCall {
   bool writes_ = false;
   bool is_for_queue_;
   Quota::Slot slot_;
+  mutable LoggedCall::Call logged_;
+  // What the reply vouches for; 0 for nothing. A waiting call may look for its reply on two
+  // threads.
+  mutable std::atomic<WriteLog::Position> sync_through_ = 0;
 };
 
 class GrpcExchange : public Exchange {

@@ -30,18 +30,29 @@ absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
   absl::StatusOr<std::string> reply = apply();
   const absl::MutexLock lock(mu_);
   if (reply.ok()) {
-    replies_[id] = *reply;
-    by_expiry_.emplace_back(clock_() + window_, id);
-    if (caller) {
-      uint64_t& highest = highest_[caller->name_hash];
-      highest = std::max(highest, caller->call_number);
-    }
-    if (highest_.size() == kRememberedCallers) older_highest_ = std::exchange(highest_, {});
+    Keep(id, *reply, caller);
   } else {
     replies_.erase(id);
   }
   settled_.SignalAll();
   return reply;
+}
+
+void Outcomes::Keep(std::string_view id, std::string_view reply, std::optional<Caller> caller) {
+  if (!id.empty()) {
+    replies_[id] = reply;
+    by_expiry_.emplace_back(clock_() + window_, id);
+  }
+  if (caller) {
+    uint64_t& highest = highest_[caller->name_hash];
+    highest = std::max(highest, caller->call_number);
+  }
+  if (highest_.size() == kRememberedCallers) older_highest_ = std::exchange(highest_, {});
+}
+
+void Outcomes::Restore(std::string_view id, std::string_view reply, std::optional<Caller> caller) {
+  const absl::MutexLock lock(mu_);
+  Keep(id, reply, caller);
 }
 
 absl::Status Outcomes::CheckNotForgotten(std::string_view id, Caller caller) {

@@ -31,7 +31,7 @@ class Outcomes {
       : window_(window), clock_(std::move(clock)) {}
 
   struct Caller {
-    size_t name_hash;
+    uint64_t name_hash;
     uint64_t call_number;
   };
 
@@ -48,14 +48,20 @@ class Outcomes {
   // Waits for an attempt that is being applied.
   std::optional<std::string> Recall(std::string_view id) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Notes a call that an earlier run of the server has applied. `id` is empty if its reply is gone.
+  void Restore(std::string_view id, std::string_view reply, std::optional<Caller> caller)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // Forgets the replies that are older than the window.
   void RemoveExpired() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   using HighestNumbers =
-      absl::flat_hash_map<size_t, uint64_t>;  // By the hash of the caller's name.
+      absl::flat_hash_map<uint64_t, uint64_t>;  // By the hash of the caller's name.
 
   absl::Status CheckNotForgottenLocked(std::string_view id, Caller caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Keep(std::string_view id, std::string_view reply, std::optional<Caller> caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::optional<std::string> AwaitReply(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 

@@ -45,7 +45,9 @@ class UnaryReactor final : public grpc::ServerUnaryReactor, ServerCall {
   }
 
   void End(const absl::Status& status) {
-    Finish(Conclude(status, SubjectOf(request_), &response_));
+    WhenDurable(status, [this](const absl::Status& outcome) {
+      Finish(Conclude(outcome, SubjectOf(request_), &response_));
+    });
   }
 
   Handler<Request, Response> handler_;
@@ -249,8 +251,10 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     if (!value_.is_none()) return Malformed("an upload with a source has only one message");
     if (!reader_) {
       subject_ = SubjectOf(request_);
+      KeepForLog(request_);
       TD_ASSIGN_OR_RETURN(Upload<Outcome> upload, handler_(runtime().context, request_));
       commit_ = std::move(upload.commit);
+      device_ = upload.device;
       value_ = std::move(upload.source);
       if (!value_.is_none()) return absl::OkStatus();
       reader_ = std::make_unique<ValueReader>(upload.device);
@@ -274,6 +278,7 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   }
 
   void Commit() {
+    KeepValueForLog(value_, device_);
     if constexpr (kMayBlock) {
       Outcome work;
       // As an upload it could keep out the very writes that it waits for.
@@ -312,7 +317,9 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
     reader_.reset();
     value_ = {};
     commit_ = nullptr;  // It may be the last to hold a deleted queue.
-    this->Finish(Conclude(status, subject_, &response_));
+    WhenDurable(status, [this](const absl::Status& outcome) {
+      this->Finish(Conclude(outcome, subject_, &response_));
+    });
   }
 
   Handler<Request, Upload<Outcome>> handler_;
@@ -320,7 +327,8 @@ class UploadReactor final : public grpc::ServerReadReactor<Request>, StreamingCa
   Request request_;
   std::string subject_;
   std::unique_ptr<ValueReader> reader_;
-  Value value_;  // From the last message until its turn comes.
+  Value value_;                     // From the last message until its turn comes.
+  c10::Device device_ = c10::kCPU;  // Of the value.
   decltype(Upload<Outcome>::commit) commit_;
   std::shared_ptr<BlockedCall<Response>> blocked_;  // Null unless it may block.
 };

@@ -114,8 +114,10 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
       const absl::MutexLock lock(mu_);
       ended_ = true;
     }
-    Finish(Conclude(status.ok() || Recall(response_) ? absl::OkStatus() : status, request_.name(),
-                    &response_));
+    WhenDurable(status.ok() || Recall(response_) ? absl::OkStatus() : status,
+                [this](const absl::Status& outcome) {
+                  Finish(Conclude(outcome, request_.name(), &response_));
+                });
   }
 
   Request request_;

@@ -8,6 +8,7 @@
 
 #include <absl/synchronization/mutex.h>
 
+#include "core/base/errors.h"
 #include "core/queue/queue.h"
 #include "server/store/waiting_count.h"
 
@@ -36,6 +37,10 @@ class LiveQueue {
   auto Change(const Changer& change) ABSL_LOCKS_EXCLUDED(mu_) {
     const absl::MutexLock lock(mu_);
     return change(queue_);
+  }
+
+  absl::StatusOr<SavedQueue> Save() const {
+    return CatchErrors([&] { return Read([](const Queue& queue) { return queue.Save(); }); });
   }
 
   using Waiting = WaitingCount::Token;

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include <absl/container/inlined_vector.h>
 #include <absl/time/clock.h>
 
 #include "core/base/limits.h"
@@ -70,6 +71,12 @@ absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual) {
                describe(actual));
 }
 
+absl::Status CheckDurable(std::optional<bool> durable, const Version& version) {
+  if (durable.value_or(version.is_durable) == version.is_durable) return absl::OkStatus();
+  return Error(Reason::kInvalidValue, "it exists, and is ", version.is_durable ? "" : "not ",
+               "durable");
+}
+
 // Starting from the clock keeps versions from repeating after a restart.
 Store::Store(Options options)
     : options_(WithClock(std::move(options))),
@@ -78,7 +85,7 @@ Store::Store(Options options)
 Store::Record* Store::Find(std::string_view name) {
   const auto found = records_.find(name);
   const absl::Time now = options_.clock();
-  if (found == records_.end() || found->second.expires <= now) return nullptr;
+  if (found == records_.end() || (found->second.expires <= now && !is_redoing_)) return nullptr;
   if (IsResult(name)) SetExpiry(found->second, now + found->second.ttl);
   return &found->second;
 }
@@ -91,7 +98,7 @@ void Store::SetExpiry(Record& record, absl::Time expires) {
 
 Version Store::VersionOf(const Record& record) {
   return {record.content,  record.version, record.locked, record.expires,
-          record.metadata, record.queue,   record.replay};
+          record.metadata, record.queue,   record.replay, record.is_durable};
 }
 
 absl::Status Store::CheckRoomForName(std::string_view name) {
@@ -130,20 +137,27 @@ NamedVersions Store::ListQueues() {
   return queues;
 }
 
-absl::Status Store::AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue) {
+absl::Status Store::AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue,
+                             bool is_durable) {
   Record expired;
   const WriteTurn turn(*this, {name});
+  const auto record = [&](uint64_t version) {
+    return is_durable
+               ? CommitRecorder::Record({.name = name, .version = version, .new_names = {name}})
+               : absl::OkStatus();
+  };
+  TD_ASSIGN_OR_RETURN(const uint64_t version, Admit({name}, record));
   const absl::MutexLock lock(mu_);
-  TD_RETURN_IF_ERROR(CheckRoomForName(name));
-  expired = std::exchange(records_[name], {.version = ++last_version_, .queue = std::move(queue)});
+  expired = std::exchange(
+      records_[name], {.version = version, .queue = std::move(queue), .is_durable = is_durable});
   queue_names_.emplace(name);
   return absl::OkStatus();
 }
 
-uint64_t Store::NoteQueueChange(std::string_view name) {
+void Store::NoteQueueChange(std::string_view name, std::optional<uint64_t> version) {
   waitlists_.NoteChange(name);
   const absl::MutexLock lock(mu_);
-  return records_.at(name).version = ++last_version_;
+  records_.at(name).version = version ? *version : ++last_version_;
 }
 
 absl::Status Store::CheckPut(std::string_view name, const PutOptions& options) {
@@ -245,18 +259,22 @@ absl::StatusOr<uint64_t> Store::Commit(absl::Span<PreparedWrite> writes) {
   std::vector<Table> replaced;
   replaced.reserve(writes.size());
   std::vector<std::shared_ptr<LiveReplay>> ended;
+  absl::InlinedVector<std::string_view, 2> names;
+  for (const PreparedWrite& write : writes) names.push_back(write.name);
+  TD_ASSIGN_OR_RETURN(const uint64_t first_version,
+                      Admit(names, [&](uint64_t first) { return RecordWrites(writes, first); }));
+  uint64_t version = first_version;
   const absl::MutexLock lock(mu_);
-  for (const PreparedWrite& write : writes) TD_RETURN_IF_ERROR(CheckRoomForName(write.name));
-  const uint64_t first_version = last_version_ + 1;
   for (PreparedWrite& write : writes) {
     Record& record = records_[write.name];  // Nothing removes a name that is being written.
     replaced.push_back(std::exchange(record.content, std::move(write.content)));
-    record.version = ++last_version_;
+    record.version = version++;
     if (record.replay != nullptr) waitlists_.NoteChange(write.name);
     if (write.replaces_until) {
       if (replay_names_.erase(write.name) > 0)
         ended.push_back(std::exchange(record.replay, nullptr));
       record.locked = false;
+      record.is_durable = write.is_durable;
       record.metadata = std::move(write.metadata);
       SetExpiry(record, *write.replaces_until);
     }
@@ -286,8 +304,16 @@ absl::StatusOr<uint64_t> Store::Put(std::string_view name, const Table& content,
                                     const PutOptions& options) {
   const WriteTurn turn(*this, {name});
   TD_RETURN_IF_ERROR(CheckPut(name, options));
-  PreparedWrite write{name, content.Share(), options_.clock() + options.ttl, options.metadata};
+  using Source = CommitRecorder::Source;
+  PreparedWrite write{.name = name,
+                      .content = content.Share(),
+                      .replaces_until = options.expires.value_or(options_.clock() + options.ttl),
+                      .metadata = options.metadata,
+                      .is_durable = options.is_durable,
+                      .source = Source::kContent};
   if (const absl::StatusOr<Version> old = Read(name); old.ok()) {
+    if (old->is_durable && options.is_own_content) write.source = Source::kOwnContent;
+    if (old->is_durable && !options.is_durable) write.source = Source::kRemoval;
     const int64_t next_id = old->content.next_id();
     // Ids start again rather than overflow, which only empty rows by the quadrillion can cause.
     if (CountElements({next_id}).ok())
@@ -301,7 +327,12 @@ absl::StatusOr<Store::PreparedWrite> Store::StartUpdate(std::string_view name, C
   const absl::MutexLock lock(mu_);
   TD_ASSIGN_OR_RETURN(const Record* record, FindToUpdate(name, change, expected_version));
   if (record == nullptr) return PreparedWrite{name, Table(), absl::InfiniteFuture()};
-  return PreparedWrite{.name = name, .content = record->content, .replay = record->replay};
+  return PreparedWrite{.name = name,
+                       .content = record->content,
+                       .replay = record->replay,
+                       .is_durable = record->is_durable,
+                       .source = change == Change::kWriteBack ? CommitRecorder::Source::kContent
+                                                              : CommitRecorder::Source::kRequest};
 }
 
 absl::StatusOr<uint64_t> Store::Update(std::string_view name, Change change,
@@ -322,7 +353,10 @@ absl::StatusOr<uint64_t> Store::Move(std::string_view from, std::string_view to,
   TD_RETURN_IF_ERROR(WithContext(CheckPut(to, {}), "saving as " + Quote(to)));
   TD_ASSIGN_OR_RETURN(PreparedWrite left, StartUpdate(from, Change::kKeys, std::nullopt));
   TD_ASSIGN_OR_RETURN(const Table taken, CatchErrors([&] { return take(left.content); }));
-  std::array writes = {std::move(left), PreparedWrite{to, taken.Share(), absl::InfiniteFuture()}};
+  std::array writes = {std::move(left), PreparedWrite{.name = to,
+                                                      .content = taken.Share(),
+                                                      .replaces_until = absl::InfiniteFuture(),
+                                                      .source = CommitRecorder::Source::kContent}};
   TD_ASSIGN_OR_RETURN(const uint64_t version, CommitEdited(absl::MakeSpan(writes), {}));
   Compact(from);
   return version;
@@ -330,23 +364,26 @@ absl::StatusOr<uint64_t> Store::Move(std::string_view from, std::string_view to,
 
 absl::StatusOr<bool> Store::SetLocked(std::string_view name, bool locked) {
   const WriteTurn turn(*this, {name});
+  TD_ASSIGN_OR_RETURN(const Version version, Read(name));
+  if (MarksWeights(version.metadata)) return HoldsWeights();
+  TD_RETURN_IF_ERROR(RecordChange({.name = name}));
   const absl::MutexLock lock(mu_);
-  Record* record = Find(name);
-  if (record == nullptr) return NameNotFound(name);
-  if (record->queue != nullptr) return IsAQueue();
-  if (MarksWeights(record->metadata)) return HoldsWeights();
-  return std::exchange(record->locked, locked);
+  return std::exchange(records_.at(name).locked, locked);
 }
 
 absl::Status Store::Delete(std::string_view name, std::optional<uint64_t> expected_version) {
   Record removed;
   const WriteTurn turn(*this, {name});
+  {
+    const absl::MutexLock lock(mu_);
+    const Record* record = Find(name);
+    if (record == nullptr) return NameNotFound(name);
+    TD_RETURN_IF_ERROR(CheckVersion(expected_version, record->version));
+  }
+  TD_RETURN_IF_ERROR(RecordChange({.name = name}));
   const absl::MutexLock lock(mu_);
-  Record* record = Find(name);
-  if (record == nullptr) return NameNotFound(name);
-  TD_RETURN_IF_ERROR(CheckVersion(expected_version, record->version));
-  if (record->lease_end != nullptr) *record->lease_end = INT64_MIN;
-  std::swap(*record, removed);
+  std::swap(records_.at(name), removed);
+  if (removed.lease_end != nullptr) *removed.lease_end = INT64_MIN;
   records_.erase(name);
   if (queue_names_.erase(name) + replay_names_.erase(name) > 0) waitlists_.NoteChange(name);
   if (IsResult(name)) --result_count_;
@@ -368,40 +405,15 @@ NamedVersions Store::List(std::string_view after, size_t limit) {
   return page;
 }
 
-Store::Snapshot Store::ListAll() {
-  Snapshot snapshot{.last_version = last_version_};
-  const absl::Time now = options_.clock();
-  for (const auto& [name, record] : records_) {
-    if (!IsResult(name) && record.expires > now)
-      snapshot.names.emplace_back(name, VersionOf(record));
-  }
-  return snapshot;
-}
-
-void Store::Restore(Snapshot snapshot) {
-  const absl::MutexLock lock(mu_);
-  last_version_ = std::max(last_version_, snapshot.last_version);
-  for (auto& [name, version] : snapshot.names) {
-    Record& record = records_[name];
-    record = {.content = std::move(version.content),
-              .version = version.number,
-              .locked = version.locked,
-              .metadata = std::move(version.metadata),
-              .queue = std::move(version.queue),
-              .replay = std::move(version.replay)};
-    if (record.replay != nullptr) replay_names_.insert(name);
-    if (record.queue != nullptr) queue_names_.insert(name);
-    SetExpiry(record, version.expires);
-  }
-}
-
 absl::StatusOr<std::string> Store::AddResult(const Table& content, uint64_t version,
                                              absl::Duration unused_for) {
   Table shared = content.Share();
   std::string name = absl::StrCat(kResultPrefix, RandomId());
   const absl::MutexLock lock(mu_);
-  Record& record = records_[name] = {
-      .content = std::move(shared), .version = version, .ttl = options_.result_ttl};
+  Record& record = records_[name] = {.content = std::move(shared),
+                                     .version = version,
+                                     .is_durable = false,
+                                     .ttl = options_.result_ttl};
   SetExpiry(record, options_.clock() + std::max(options_.result_ttl, unused_for));
   ++result_count_;
   return name;
@@ -411,6 +423,7 @@ Store::LeasedResult Store::AddLeasedResult(const Table& content, uint64_t versio
                                            absl::Duration ttl) {
   Record made{.content = content.Share(),
               .version = version,
+              .is_durable = false,
               .ttl = ttl,
               .lease_end = std::make_shared<LeaseEnd>()};
   const LeasedResult result{absl::StrCat(kResultPrefix, kLeaseMark, RandomId()), made.lease_end};

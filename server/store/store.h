@@ -19,6 +19,7 @@
 #include <absl/time/time.h>
 
 #include "core/table/table.h"
+#include "server/store/commit_recorder.h"
 #include "server/store/live_queue.h"
 #include "server/store/live_replay.h"
 #include "server/store/waitlists.h"
@@ -49,6 +50,7 @@ struct Version {
   std::shared_ptr<LiveQueue> queue;
   // If the name is a replay buffer, that beside `content`. It goes on changing too.
   std::shared_ptr<LiveReplay> replay;
+  bool is_durable = true;  // Whether the log and checkpoints have it. No result is.
 };
 
 using NamedVersions = std::vector<std::pair<std::string, Version>>;
@@ -56,12 +58,16 @@ using NamedVersions = std::vector<std::pair<std::string, Version>>;
 // kVersionConflict if `expected` is set and is not `actual`, which is 0 for an absent name.
 absl::Status CheckVersion(std::optional<uint64_t> expected, uint64_t actual);
 
+// kInvalidValue if `durable` is set and the name is otherwise.
+absl::Status CheckDurable(std::optional<bool> durable, const Version& version);
+
 // Named, versioned tables and queues, and the expiring results made from them. Thread-safe.
 //
 // A write takes its names' turn and prepares their new content outside the lock. Committing that
-// can only be refused for the number of names. So writes to one name run one at a time, and readers
-// never wait for one. A write blocks while another has its turn, which a server's do only for a
-// checkpoint of a replay buffer, because WriteQueues has put them in order first.
+// can only be refused for the number of names, or by the CommitRecorder. So writes to one name run
+// one at a time, and readers never wait for one. A write blocks while another has its turn, which a
+// server's do only for a checkpoint of a replay buffer, because WriteQueues has put them in order
+// first.
 class Store {
  public:
   struct Options {
@@ -72,11 +78,15 @@ class Store {
     std::optional<uint64_t> expected_version;
     absl::Duration ttl = absl::InfiniteDuration();
     std::shared_ptr<const NameMetadata> metadata;
+    bool is_durable = true;
+    bool is_own_content = false;        // Whether the name has these very rows already.
+    std::optional<absl::Time> expires;  // In place of `ttl`.
   };
   enum class Change : uint8_t {
     kKeys,           // A lock blocks it.
     kAppend,         // Likewise, and an absent name starts empty.
     kOverwriteRows,  // A lock allows it.
+    kWriteBack,      // As kKeys, but it depends on a result, so its request cannot redo it.
   };
   struct Condition {
     uint64_t newer_than = 0;
@@ -96,7 +106,15 @@ class Store {
   struct Snapshot {
     NamedVersions names;
     uint64_t last_version = 0;
-    std::map<std::string, SavedReplay> replays;  // Restore ignores them.
+    // Restore ignores these two.
+    std::map<std::string, SavedReplay> replays;
+    std::map<std::string, absl::StatusOr<SavedQueue>> queues;  // Only at the cut of a log.
+  };
+  enum class Moment : uint8_t {
+    kAny,
+    // No write is under way, and the log has all later ones. So it has the queues as they are now,
+    // and names that have only just expired, in case the clock goes back.
+    kCutOfLog,
   };
 
   explicit Store(Options options);
@@ -111,10 +129,15 @@ class Store {
   absl::StatusOr<Version> ReadQueue(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
   NamedVersions ListQueues() ABSL_LOCKS_EXCLUDED(mu_);
   // The name must be absent.
-  absl::Status AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue)
+  absl::Status AddQueue(std::string_view name, std::shared_ptr<LiveQueue> queue, bool is_durable)
       ABSL_LOCKS_EXCLUDED(mu_);
-  // Gives it a new version, which it returns, and tells its waitlist.
-  uint64_t NoteQueueChange(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  // Before a change that a restart must not undo, which may end `lease`. Returns its version.
+  absl::StatusOr<uint64_t> RecordQueueChange(std::string_view name,
+                                             std::optional<Queue::Held> lease)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  // After any change: gives it that version or else a new one, and tells its waitlist.
+  void NoteQueueChange(std::string_view name, std::optional<uint64_t> version = {})
+      ABSL_LOCKS_EXCLUDED(mu_);
   Waitlists& waitlists() { return waitlists_; }
 
   // The calls for replay buffers, in store_replays.cc. Each fails as ReadReplay does, which gives
@@ -122,7 +145,8 @@ class Store {
   absl::StatusOr<Version> ReadReplay(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
   NamedVersions ListReplays() ABSL_LOCKS_EXCLUDED(mu_);
   // For a name that is absent or a plain tensordict, whose rows it keeps.
-  absl::Status MakeReplay(std::string_view name, Replay replay) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status MakeReplay(std::string_view name, Replay replay, std::optional<bool> durable = {})
+      ABSL_LOCKS_EXCLUDED(mu_);
   // Runs `use` in the name's turn, so that the Replay has just the rows of the version.
   absl::Status UseReplay(std::string_view name,
                          absl::FunctionRef<absl::Status(const Version&, Replay&)> use)
@@ -175,11 +199,19 @@ class Store {
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Every name at one moment, for a checkpoint. Calls on replay buffers wait for it.
-  Snapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mu_);
-
-  // Before any other use.
+  // The calls for checkpoints and the log, in store_durability.cc.
+  // Every durable name at one moment. Calls on replay buffers wait for it.
+  Snapshot TakeSnapshot(Moment moment = Moment::kAny) ABSL_LOCKS_EXCLUDED(mu_);
+  // For the holder of an existing name's turn: CommitRecorder::Record, if the name is durable.
+  absl::Status RecordChange(const CommitRecorder::Commit& commit) ABSL_LOCKS_EXCLUDED(mu_);
+  // These three come before any other use, in this order.
   void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
+  // Runs a write of the log, whose commit gets that version unless it is 0. Meanwhile no name is
+  // expired and no write waits for room. The results that it makes are dropped.
+  absl::Status Redo(uint64_t first_version, absl::FunctionRef<absl::Status()> write)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  void SkipRowIdsTo(int64_t next_id) ABSL_LOCKS_EXCLUDED(mu_);
+  bool is_redoing() const { return is_redoing_; }
 
   // kLimitExceeded unless this many more results are allowed. A call asks before it changes
   // anything.
@@ -218,6 +250,7 @@ class Store {
     std::shared_ptr<const NameMetadata> metadata;
     std::shared_ptr<LiveQueue> queue;
     std::shared_ptr<LiveReplay> replay;
+    bool is_durable = true;
     // For a result.
     absl::Duration ttl;
     std::shared_ptr<LeaseEnd> lease_end;
@@ -230,6 +263,8 @@ class Store {
     std::optional<absl::Time> replaces_until;
     std::shared_ptr<const NameMetadata> metadata;
     std::shared_ptr<LiveReplay> replay;  // If the name is one, and stays so.
+    bool is_durable = true;
+    CommitRecorder::Source source = CommitRecorder::Source::kRequest;
   };
   struct Waiting {
     Condition condition;
@@ -244,12 +279,17 @@ class Store {
                                        std::optional<uint64_t> expected_version)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // These four are for the holder of the names' WriteTurn.
+  // These five are for the holder of the names' WriteTurn.
+  // Takes room and a version for each name, and has `record` run with the first, which it returns.
+  // After success nothing can refuse the commit, and it must follow.
+  absl::StatusOr<uint64_t> Admit(absl::Span<const std::string_view> names,
+                                 absl::FunctionRef<absl::Status(uint64_t)> record)
+      ABSL_LOCKS_EXCLUDED(mu_);
   // A write of the name's present content, for the caller to change.
   absl::StatusOr<PreparedWrite> StartUpdate(std::string_view name, Change change,
                                             std::optional<uint64_t> expected_version)
       ABSL_LOCKS_EXCLUDED(mu_);
-  // Makes all visible at once, unless there would be too many names. Returns the first's version.
+  // Makes all visible at once, unless Admit refuses. Returns the first's version.
   absl::StatusOr<uint64_t> Commit(absl::Span<PreparedWrite> writes) ABSL_LOCKS_EXCLUDED(mu_);
   // As Commit, where the first write came from StartUpdate. Its replay buffer follows, or refuses.
   absl::StatusOr<uint64_t> CommitEdited(absl::Span<PreparedWrite> writes,
@@ -258,7 +298,8 @@ class Store {
   // Frees what the name's dropped and overwritten rows still hold.
   void Compact(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
-  Snapshot ListAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  static absl::Status RecordWrites(absl::Span<const PreparedWrite> writes, uint64_t first_version);
+  Snapshot ListDurable(Moment moment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Wake(std::string_view name, const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -266,6 +307,7 @@ class Store {
 
   const Options options_;
   Waitlists waitlists_;
+  bool is_redoing_ = false;  // Only while one thread has the store to itself.
   absl::Mutex snapshot_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   absl::btree_map<std::string, Record> records_ ABSL_GUARDED_BY(mu_);

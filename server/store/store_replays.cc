@@ -1,8 +1,5 @@
 // The parts of the Store that keep replay buffers in step with their names.
 
-#include <list>
-#include <ranges>
-
 #include "core/base/names.h"
 #include "server/store/write_turn.h"
 
@@ -23,12 +20,15 @@ NamedVersions Store::ListReplays() {
   return replays;
 }
 
-absl::Status Store::MakeReplay(std::string_view name, Replay replay) {
+absl::Status Store::MakeReplay(std::string_view name, Replay replay, std::optional<bool> durable) {
   TD_RETURN_IF_ERROR(CheckStoredName(name));
   const WriteTurn turn(*this, {name});
-  if (const auto old = Read(name); old.ok() && old->expires != absl::InfiniteFuture())
+  const absl::StatusOr<Version> old = Read(name);
+  if (old.ok()) TD_RETURN_IF_ERROR(CheckDurable(durable, *old));
+  if (old.ok() && old->expires != absl::InfiniteFuture())
     return Error(Reason::kInvalidValue, "a name with a time to live cannot become a replay buffer");
   TD_ASSIGN_OR_RETURN(PreparedWrite write, StartUpdate(name, Change::kAppend, std::nullopt));
+  if (write.replaces_until) write.is_durable = durable.value_or(true);
   const int64_t max_rows = replay.settings().max_rows;
   if (!write.replaces_until)
     TD_RETURN_IF_ERROR(write.content.CheckHasRows("make a replay buffer of"));
@@ -66,38 +66,6 @@ absl::StatusOr<uint64_t> Store::CommitEdited(absl::Span<PreparedWrite> writes,
   live->replay_.Apply(change);
   live->PublishCounts();
   return version;
-}
-
-// A Replay is changed in place, so it must stand still from the moment at which its table is listed
-// until it has been copied. Writers never wait for one turn while they hold another, so taking many
-// here cannot deadlock, as long as only one snapshot is taken at a time.
-Store::Snapshot Store::TakeSnapshot() {
-  const absl::MutexLock one_at_a_time(snapshot_mu_);
-  absl::btree_set<std::string> held;
-  std::list<std::string> names;  // A turn refers to its name.
-  std::list<WriteTurn> turns;
-  Snapshot snapshot;
-  for (size_t taken = 0;; taken = turns.size()) {
-    {
-      const absl::MutexLock lock(mu_);
-      std::ranges::set_difference(replay_names_, held, std::back_inserter(names));
-      if (names.size() == taken) {
-        snapshot = ListAll();
-        break;
-      }
-    }
-    for (const std::string& name : names | std::views::drop(taken)) {
-      turns.emplace_back(*this, std::initializer_list<std::string_view>{name});
-      held.insert(name);
-    }
-  }
-  for (const auto& [name, version] : snapshot.names) {
-    if (version.replay == nullptr) continue;
-    const Replay& replay = version.replay->replay_;
-    snapshot.replays.emplace(
-        name, SavedReplay{CatchErrors([&] { return replay.Save(); }), replay.revision()});
-  }
-  return snapshot;
 }
 
 }  // namespace tdserve

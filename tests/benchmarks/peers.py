@@ -18,10 +18,11 @@ _HEAD = struct.Struct("<q56x")
 
 
 @contextlib.contextmanager
-def redis_server():
-    """Yields its port. It never saves to disk."""
+def redis_server(sync_policy=None):
+    """Yields its port. It saves to disk only with a policy for its append-only file."""
     port = free_port()
-    flags = ["--bind", HOST, "--port", str(port), "--save", "", "--appendonly", "no"]
+    flags = ["--bind", HOST, "--port", str(port), "--save", ""]
+    flags += ["--appendonly", "yes", "--appendfsync", sync_policy] if sync_policy else []
     flags += ["--protected-mode", "no"]  # Which refuses the other namespace. `--bind` is the guard.
     with (
         tempfile.TemporaryDirectory() as folder,

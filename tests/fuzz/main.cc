@@ -1,5 +1,5 @@
 // libFuzzer's entry points. It leaves alone the flags that start with two dashes:
-//   --target=wire|frames|handlers|safetensors
+//   --target=wire|frames|handlers|safetensors|log
 //   --seed-into=FOLDER   writes the target's seeds there first
 
 #include <cstdlib>
@@ -42,6 +42,7 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
       {"wire", {Wire, WireSeed}},
       {"frames", {Frames, FramesSeed}},
       {"handlers", {Requests, RequestsSeed}},
+      {"log", {LogFile, LogFileSeed}},
       {"safetensors", {Safetensors, SafetensorsSeed}}};
   for (std::string_view flag : absl::MakeSpan(*argv, *argc)) {
     if (absl::ConsumePrefix(&flag, "--target=") && targets.contains(flag))
@@ -50,7 +51,7 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
     for (uint32_t seed = 0; seed < kSeeds; ++seed)
       std::ofstream(absl::StrCat(flag, "/seed-", seed)) << chosen.seed(seed);
   }
-  Require(chosen.run != nullptr, "give --target=wire, frames, handlers or safetensors");
+  Require(chosen.run != nullptr, "give --target=wire, frames, handlers, safetensors or log");
   return 0;
 }
 

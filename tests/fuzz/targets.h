@@ -42,6 +42,9 @@ std::string SafetensorsSeed(uint32_t seed);
 void Frames(std::string_view input);
 std::string FramesSeed(uint32_t seed);
 
+void LogFile(std::string_view input);
+std::string LogFileSeed(uint32_t seed);
+
 void Requests(std::string_view input);
 std::string RequestsSeed(uint32_t seed);
 

@@ -60,6 +60,8 @@ enum class Reason : uint8_t {
   kLeaseLost,
   // OUT_OF_RANGE. The queue is finished, and no row that is left could become ready for this take.
   kEndOfQueue,
+  // FAILED_PRECONDITION. The write-ahead log cannot take the write, as on a full disk.
+  kLogFailed,
 };
 
 // Returns a status with `reason` and the code that belongs to it.

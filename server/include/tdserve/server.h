@@ -80,6 +80,16 @@ struct ServerOptions {
   // The memory that shared lanes may have, at 4 MiB each. Further ones send through their sockets.
   int64_t max_shared_bytes = int64_t{512} << 20;
 
+  // What a crash may lose; see docs/durability.md. With "checkpoint", the writes since the last
+  // one. With "log", each write goes to a write-ahead log that is synced at least once a second.
+  // With "sync", its reply also waits for that. Both need `data_dir`.
+  std::string durability = "checkpoint";
+  // A checkpoint starts when the log has half this size, and writes wait for it at the full size.
+  // At least 1 MiB.
+  int64_t max_log_bytes = int64_t{1} << 30;
+  // A place in a damaged log, as the error of Start gives it. The writes from there on are dropped.
+  std::string drop_log_from;
+
   // Fails with kInvalidValue, naming the flag, if a field is out of range or the fields contradict
   // each other. It opens no file, port or device. Server::Start calls it.
   absl::Status Validate() const;

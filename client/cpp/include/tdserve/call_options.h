@@ -55,6 +55,9 @@ struct SaveOptions {
   // The server removes the name this long after the write. It must be positive.
   absl::Duration ttl = absl::InfiniteDuration();
   CallOptions call;
+  // If false, the name is left out of the write-ahead log and of checkpoints until it is replaced,
+  // so it ends with the server.
+  bool durable = true;
 };
 
 // For Client::Append.
@@ -119,6 +122,7 @@ struct PutOptions {
   CallOptions call;
   // Text that the name keeps until it is replaced, such as a file's header. At most 2 MiB.
   std::map<std::string, std::string> metadata;
+  bool durable = true;  // As in SaveOptions.
 };
 
 }  // namespace tdserve

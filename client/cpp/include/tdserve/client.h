@@ -93,6 +93,11 @@ struct ServerStatus {
   // The accelerator memory that libtorch's allocator holds, whether it is in use or has been freed
   // and kept for reuse. 0 if the server's device is the CPU.
   int64_t reserved_bytes = 0;
+  // The server's --durability: "checkpoint", "log" or "sync". Empty without a data folder.
+  std::string durability;
+  int64_t log_bytes = 0;  // The size of the write-ahead log's files.
+  // Why the log has refused the last write, or refuses all. Empty if it has not.
+  std::string log_error;
 };
 
 // For Client::GetStatus.
@@ -139,7 +144,8 @@ struct Traffic {
 //  - kLimitExceeded or kOutOfMemory, if it would pass one of the server's Limits.
 //  - kVersionConflict, if it was given an `expected_version` that the name does not have.
 //  - kUnknownOutcome, if a write had to be retried and the server cannot tell whether the earlier
-//    attempt was applied, as after a restart.
+//    attempt was applied, as after a restart without a write-ahead log.
+//  - kLogFailed, if the server's write-ahead log cannot take a write, as on a full disk.
 class Client {
  public:
   // Makes a client for `address`, which is HOST:PORT or unix:PATH, or several of these separated by

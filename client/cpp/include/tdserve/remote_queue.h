@@ -23,6 +23,7 @@ struct QueueOptions {
   std::optional<int64_t> max_rows;
   std::optional<int64_t> max_deliveries;
   CallOptions call;
+  std::optional<bool> durable;  // As in SaveOptions.
 };
 
 // For RemoteQueue::Append.

@@ -21,6 +21,7 @@ struct ReplayOptions {
   std::optional<double> samples_per_insert;
   std::optional<double> slack;  // By default `samples_per_insert` times `min_rows`.
   CallOptions call;
+  std::optional<bool> durable;  // As in SaveOptions.
 };
 
 // For RemoteReplay::Append.

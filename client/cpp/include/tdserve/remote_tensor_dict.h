@@ -45,6 +45,7 @@ struct TensorDictInfo {
   bool is_queue = false;
   bool is_replay = false;   // Whether it is a replay buffer, for Client::OpenReplay.
   bool is_weights = false;  // Whether it holds published weights, for Client::Load.
+  bool is_durable = true;   // False for a result, and for a name that was made not `durable`.
 };
 
 // The result of RemoteTensorDict::Describe.

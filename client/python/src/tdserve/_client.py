@@ -110,6 +110,7 @@ class Client(WeightsCalls):
         ttl: float | None = None,
         on_host: bool = False,
         metadata: Mapping[str, str] | None = None,
+        durable: bool = True,
     ) -> RemoteTensorDict:
         """Uploads `data` and replaces what `name` held. Do not write to its tensors meanwhile.
 
@@ -125,6 +126,8 @@ class Client(WeightsCalls):
             ttl: Seconds after which the name is removed.
             on_host: Keep the tensors in the server's host memory instead of on its device.
             metadata: Text that the name keeps until it is replaced, of at most 2 MiB.
+            durable: If False, the name is left out of the write-ahead log and of checkpoints until
+                it is replaced, so it ends with the server.
 
         Raises:
             TypeError: A value cannot be sent, such as a sparse tensor or an arbitrary object.
@@ -144,6 +147,7 @@ class Client(WeightsCalls):
             ttl_ms=to_ms(plain(ttl)),
             placement=pb.PLACEMENT_HOST if on_host else None,
             metadata=metadata,
+            durable=None if durable else False,
         )
         if source_of(data, connection) is not None:
             if batch_size is not None:
@@ -233,6 +237,7 @@ class Client(WeightsCalls):
         consumers: Sequence[str] | None = None,
         max_rows: int | None = None,
         max_deliveries: int | None = None,
+        durable: bool | None = None,
     ) -> Queue:
         """Creates a queue, or opens it and checks the settings that are given.
 
@@ -243,6 +248,7 @@ class Client(WeightsCalls):
                 empty list, rows stay until they are deleted. By default there is one, "default".
             max_rows: Past this many rows, an append waits. By default there is no limit.
             max_deliveries: A row is set aside once a consumer has had it this often. By default 5.
+            durable: As for `put`. By default True.
 
         Raises:
             NameNotFoundError: There is no such queue, and no `key`.
@@ -254,7 +260,9 @@ class Client(WeightsCalls):
             >>> list(client.queue("rollouts").counts().consumers)
             ['reward', 'train']
         """
-        return open_queue(self._connection_of(name), name, key, consumers, max_rows, max_deliveries)
+        return open_queue(
+            self._connection_of(name), name, key, consumers, max_rows, max_deliveries, durable
+        )
 
     def replay(
         self,
@@ -266,6 +274,7 @@ class Client(WeightsCalls):
         min_rows: int | None = None,
         samples_per_insert: float | None = None,
         slack: float | None = None,
+        durable: bool | None = None,
     ) -> Replay:
         """Makes `name` a replay buffer, with any rows that it has, or checks the given settings.
 
@@ -279,6 +288,7 @@ class Client(WeightsCalls):
                 `min_rows`. By default neither side waits for the other.
             slack: A side that is more than this many drawn rows ahead of that waits. By default
                 `samples_per_insert * min_rows`.
+            durable: As for `put`. By default True, or as the name is already.
 
         Raises:
             NameNotFoundError: There is no such name, and no `max_rows`.
@@ -298,7 +308,7 @@ class Client(WeightsCalls):
             samples_per_insert=plain(samples_per_insert),
             slack=plain(slack),
         )
-        return open_replay(self._handle(name), settings)
+        return open_replay(self._handle(name), settings, durable)
 
     def pipeline(self, *, raise_on_error: bool = True) -> Pipeline:
         """Returns a `with` block that collects small calls, and sends many in each round trip.

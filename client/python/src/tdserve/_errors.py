@@ -163,6 +163,19 @@ class CheckpointError(Error):
     """
 
 
+class LogError(Error):
+    """The server's write-ahead log cannot take this write, as on a full disk. Nothing has changed.
+
+    Reads go on, and writes are accepted again once the disk works.
+
+    Example:
+        >>> try:
+        ...     remote = client.put("batch", {"x": torch.zeros(3)})
+        ... except tdserve.LogError:
+        ...     print(client.status().log_error)
+    """
+
+
 class ForkError(Error, RuntimeError):
     """This process was forked while gRPC could not be stopped, so it cannot make calls.
 
@@ -195,6 +208,7 @@ _BY_REASON: dict[str, type[Exception]] = {
     "UNAUTHENTICATED": AccessDeniedError,
     "PERMISSION_DENIED": AccessDeniedError,
     "CHECKPOINT_FAILED": CheckpointError,
+    "LOG_FAILED": LogError,
     "LEASE_LOST": LeaseLostError,
     "END_OF_QUEUE": EOFError,
     "READ_ONLY": ReadOnlyError,

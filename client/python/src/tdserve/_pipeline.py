@@ -157,6 +157,7 @@ class Pipeline:
         batch_size: Sequence[int] | None = None,
         expected_version: int | None = None,
         ttl: float | None = None,
+        durable: bool = True,
     ) -> PendingCall[int]:
         """Replaces what `name` holds, as `Client.put` does. The result is the new version.
 
@@ -168,7 +169,10 @@ class Pipeline:
         """
         handle = self._handle_of(name)
         request = pb.PutRequest(
-            name=name, expected_version=plain(expected_version), ttl_ms=to_ms(plain(ttl))
+            name=name,
+            expected_version=plain(expected_version),
+            ttl_ms=to_ms(plain(ttl)),
+            durable=None if durable else False,
         )
         message = _with_value(request, Encoded(as_tensordict(data, batch_size)))
         return self._add(handle, message, pb.PutResponse, _version_of, True)

@@ -333,10 +333,10 @@ class Replay(RemoteTensorDict):
         self._handle.connection.unary(pb.ClearReplayRequest(name=self.name), pb.ClearReplayResponse)
 
 
-def open_replay(handle: Handle, settings: pb.ReplaySettings) -> Replay:
+def open_replay(handle: Handle, settings: pb.ReplaySettings, durable: bool | None) -> Replay:
     replay = Replay(handle)
-    if settings.ByteSize():
-        request = pb.OpenReplayRequest(name=handle.name, settings=settings)
+    if settings.ByteSize() or durable is not None:
+        request = pb.OpenReplayRequest(name=handle.name, settings=settings, durable=durable)
         handle.connection.unary(request, pb.OpenReplayResponse)
     else:  # With nothing to create or to check, a read-only token is enough.
         replay.counts()

@@ -48,6 +48,9 @@ class ServerStatus:
         checkpoint_age: Seconds since the last checkpoint, or None without a data folder.
         checkpoint_error: Why the last checkpoint failed, or "" if it did not.
         reserved_bytes: The GPU memory that the allocator holds, in use or kept for reuse.
+        durability: The server's `--durability`, or "" without a data folder.
+        log_bytes: The size of the write-ahead log.
+        log_error: Why the log has refused the last write or refuses all, or "" if it has not.
 
     Example:
         >>> status = client.status()
@@ -68,6 +71,9 @@ class ServerStatus:
     checkpoint_age: float | None
     checkpoint_error: str
     reserved_bytes: int = 0
+    durability: str = ""
+    log_bytes: int = 0
+    log_error: str = ""
 
 
 @dataclass(frozen=True)
@@ -108,4 +114,7 @@ def status_of(reply: pb.GetStatusResponse) -> ServerStatus:
         else None,
         checkpoint_error=reply.checkpoint_error,
         reserved_bytes=reply.reserved_bytes,
+        durability=reply.durability,
+        log_bytes=reply.log_bytes,
+        log_error=reply.log_error,
     )

@@ -176,6 +176,17 @@ class Metadata:
         return self._handle.stat().locked
 
     @property
+    def is_durable(self) -> bool:
+        """False for a result, and for a name that was made with `durable=False`.
+
+        Example:
+            >>> client.put("scratch", {}, durable=False).is_durable
+            False
+        """
+        info = self._handle.stat()
+        return info.durable or not info.HasField("durable")
+
+    @property
     def metadata(self) -> dict[str, str]:
         """The text that the name was put with, such as a file's header. A result has none.
 

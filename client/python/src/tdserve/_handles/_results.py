@@ -91,11 +91,16 @@ class Results(Downloads):
         return self._plain_type(view.snapshot())
 
     def save_as(
-        self, name: str, *, expected_version: int | None = None, ttl: float | None = None
+        self,
+        name: str,
+        *,
+        expected_version: int | None = None,
+        ttl: float | None = None,
+        durable: bool = True,
     ) -> Self:
         """Stores the present content under `name`, sharing its storage, and returns a handle to it.
 
-        It replaces what `name` held. `expected_version` and `ttl` apply to `name`, as in `put`.
+        It replaces what `name` held. The other arguments apply to `name`, as in `put`.
 
         Raises:
             ValueError: The name is not allowed, or belongs on another of the client's servers.
@@ -107,7 +112,11 @@ class Results(Downloads):
             ['best', 'policy']
         """
         request = pb.SaveAsRequest(
-            view=self._handle.view, name=name, expected_version=expected_version, ttl_ms=to_ms(ttl)
+            view=self._handle.view,
+            name=name,
+            expected_version=expected_version,
+            ttl_ms=to_ms(ttl),
+            durable=None if durable else False,
         )
         self._handle.check_can_save_as(name)
         reply = self._handle.connection.unary(request, pb.SaveAsResponse)

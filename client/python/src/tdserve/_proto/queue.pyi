@@ -85,12 +85,14 @@ class Columns(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[_Union[_value_pb2.Key, _Mapping]]] = ...) -> None: ...
 
 class OpenQueueRequest(_message.Message):
-    __slots__ = ("name", "settings")
+    __slots__ = ("name", "settings", "durable")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: QueueSettings
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[QueueSettings, _Mapping]] = ...) -> None: ...
+    durable: bool
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[QueueSettings, _Mapping]] = ..., durable: _Optional[bool] = ...) -> None: ...
 
 class OpenQueueResponse(_message.Message):
     __slots__ = ()

@@ -26,12 +26,14 @@ class ReplaySettings(_message.Message):
     def __init__(self, max_rows: _Optional[int] = ..., alpha: _Optional[float] = ..., episode: _Optional[_Union[_value_pb2.Key, _Mapping]] = ..., min_rows: _Optional[int] = ..., samples_per_insert: _Optional[float] = ..., slack: _Optional[float] = ...) -> None: ...
 
 class OpenReplayRequest(_message.Message):
-    __slots__ = ("name", "settings")
+    __slots__ = ("name", "settings", "durable")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: ReplaySettings
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[ReplaySettings, _Mapping]] = ...) -> None: ...
+    durable: bool
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[ReplaySettings, _Mapping]] = ..., durable: _Optional[bool] = ...) -> None: ...
 
 class OpenReplayResponse(_message.Message):
     __slots__ = ()

@@ -198,7 +198,7 @@ class Result(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TensorDictInfo(_message.Message):
-    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue", "is_replay", "is_weights")
+    __slots__ = ("name", "version", "kind", "batch_size", "dim_names", "stack_dim", "device", "locked", "tensor_bytes", "expires_in_ms", "first_row_id", "max_rows", "metadata", "is_queue", "is_replay", "is_weights", "durable")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +222,7 @@ class TensorDictInfo(_message.Message):
     IS_QUEUE_FIELD_NUMBER: _ClassVar[int]
     IS_REPLAY_FIELD_NUMBER: _ClassVar[int]
     IS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     kind: _value_pb2.Kind
@@ -238,7 +239,8 @@ class TensorDictInfo(_message.Message):
     is_queue: bool
     is_replay: bool
     is_weights: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ..., is_replay: _Optional[bool] = ..., is_weights: _Optional[bool] = ...) -> None: ...
+    durable: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., kind: _Optional[_Union[_value_pb2.Kind, str]] = ..., batch_size: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[_Union[_value_pb2.DimName, _Mapping]]] = ..., stack_dim: _Optional[int] = ..., device: _Optional[str] = ..., locked: _Optional[bool] = ..., tensor_bytes: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., first_row_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., is_queue: _Optional[bool] = ..., is_replay: _Optional[bool] = ..., is_weights: _Optional[bool] = ..., durable: _Optional[bool] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("left", "value", "by_key")
@@ -258,7 +260,7 @@ class Padding(_message.Message):
     def __init__(self, left: _Optional[bool] = ..., value: _Optional[float] = ..., by_key: _Optional[_Iterable[_Union[Padding.ForKey, _Mapping]]] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "metadata", "source", "value")
+    __slots__ = ("name", "expected_version", "ttl_ms", "placement", "metadata", "durable", "source", "value")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +273,7 @@ class PutRequest(_message.Message):
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
@@ -278,9 +281,10 @@ class PutRequest(_message.Message):
     ttl_ms: int
     placement: Placement
     metadata: _containers.ScalarMap[str, str]
+    durable: bool
     source: View
     value: _value_pb2.ValueChunk
-    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., durable: _Optional[bool] = ..., source: _Optional[_Union[View, _Mapping]] = ..., value: _Optional[_Union[_value_pb2.ValueChunk, _Mapping]] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("version",)
@@ -289,16 +293,18 @@ class PutResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class SaveAsRequest(_message.Message):
-    __slots__ = ("view", "name", "expected_version", "ttl_ms")
+    __slots__ = ("view", "name", "expected_version", "ttl_ms", "durable")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     view: View
     name: str
     expected_version: int
     ttl_ms: int
-    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
+    durable: bool
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., name: _Optional[str] = ..., expected_version: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., durable: _Optional[bool] = ...) -> None: ...
 
 class SaveAsResponse(_message.Message):
     __slots__ = ("version",)
@@ -855,7 +861,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, with_holders: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count", "upload_count", "download_count", "metadata_bytes", "max_metadata_bytes", "largest_names", "checkpoint_age_ms", "checkpoint_error", "reserved_bytes")
+    __slots__ = ("server_version", "memory", "name_count", "result_count", "instance_id", "waiter_count", "upload_count", "download_count", "metadata_bytes", "max_metadata_bytes", "largest_names", "checkpoint_age_ms", "checkpoint_error", "reserved_bytes", "durability", "log_bytes", "log_error")
     class Memory(_message.Message):
         __slots__ = ("device", "used_bytes", "max_bytes", "name_bytes", "result_bytes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -890,6 +896,9 @@ class GetStatusResponse(_message.Message):
     CHECKPOINT_AGE_MS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_ERROR_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURABILITY_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOG_ERROR_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     memory: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Memory]
     name_count: int
@@ -904,7 +913,10 @@ class GetStatusResponse(_message.Message):
     checkpoint_age_ms: int
     checkpoint_error: str
     reserved_bytes: int
-    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ..., reserved_bytes: _Optional[int] = ...) -> None: ...
+    durability: str
+    log_bytes: int
+    log_error: str
+    def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., log_bytes: _Optional[int] = ..., log_error: _Optional[str] = ...) -> None: ...
 
 class CheckpointRequest(_message.Message):
     __slots__ = ()

@@ -314,6 +314,7 @@ def open_queue(
     consumers: Sequence[str] | None,
     max_rows: int | None,
     max_deliveries: int | None,
+    durable: bool | None,
 ) -> Queue:
     if isinstance(consumers, str):
         raise TypeError(f"consumers is a list of names, such as [{consumers!r}]")
@@ -324,8 +325,9 @@ def open_queue(
         max_deliveries=plain(max_deliveries),
     )
     queue = Queue(connection, name)
-    if settings.ByteSize():
-        connection.unary(pb.OpenQueueRequest(name=name, settings=settings), pb.OpenQueueResponse)
+    if settings.ByteSize() or durable is not None:
+        request = pb.OpenQueueRequest(name=name, settings=settings, durable=durable)
+        connection.unary(request, pb.OpenQueueResponse)
     else:  # With nothing to create or to check, a read-only token is enough.
         queue.counts()
     return queue

@@ -27,6 +27,7 @@ class WeightsCalls:
         *,
         keep: int = 2,
         on_host: bool = False,
+        durable: bool = True,
         lease: float = 30,
         process_group: ProcessGroup | None = None,
         no_dist: bool = False,
@@ -43,6 +44,7 @@ class WeightsCalls:
                 the first of them.
             keep: How many versions stay, from 1 to 1,000. The servers need room for one more.
             on_host: Keep the tensors in the servers' host memory instead of on their devices.
+            durable: If False, they are left out of logs and checkpoints, and end with the servers.
             lease: If the publisher dies, what it has uploaded goes after this many seconds.
             process_group: The ranks that call it. By default, all.
             no_dist: This process calls it alone, and has whole tensors.
@@ -60,7 +62,9 @@ class WeightsCalls:
         """
         from tdserve._weights import _sync, _writer
 
-        writer = _writer.Writer(self, name, keep=keep, lease=lease, on_host=on_host)
+        writer = _writer.Writer(
+            self, name, keep=keep, lease=lease, on_host=on_host, durable=durable
+        )
         return _sync.publish(state_dict, writer, process_group, no_dist)
 
     def load(

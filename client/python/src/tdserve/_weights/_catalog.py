@@ -118,9 +118,14 @@ class Catalog:
             name_version, [item._replace(version=item.version or name_version) for item in listed]
         )
 
-    def write_manifest(self, versions: Sequence[Listed], expected_version: int) -> int:
+    def write_manifest(
+        self, versions: Sequence[Listed], expected_version: int, durable: bool | None
+    ) -> int:
         request = pb.PutRequest(
-            name=self.name, expected_version=expected_version, metadata={"tdserve.weights": ""}
+            name=self.name,
+            expected_version=expected_version,
+            metadata={"tdserve.weights": ""},
+            durable=durable,
         )
         content = {"format": _FORMAT, "versions": [listed._asdict() for listed in versions]}
         return self._write_json(request, _MANIFEST_KEY, content)

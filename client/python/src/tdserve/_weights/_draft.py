@@ -22,15 +22,16 @@ class Draft:
     could lose the parts of a version that readers have seen.
     """
 
-    def __init__(self, catalog: Catalog, lease: float) -> None:
+    def __init__(self, catalog: Catalog, lease: float, durable: bool | None) -> None:
         self._catalog = catalog
         self._lease = lease
+        self._durable = durable
         self._may_be_listed = False
         self._base = self._take_over()
         self.folder = catalog.new_folder(self._base.name_version)
         self._stopped = threading.Event()
         try:  # A part shows only once it has arrived, and a later publisher must see this one now.
-            catalog.write_layout(self.folder, Layout({}), ttl_ms=to_ms(lease))
+            catalog.write_layout(self.folder, Layout({}), ttl_ms=to_ms(lease), durable=durable)
         except BaseException:
             self.close()
             raise
@@ -48,7 +49,8 @@ class Draft:
         left = [info.name for _, info in catalog.stored() if not info.name.startswith(folders)]
         # Their publisher may be alive. Rewriting the manifest makes its commit fail.
         if not name_version or any(catalog.base_of(name) >= name_version for name in left):
-            name_version = catalog.write_manifest(versions, expected_version=name_version)
+            durable = None if versions else self._durable  # This publish may yet fail.
+            name_version = catalog.write_manifest(versions, name_version, durable)
         if left:
             catalog.remove_unlisted(name_version, versions)
         return Manifest(name_version, versions)
@@ -63,7 +65,7 @@ class Draft:
     def _save(self, name: str, **options: Any) -> None:
         """Saving a name as itself copies nothing, and replaces its time to live."""
         handle = self._catalog.handle(name)
-        request = pb.SaveAsRequest(view=handle.view, name=name, **options)
+        request = pb.SaveAsRequest(view=handle.view, name=name, durable=self._durable, **options)
         handle.connection.unary(request, pb.SaveAsResponse)
 
     def stop_renewing(self) -> None:
@@ -79,9 +81,9 @@ class Draft:
         try:
             for name in [*layout.parts, self.folder + "layout"]:
                 self._save(name)
-            catalog.write_layout(self.folder, layout)
+            catalog.write_layout(self.folder, layout, durable=self._durable)
             self._may_be_listed = True
-            version = catalog.write_manifest(versions, expected_version=self._base.name_version)
+            version = catalog.write_manifest(versions, self._base.name_version, self._durable)
         except (NameNotFoundError, VersionConflictError):
             self._may_be_listed = False
             raise VersionConflictError(

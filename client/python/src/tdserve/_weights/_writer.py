@@ -52,6 +52,7 @@ class Writer(StorageWriter):
         keep: int = 2,
         lease: float = 30,
         on_host: bool = False,
+        durable: bool = True,
     ) -> None:
         if not 1 <= operator.index(keep) <= _MAX_KEEP:
             raise ValueError(f"keep must be from 1 to {_MAX_KEEP}, got {keep}")
@@ -59,6 +60,7 @@ class Writer(StorageWriter):
             raise ValueError(f"lease must be at least 1 second, got {lease}")
         self._catalog = Catalog(client._connections, name)
         self._keep, self._lease, self._on_host = operator.index(keep), float(lease), on_host
+        self._durable = None if durable else False  # As a request has it.
         self._draft: Draft | None = None  # On the coordinator, during a save.
 
     def close(self) -> None:
@@ -102,7 +104,7 @@ class Writer(StorageWriter):
                     f"{plans[0].storage_data} and {plan.storage_data}"
                 )
         self.close()
-        self._draft = draft = Draft(self._catalog, self._lease)
+        self._draft = draft = Draft(self._catalog, self._lease, self._durable)
         # Torch tells a writer of no failure, so the parts of one that is dropped must expire.
         self._on_drop = weakref.finalize(self, draft.stop_renewing)
         return [
@@ -124,7 +126,9 @@ class Writer(StorageWriter):
             pieces = add(value)
             results.append(WriteResult(item.index, upload.dealt_bytes - before, pieces))
         placement = pb.PLACEMENT_HOST if self._on_host else None
-        upload.send(pb.PutRequest(ttl_ms=to_ms(self._lease), placement=placement))
+        upload.send(
+            pb.PutRequest(ttl_ms=to_ms(self._lease), placement=placement, durable=self._durable)
+        )
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done

@@ -47,7 +47,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     Args:
         client: Of the server.
         name: The buffer's name there. It, `max_rows`, `alpha`, `episode`, `min_rows`,
-            `samples_per_insert` and `slack` are as for `Client.replay`.
+            `samples_per_insert`, `slack` and `durable` are as for `Client.replay`.
         beta: The power of the importance weights. Anneal it as `buffer.sampler.beta`.
         eps: Added to every priority.
         priority_key: The entry that `extend` and `update_tensordict_priority` take priorities from.
@@ -80,6 +80,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         min_rows: int | None = None,
         samples_per_insert: float | None = None,
         slack: float | None = None,
+        durable: bool | None = None,
         beta: float = 1.0,
         eps: float = 1e-8,
         priority_key: NestedKey = "td_error",
@@ -106,6 +107,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             min_rows=min_rows,
             samples_per_insert=samples_per_insert,
             slack=slack,
+            durable=durable,
         )
         settings = self.replay.counts()
         self._has_episodes = settings.episode is not None

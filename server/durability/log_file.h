@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/cord.h>
+#include <absl/types/span.h>
+
+#include "core/base/file.h"
+#include "tdserve/v1/write_log.pb.h"
+
+// The files of a write-ahead log, as frames. docs/files.md describes them.
+
+namespace tdserve {
+
+inline constexpr uint32_t kLogFormatVersion = 3;
+
+// Where a frame starts.
+struct LogPlace {
+  // From such as "log-00000007.wal:4096", which ToString gives.
+  static std::optional<LogPlace> Parse(std::string_view text);
+  std::string ToString() const;
+
+  bool operator==(const LogPlace&) const = default;
+
+  uint64_t file = 0;
+  int64_t offset = 0;
+};
+
+std::string LogFileName(uint64_t number);
+// The numbers of the folder's log files, in rising order.
+std::vector<uint64_t> ListLogFiles(const std::filesystem::path& folder);
+
+// As it is stored, in little-endian order.
+struct FrameHeader {
+  int64_t frame_bytes() const {
+    return int64_t{sizeof(FrameHeader)} + message_bytes + payload_bytes;
+  }
+
+  uint32_t message_bytes = 0;
+  uint32_t payload_bytes = 0;
+  uint64_t body_hash = 0;
+  // Of the fields above and of the frame's place, so that a frame within a user's tensor, or one
+  // that is left over from another file, is never taken for a real one.
+  uint64_t header_hash = 0;
+};
+
+// Making a frame has two steps, because its place is only known under the log's lock.
+void EncodeFrame(const v1::LogFrame& message, const absl::Cord& payload, std::string& frame);
+void SealFrame(LogPlace place, absl::Span<char> frame);
+
+// Reads the frames of one file. Not thread-safe.
+class FrameReader {
+ public:
+  // Valid until the next call.
+  struct Frame {
+    std::string_view message;
+    std::string_view payload;
+    int64_t end = 0;
+  };
+
+  FrameReader(File file, uint64_t number) : file_(std::move(file)), number_(number) {}
+
+  int64_t size() const { return file_.size(); }
+
+  // Gives nothing unless a whole, undamaged frame starts there.
+  absl::StatusOr<std::optional<Frame>> Read(int64_t offset);
+
+  // Whether one starts anywhere after `offset`.
+  absl::StatusOr<bool> HasFrameAfter(int64_t offset);
+
+ private:
+  // They must lie within the file.
+  absl::StatusOr<std::string_view> BytesAt(int64_t offset, int64_t count);
+
+  File file_;
+  uint64_t number_;
+  std::string window_;
+  int64_t window_offset_ = 0;
+  int64_t window_bytes_ = 0;
+  int64_t prefetched_until_ = 0;
+};
+
+}  // namespace tdserve

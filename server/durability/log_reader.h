@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "server/durability/log_file.h"
+#include "tdserve/value.h"
+
+namespace tdserve {
+
+struct LogReading {
+  std::filesystem::path folder;
+  uint64_t first_file = 0;
+  c10::Device device = c10::kCPU;   // The server's.
+  std::optional<LogPlace> stop_at;  // Neither that frame nor any later one is read.
+  // Gets each whole write, in order. The value is none if it has none.
+  std::function<absl::Status(const v1::LoggedWrite&, const Value&)> apply;
+};
+
+struct LogRead {
+  int64_t write_count = 0;
+  int64_t bytes = 0;
+  std::optional<LogPlace> torn_at;  // Where bytes begin that a crash has left unfinished.
+  bool has_stopped = false;         // At `stop_at`.
+};
+
+// Reads a write-ahead log, and changes no file.
+//
+// What is not a whole frame is a torn tail if no whole frame follows it, and is dropped. Otherwise
+// it is damage. That, or a failure of `apply`, gives an error that names the place and the way out.
+absl::StatusOr<LogRead> ReadLog(const LogReading& reading);
+
+}  // namespace tdserve
