@@ -64,7 +64,7 @@ def queue_writes(client):
     yield queue.take(1, consumer="a").release()
     work = queue.take(2, consumer="a", max_hold=0.1)  # The first row's second delivery.
     eventually(lambda: queue.counts().consumers["a"].failed == 1)
-    yield
+    yield queue.delete([0])  # No reply vouches for the end of a lease, until the next write's.
     yield queue.take(2, consumer="b").reject()
     yield queue.retry([2], "b")
     yield queue.delete(col("id") == 4)
