@@ -29,7 +29,7 @@ def test_the_protocols_grpcurl_example_runs(cpu_server):
     assert '"payload": "AACAPwAAAEA="' in run("bash", "-ec", script).stdout
 
 
-@pytest.mark.parametrize("page", ["pipelines", "queues", "replay", "weights"])
+@pytest.mark.parametrize("page", ["durability", "pipelines", "queues", "replay", "weights"])
 def test_the_first_example_of_a_guide_prints_what_it_says(page):
     example = code_blocks(f"docs/{page}.md", "python")[0]
     printed = run(sys.executable, "-c", example).stdout.splitlines()

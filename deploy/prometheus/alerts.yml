@@ -14,6 +14,10 @@ groups:
         for: 1m
         annotations:
           summary: "{{ $labels.instance }} cannot save; see tdctl status"
+      - alert: TdserveLogFailing
+        expr: tdserve_log_failing == 1
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes, since it cannot log them; see tdctl status"
       - alert: TdserveInternalErrors
         expr: rate(tdserve_errors_total{code="INTERNAL"}[5m]) > 0
         annotations:

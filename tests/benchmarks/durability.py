@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import redis
 import torch
 
@@ -50,7 +51,7 @@ def appends(device):
             port = running.enter_context(peers.redis_server(REDIS_POLICY.get(mode)))
             theirs[mode] = partial(to_redis, redis.Redis(HOST, port))
 
-        times = median_ms(*ours.values(), *theirs.values(), calls=200)
+        times = median_ms(*ours.values(), *theirs.values(), rounds=100, calls=100)
         without, log, sync, redis_without, redis_log, redis_sync = times
         work = "Python append of 8 rows"
         yield Row(f"{work}, `log`", log, "`checkpoint`", without, 1.2)
@@ -80,13 +81,23 @@ def drop_from_page_cache(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read_ms(folder):
+def discard(path):
+    with path.open("rb", buffering=0) as file:
+        buffer = bytearray(MIB)
+        while file.readinto(buffer):
+            pass
+
+
+def keep(path):
+    """NumPy asks for huge pages, as the server does."""
+    return np.fromfile(path, np.uint8)
+
+
+def read_ms(folder, read):
     drop_from_page_cache(folder)
-    buffer, start_time = bytearray(MIB), time.perf_counter()
+    start_time = time.perf_counter()
     for path in folder.glob("log-*"):
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+        read(path)
     return (time.perf_counter() - start_time) * 1000
 
 
@@ -112,10 +123,13 @@ def recovery(device):
             with tdserve.connect(server.address) as client:
                 row_count = [client.append("rows", rows).row_count for _ in range(count)][-1]
             server.kill()
-            ours, theirs = [], []
+            rounds = []
             for _ in range(5):
-                theirs.append(read_ms(shutil.copytree(crashed, copy)))
-                ours.append(redo_ms(copy, device, row_count))
+                shutil.copytree(crashed, copy)
+                reads = [read_ms(copy, read) for read in (discard, keep)]
+                rounds.append([redo_ms(copy, device, row_count), *reads])
                 shutil.rmtree(copy)
-        ours, theirs = Figure.median_of(ours), Figure.median_of(theirs)
-        yield Row(f"Recovery of {count:,} appends of {label}", ours, "reading the log", theirs, 2)
+        ours, discarded, kept = map(Figure.median_of, zip(*rounds, strict=True))
+        work = f"Recovery of {count:,} appends of {label}"
+        yield Row(work, ours, "reading the log", discarded, 2)
+        yield Row(work, ours, "reading it into new memory", kept)

@@ -34,7 +34,7 @@ checkpoints:
   saveSeconds: 600
   restoreSeconds: 600
 
-# More of the server's flags, without their dashes, such as {max-bytes: 60GiB}.
+# More of the server's flags, without their dashes, such as {max-bytes: 60GiB, durability: sync}.
 flags: {}
 
 # The default budgets for host memory follow the memory limit.
