@@ -95,7 +95,7 @@ void AddFlags(CLI::App& app, tdserve::ServerOptions& options, pid_t& parent) {
   AddDuration(app, "checkpoint-interval", options.checkpoint_interval,
               "Between checkpoints; 0 saves only on request and on SIGTERM");
   AddFlag(app, "durability", options.durability,
-          "checkpoint, log (synced each second) or sync (before each reply)");
+          "checkpoint, log (synced twice a second) or sync (before each reply)");
   AddFlag(app, "max-log-bytes", options.max_log_bytes,
           "A checkpoint starts at half of this, and writes wait at all of it")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))

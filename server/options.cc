@@ -55,6 +55,8 @@ absl::Status ServerOptions::Validate() const {
     return invalid("--durability expects checkpoint, log or sync, got ", Quote(durability));
   if (durability != "checkpoint" && data_dir.empty())
     return invalid("--durability ", durability, " needs --data-dir");
+  if (!drop_log_from.empty() && LogPlace::Parse(drop_log_from) && data_dir.empty())
+    return invalid("--drop-log-from needs --data-dir");
   if (max_log_bytes < int64_t{1} << 20) return invalid("--max-log-bytes must be at least 1MiB");
   if (!drop_log_from.empty() && !LogPlace::Parse(drop_log_from))
     return invalid("--drop-log-from expects a place such as log-00000001.wal:4096, got ",

@@ -158,8 +158,9 @@ class Queue {
   bool HasExpiredLease(absl::Time now) const;
   // Those of them that were given out, for EndLease.
   std::vector<std::string> ListExpired(absl::Time now) const;
-  // Ends the others, which only kept rows for a rank and so count as no delivery.
-  void EndExpiredReservations(absl::Time now);
+  // Ends the others, which only kept rows for a rank and so count as no delivery. Returns whether
+  // there were any.
+  bool EndExpiredReservations(absl::Time now);
 
   // For a write-ahead log, which has a lease only once it ends. It must exist.
   Held HeldBy(std::string_view id) const;

@@ -103,13 +103,14 @@ bool Queue::HasExpiredLease(absl::Time now) const {
                              [&](const auto& one) { return HasExpired(one.second.terms, now); });
 }
 
-void Queue::EndExpiredReservations(absl::Time now) {
-  absl::erase_if(leases_, [&](const auto& one) {
+bool Queue::EndExpiredReservations(absl::Time now) {
+  const size_t count = absl::erase_if(leases_, [&](const auto& one) {
     if (!one.second.is_reservation || !HasExpired(one.second.terms, now)) return false;
     End(one.second, Ending::kRelease);
     return true;
   });
   Refile();
+  return count > 0;
 }
 
 Queue::Held Queue::HeldBy(std::string_view id) const {

@@ -46,7 +46,7 @@ absl::Status Checkpointer::Start(Options options) {
     };
     journal_ = std::make_unique<Journal>(
         WriteLog::Options{options_.folder, /*replies_wait=*/options_.durability == "sync",
-                          options_.max_log_bytes, ask},
+                          options_.max_log_bytes, earlier_log ? earlier_log->first_file : 0, ask},
         log_, store_, options_.device);
   }
 
@@ -102,11 +102,16 @@ absl::StatusOr<bool> Checkpointer::RedoLog(DataFolder& folder, const CheckpointI
   if (const std::optional<LogPlace>& place = options_.drop_log_from; place && read.has_stopped) {
     TD_RETURN_IF_ERROR(KeepCopies(options_.folder, place->file));
     log_.Write("warning: dropped the log from ", place->ToString(),
-               " on, and kept copies of its files as *.dropped");
+               " on, and kept a copy of any file of it as *.dropped");
+  } else if (read.torn_at && read.is_tail_garbled) {
+    const absl::Status copied = KeepCopies(options_.folder, read.torn_at->file);
+    log_.Write("warning: dropped ", read.torn_bytes, " damaged bytes at the log's end, from ",
+               read.torn_at->ToString(), "; ",
+               copied.ok() ? "a copy of the file is kept as *.dropped" : copied.message());
   } else if (read.torn_at) {
     log_.Write("dropped an unfinished write at ", read.torn_at->ToString());
   }
-  return read.has_stopped;
+  return read.has_stopped || read.is_tail_garbled;
 }
 
 void Checkpointer::Request(Callback done) {
@@ -185,9 +190,10 @@ Checkpointer::Outcome Checkpointer::Save(DataFolder& folder, DataFolder::Writes 
   if (!outcome.ok()) {
     outcome =
         Error(Reason::kCheckpointFailed, "the checkpoint failed: ", outcome.status().message());
-    // The log has a failed one tried again twice a second.
-    const std::optional<State> last = state();
-    if (journal_ == nullptr || !last || last->outcome.ok() || !journal_->log.NeedsCheckpoint())
+    // The log has a failed one tried again twice a second, which is not worth a line each time.
+    const bool is_needed = journal_ != nullptr && journal_->log.NeedsCheckpoint();
+    const absl::MutexLock lock(mu_);
+    if (!is_needed || stopping_ || !state_ || state_->outcome.ok())
       log_.Write(outcome.status().message());
   } else if (outcome->written_bytes > 0) {
     log_.Write("checkpoint of ", outcome->name_count, " names: wrote ",

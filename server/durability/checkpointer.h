@@ -64,7 +64,7 @@ class Checkpointer {
   absl::Status Stop(bool save) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
-  // Returns whether it has dropped a part of the log.
+  // Returns whether it has dropped a part of the log that may have been acknowledged.
   absl::StatusOr<bool> RedoLog(DataFolder& folder, const CheckpointIndex::Log& entry);
   void Run(DataFolder folder) ABSL_LOCKS_EXCLUDED(mu_);
   Outcome Save(DataFolder& folder, DataFolder::Writes writes) ABSL_LOCKS_EXCLUDED(mu_);

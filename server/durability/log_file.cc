@@ -32,6 +32,12 @@ std::optional<uint64_t> NumberOfLogFile(std::string_view name) {
   return is_log ? std::optional(number) : std::nullopt;
 }
 
+FrameHeader HeaderIn(std::string_view bytes) {
+  FrameHeader header;
+  std::memcpy(&header, bytes.data(), kHeaderBytes);
+  return header;
+}
+
 uint64_t HashOfHeader(const char* header, LogPlace place) {
   return HashOf({header, offsetof(FrameHeader, header_hash)}, (place.file << 40) + place.offset);
 }
@@ -93,8 +99,7 @@ absl::StatusOr<std::string_view> FrameReader::BytesAt(int64_t offset, int64_t co
 absl::StatusOr<std::optional<FrameReader::Frame>> FrameReader::Read(int64_t offset) {
   if (size() - offset < kHeaderBytes) return std::nullopt;
   TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
-  FrameHeader header;
-  std::memcpy(&header, bytes.data(), bytes.size());
+  const FrameHeader header = HeaderIn(bytes);
   if (header.frame_bytes() > size() - offset ||
       header.header_hash != HashOfHeader(bytes.data(), {number_, offset}))
     return std::nullopt;
@@ -103,6 +108,14 @@ absl::StatusOr<std::optional<FrameReader::Frame>> FrameReader::Read(int64_t offs
   if (HashOf(body) != header.body_hash) return std::nullopt;
   return Frame{body.substr(0, header.message_bytes), body.substr(header.message_bytes),
                offset + header.frame_bytes()};
+}
+
+absl::StatusOr<bool> FrameReader::EndsWithinFrameAt(int64_t offset) {
+  if (size() - offset < kHeaderBytes) return true;
+  TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
+  const FrameHeader header = HeaderIn(bytes);
+  return header.frame_bytes() > size() - offset &&
+         header.header_hash == HashOfHeader(bytes.data(), {number_, offset});
 }
 
 absl::StatusOr<bool> FrameReader::HasFrameAfter(int64_t offset) {

@@ -71,7 +71,9 @@ class FrameReader {
   // Gives nothing unless a whole, undamaged frame starts there.
   absl::StatusOr<std::optional<Frame>> Read(int64_t offset);
 
-  // Whether one starts anywhere after `offset`.
+  // Whether the file ends within a frame that starts there, as when a write was interrupted.
+  absl::StatusOr<bool> EndsWithinFrameAt(int64_t offset);
+  // Whether a whole one starts anywhere after `offset`.
   absl::StatusOr<bool> HasFrameAfter(int64_t offset);
 
  private:

@@ -25,7 +25,8 @@ class LogReader {
     read_.has_stopped = end_ == reading_.stop_at;
     if (read_.has_stopped) return read_;
     return Malformed(Escape((reading_.folder / LogFileName(end_.file)).string()), ": at byte ",
-                     end_.offset, ": ", status.message(), ". To keep the ", read_.write_count,
+                     end_.offset, ": ", status.message(), ". To keep the checkpoint and the ",
+                     read_.write_count,
                      " writes before that place and lose all later ones, start with "
                      "--drop-log-from ",
                      end_.ToString());
@@ -61,6 +62,9 @@ class LogReader {
     if (is_followed && !read_.torn_at) end_ = place;
     if (is_followed) return Malformed("it is damaged");
     if (!read_.torn_at) read_.torn_at = place;
+    read_.torn_bytes += frames.size() - place.offset;
+    TD_ASSIGN_OR_RETURN(const bool is_unfinished, frames.EndsWithinFrameAt(place.offset));
+    read_.is_tail_garbled |= !is_unfinished;
     return absl::OkStatus();
   }
 

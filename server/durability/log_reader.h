@@ -23,7 +23,11 @@ struct LogRead {
   int64_t write_count = 0;
   int64_t bytes = 0;
   std::optional<LogPlace> torn_at;  // Where bytes begin that a crash has left unfinished.
-  bool has_stopped = false;         // At `stop_at`.
+  int64_t torn_bytes = 0;
+  // Whether those are more than the start of a frame. A power cut can leave that, but so can a disk
+  // that has lost acknowledged writes.
+  bool is_tail_garbled = false;
+  bool has_stopped = false;  // At `stop_at`.
 };
 
 // Reads a write-ahead log, and changes no file.

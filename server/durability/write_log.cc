@@ -24,13 +24,14 @@ absl::Status Refusal(const absl::Status& cause) {
 WriteLog::WriteLog(Options options, Log& log)
     : options_(std::move(options)),
       log_(log),
+      file_number_(options_.last_file),
       broken_(absl::UnavailableError("no checkpoint has been saved since the start")) {
   for (const uint64_t number : ListLogFiles(options_.folder)) {
     std::error_code error;
     const uintmax_t bytes =
         std::filesystem::file_size(options_.folder / LogFileName(number), error);
     bytes_ += error ? 0 : static_cast<int64_t>(bytes);
-    file_number_ = number;
+    file_number_ = std::max(file_number_, number);
   }
   syncer_ = std::jthread([this] { RunSyncs(); });
 }
@@ -59,8 +60,9 @@ absl::Status WriteLog::InFile(const absl::Status& status, uint64_t number) const
   return WithContext(status, Escape((options_.folder / LogFileName(number)).string()));
 }
 
-absl::Status WriteLog::CheckAccepts() const {
-  const bool is_stuck = bytes_ >= options_.max_bytes && !checkpoint_failure_.ok();
+absl::Status WriteLog::CheckAccepts(bool may_pass_bound) const {
+  const bool is_stuck =
+      !may_pass_bound && bytes_ >= options_.max_bytes && !checkpoint_failure_.ok();
   if (broken_.ok() && !is_stuck) return absl::OkStatus();
   return absl::UnavailableError(absl::StrCat(
       broken_.ok() ? "it has reached --max-log-bytes" : broken_.message(), "; ",
@@ -83,21 +85,25 @@ void WriteLog::Park(Task task) {
 }
 
 absl::StatusOr<WriteLog::Position> WriteLog::Append(v1::LoggedWrite write, ValueWriter* value) {
+  // It may be what lets a checkpoint succeed, and there can only be one for each name.
+  Extent extent{.may_pass_bound = write.method() == "Delete"};
   v1::LogFrame message;
   message.set_write_number(++last_write_number_);
   *message.mutable_write() = std::move(write);
-  Extent extent;
-  TD_RETURN_IF_ERROR(AppendFrames(message, value, extent));
+  const absl::Status status = AppendFrames(message, value, extent);
   Position position = 0;
   bool is_half_full = false;
   {
     const absl::MutexLock lock(mu_);
-    position = ++end_;
-    append_failure_ = absl::OkStatus();
+    if (status.ok()) {
+      position = ++end_;
+      append_failure_ = absl::OkStatus();
+    }
     UpdateMustWait();
     is_half_full = bytes_ >= options_.max_bytes / 2;
   }
   if (is_half_full) options_.on_needs_checkpoint();
+  TD_RETURN_IF_ERROR(status);
   return position;
 }
 
@@ -127,7 +133,7 @@ absl::Status WriteLog::AppendFrames(v1::LogFrame& message, ValueWriter* value, E
       start.mutable_start()->set_previous_file_bytes(previous_file_bytes_);
       std::string start_frame;
       EncodeFrame(start, {}, start_frame);
-      Extent of_start;
+      Extent of_start{.may_pass_bound = extent.may_pass_bound};
       status = AppendFrame(start_frame, of_start);
     }
     if (status.ok()) status = AppendFrame(frame, extent);
@@ -141,10 +147,9 @@ absl::Status WriteLog::AppendFrames(v1::LogFrame& message, ValueWriter* value, E
 absl::Status WriteLog::AppendFrame(std::string& frame, Extent& extent) {
   {
     const absl::MutexLock lock(mu_);
-    TD_RETURN_IF_ERROR(CheckAccepts());
+    TD_RETURN_IF_ERROR(CheckAccepts(extent.may_pass_bound));
   }
   if (extent.begin < 0) extent.begin = file_bytes_;
-  is_file_used_ = true;
   SealFrame({file_number_, file_bytes_}, absl::MakeSpan(frame));
   const absl::Status status = InFile(file_->WriteAt(file_bytes_, frame), file_number_);
   if (!status.ok()) TakeBack(extent);
@@ -229,6 +234,7 @@ void WriteLog::SyncFile() {
 }
 
 void WriteLog::Break(const absl::Status& cause) {
+  has_file_failed_ = true;
   log_.Write("writes are refused until a checkpoint succeeds: ", cause.message());
   {
     const absl::MutexLock lock(mu_);
@@ -272,7 +278,8 @@ absl::StatusOr<uint64_t> WriteLog::Cut() {
   Sync();
   const absl::MutexLock appending(append_mu_);
   const absl::MutexLock syncing(sync_mu_);
-  if (is_file_used_) {
+  // An empty file is kept, because one between two others would look like a lost one.
+  if (file_ == nullptr || file_bytes_ > 0 || has_file_failed_) {
     SyncFile();  // A refused write may have left frames, which no position counts.
     const uint64_t number = file_number_ + 1;
     absl::StatusOr<File> file = File::Create(options_.folder / LogFileName(number));
@@ -280,7 +287,7 @@ absl::StatusOr<uint64_t> WriteLog::Cut() {
     file_ = std::make_unique<File>(*std::move(file));
     file_number_ = number;
     previous_file_bytes_ = std::exchange(file_bytes_, 0);
-    is_file_used_ = false;
+    has_file_failed_ = false;
   }
   const absl::MutexLock lock(mu_);
   cut_at_ = end_;

@@ -39,7 +39,8 @@ class WriteLog {
     std::filesystem::path folder;
     bool replies_wait = false;  // For the sync of their write.
     int64_t max_bytes = 0;
-    // Called, without a lock, when NeedsCheckpoint may have become true.
+    uint64_t last_file = 0;  // No number up to this is used again, even if its file is missing.
+    // Called, without `mu_`, when NeedsCheckpoint may have become true.
     std::function<void()> on_needs_checkpoint;
   };
   struct State {
@@ -89,9 +90,10 @@ class WriteLog {
   struct Extent {
     int64_t begin = -1;
     int64_t bytes = 0;
+    bool may_pass_bound = false;
   };
 
-  absl::Status CheckAccepts() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  absl::Status CheckAccepts(bool may_pass_bound = false) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
   absl::Status AppendFrames(v1::LogFrame& message, ValueWriter* value, Extent& extent)
       ABSL_LOCKS_EXCLUDED(append_mu_);
   // On failure the file is as it was before the write of `extent`, unless others have followed it.
@@ -102,7 +104,8 @@ class WriteLog {
   void RunSyncs() ABSL_LOCKS_EXCLUDED(mu_);
   bool HasSyncWork() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
   void SyncFile() ABSL_EXCLUSIVE_LOCKS_REQUIRED(sync_mu_) ABSL_LOCKS_EXCLUDED(mu_);
-  void Break(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(mu_);
+  void Break(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(sync_mu_)
+      ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status InFile(const absl::Status& status, uint64_t number) const;
   // Lets go of the calls whose wait is over.
   void Release() ABSL_LOCKS_EXCLUDED(mu_);
@@ -122,7 +125,7 @@ class WriteLog {
   uint64_t file_number_ = 0;
   int64_t file_bytes_ ABSL_GUARDED_BY(append_mu_) = 0;
   int64_t previous_file_bytes_ ABSL_GUARDED_BY(append_mu_) = 0;
-  bool is_file_used_ ABSL_GUARDED_BY(append_mu_) = true;  // Whether a write to it has been tried.
+  bool has_file_failed_ ABSL_GUARDED_BY(sync_mu_) = false;
 
   absl::Mutex mu_;
   int64_t bytes_ ABSL_GUARDED_BY(mu_) = 0;  // Of all its files.

@@ -48,7 +48,9 @@ void OpenedQueue::Compact() const {
 void OpenedQueue::EndExpiredLeases() const {
   const absl::Time now = Now();
   if (!queue_->Read([&](const Queue& queue) { return queue.HasExpiredLease(now); })) return;
-  CommitUnlogged([&](Queue& queue) { queue.EndExpiredReservations(now); });
+  // Only for a change, or a waiting take would be tried for ever while the log refuses the rest.
+  if (queue_->Change([&](Queue& queue) { return queue.EndExpiredReservations(now); }))
+    store_->NoteQueueChange(name_);
   // Each counts as a delivery, and may set rows aside. So it is logged as if its taker had let go.
   for (const std::string& lease :
        queue_->Read([&](const Queue& queue) { return queue.ListExpired(now); })) {

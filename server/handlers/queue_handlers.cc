@@ -68,8 +68,10 @@ absl::StatusOr<std::vector<RowId>> IdsToRead(const Queue& queue,
 }
 
 // A write of rows, which may have to wait for room. `reply(write, version)` makes its response.
+// `convert` has made `incoming`, for the columns as they were then.
 template <typename Response, typename Reply>
 Blocking<Response> Writing(OpenedQueue queue, Queue::Writing writing, Incoming incoming,
+                           std::function<absl::StatusOr<Incoming>()> convert,
                            std::vector<Datum> keys, absl::Duration timeout, const Reply& reply) {
   using Commit = Blocking<Response>::Commit;
   const auto describe = [queue, count = keys.size()] {
@@ -84,13 +86,18 @@ Blocking<Response> Writing(OpenedQueue queue, Queue::Writing writing, Incoming i
     return absl::StrJoin(facts, "; ");
   };
   auto prepare = [queue = std::move(queue), writing, incoming = std::move(incoming),
-                  keys = std::move(keys), reply,
+                  convert = std::move(convert), keys = std::move(keys), reply,
                   waiting = LiveQueue::Waiting()]() mutable -> absl::StatusOr<Commit> {
     TD_RETURN_IF_ERROR(queue.CheckStillThere());
     const auto room = queue.store().is_redoing() ? Queue::Room::kWasGiven : Queue::Room::kWaitFor;
-    TD_ASSIGN_OR_RETURN(std::optional<Queue::RowWrite> write, queue->Read([&](const Queue& own) {
+    const auto try_write = [&](const Queue& own) {
       return own.PrepareWrite(writing, incoming, keys, room);
-    }));
+    };
+    TD_ASSIGN_OR_RETURN(std::optional<Queue::RowWrite> write, queue->Read(try_write));
+    if (write && waiting) {  // What it stores must not depend on when it began to wait.
+      TD_ASSIGN_OR_RETURN(incoming, convert());
+      TD_ASSIGN_OR_RETURN(write, queue->Read(try_write));
+    }
     if (!write) {
       if (!waiting) waiting = queue->NoteWaitingAppend();
       return Commit();
@@ -150,11 +157,12 @@ absl::StatusOr<Upload<Blocking<v1::AppendToQueueResponse>>> AppendToQueue(
   };
   auto begin = [queue, timeout, reply,
                 inferred = InferredKeysOf(request)](const Value& value) -> absl::StatusOr<Work> {
-    TD_ASSIGN_OR_RETURN(Incoming incoming, IncomingOf(queue, value, std::nullopt, inferred));
+    const auto convert = [=] { return IncomingOf(queue, value, std::nullopt, inferred); };
+    TD_ASSIGN_OR_RETURN(Incoming incoming, convert());
     TD_ASSIGN_OR_RETURN(std::vector<Datum> keys,
                         queue->Read([&](const Queue& own) { return own.KeysIn(incoming); }));
     return Writing<v1::AppendToQueueResponse>(queue, Queue::Writing::kAppend, std::move(incoming),
-                                              std::move(keys), timeout, reply);
+                                              convert, std::move(keys), timeout, reply);
   };
   return Upload<Work>{context.device, std::move(begin), std::move(source)};
 }
@@ -176,9 +184,12 @@ absl::StatusOr<Upload<Blocking<v1::UpdateQueueResponse>>> UpdateQueue(
   auto begin = [queue, timeout, writing, reply, keys = std::move(keys),
                 inferred =
                     InferredKeysOf(request)](const Value& value) mutable -> absl::StatusOr<Work> {
-    TD_ASSIGN_OR_RETURN(Incoming incoming, IncomingOf(queue, value, std::ssize(keys), inferred));
-    return Writing<v1::UpdateQueueResponse>(queue, writing, std::move(incoming), std::move(keys),
-                                            timeout, reply);
+    const auto convert = [=, count = std::ssize(keys)] {
+      return IncomingOf(queue, value, count, inferred);
+    };
+    TD_ASSIGN_OR_RETURN(Incoming incoming, convert());
+    return Writing<v1::UpdateQueueResponse>(queue, writing, std::move(incoming), convert,
+                                            std::move(keys), timeout, reply);
   };
   return Upload<Work>{context.device, std::move(begin), std::move(source)};
 }

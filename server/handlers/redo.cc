@@ -57,6 +57,8 @@ void Bind(Repeaters& repeaters, Handler<Request, Result> handler) {
                                        const Value& value) -> Reply {
     Request request;
     if (!request.ParseFromString(bytes)) return Malformed("its request is not valid");
+    // It held then. A take gives a queue a version that is not in the log.
+    if constexpr (requires { request.clear_expected_version(); }) request.clear_expected_version();
     TD_ASSIGN_OR_RETURN(Result result, handler(context, request));
     return Finisher{value}(std::move(result));
   };

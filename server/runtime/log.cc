@@ -33,8 +33,9 @@ void Log::WriteSparingly(std::string_view line) {
     quiet_until_ = now + absl::Seconds(1);
     left_out = std::exchange(left_out_, 0);
   }
-  Write(line,
-        left_out > 0 ? absl::StrCat(" (after ", left_out, " more that were not logged)") : "");
+  Write(line, left_out > 0
+                  ? absl::StrCat(" (after ", left_out, " more such lines, which were left out)")
+                  : "");
 }
 
 }  // namespace tdserve

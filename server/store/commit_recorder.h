@@ -16,7 +16,8 @@ struct Version;
 
 // Is told of each commit to a durable name just before anyone can see it, and may refuse it. This
 // is where a write-ahead log hooks in. It is in force on its thread for as long as it lives, so
-// that no handler has to pass it on, and none can forget to.
+// that no handler has to pass it on. Each call's committing step has one; a write that is no call's
+// must make its own.
 class CommitRecorder {
  public:
   // What the commit can be redone from.

@@ -49,7 +49,7 @@ def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_n
         return []
 
     flags = ["--device", "sim:0", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
-    with Server(*flags) as server:
+    with Server(*flags, "--durability=log") as server:
         server.tdctl("show", "absent", check=False)
         with tdserve.connect(server.address) as client:  # These have series of their own.
             client.queue("queue", key="uid", max_rows=8)
@@ -61,7 +61,7 @@ def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_n
         with running(folder, "prometheus", f"--web.listen-address={address}"):
             eventually(lambda: "tdserve_names" in ask("label/__name__/values"))
             scraped = set(ask("label/__name__/values"))
-            assert len(ask("rules")["groups"][0]["rules"]) == 3
+            assert len(ask("rules")["groups"][0]["rules"]) == 4
     for page in [folder / "alerts.yml", ROOT / "docs/monitoring.md"]:
         named = set(re.findall(r"tdserve_\w+", page.read_text()))
         assert named

@@ -55,7 +55,7 @@ class Actor:
             except REFUSALS:
                 pass
             except (tdserve.UnavailableError, tdserve.UnknownOutcomeError):
-                # Each unknown outcome doubles the search, so it has one for each life of the server.
+                # Each unknown outcome doubles the search, so it has one in a server's life.
                 life = len(self._run.deaths)
                 while len(self._run.deaths) == life and not has_ended.wait(0.01):
                     pass
@@ -129,11 +129,12 @@ class Run:
 
     def _starve(self):
         self.counts["full disks"] += 1
-        room = self._random.randrange(30_000)
+        room = self._random.choice([0, self._random.randrange(30_000)])
         for size in (room, resource.RLIM_INFINITY):
             limits = (size, resource.RLIM_INFINITY)
             resource.prlimit(self._server.process.pid, resource.RLIMIT_FSIZE, limits)
-            time.sleep(self._random.uniform(0, 0.1))
+            # Several checkpoints may fail meanwhile, and the kill often comes before the next.
+            time.sleep(self._random.uniform(0, 0.6 if size == room else 0.02))
 
     def _kill(self):
         self._server.kill()

@@ -71,12 +71,15 @@ class Register:
         seen = {"version": 0}
 
         def fetch():
-            with contextlib.suppress(tdserve.NameNotFoundError), client[name].snapshot() as pinned:
+            try:
+                pinned = client[name].snapshot()
+            except tdserve.NameNotFoundError:
+                return ()
+            try:
                 seen["version"] = pinned.version
-                seen["numbers"] = numbers_in(pinned.fetch())
-            if seen["version"] and "numbers" not in seen:
-                raise tdserve.UnavailableError("the snapshot has gone with its server")
-            return seen.get("numbers", ())
+                return numbers_in(pinned.fetch())
+            except tdserve.NameNotFoundError:
+                raise tdserve.UnavailableError("the snapshot has gone with its server") from None
 
         def put(**options):
             with contextlib.suppress(tdserve.VersionConflictError):

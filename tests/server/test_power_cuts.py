@@ -1,4 +1,4 @@
-"""What a power cut leaves: only what was synced. A kill cannot show that, as the page cache stays."""
+"""What a power cut leaves: only what was synced. A kill cannot show that: the page cache stays."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import pytest
 import tdserve
 from tests.server.test_write_log import crashing, ids_in
 from tests.support.every_write import every_write, rows, state_of
-from tests.support.processes import eventually
+from tests.support.processes import WITH_METRICS, eventually
 
 
 class Disk:
@@ -100,3 +100,21 @@ def test_a_failed_sync_is_never_taken_for_a_success(tmp_path, durability, transp
         eventually(lambda: disk.states_after(disk.sync_count(), ids_in) == [[0, 1, 2]] * 3)
     if durability == "sync":
         assert disk.states_after(acknowledged_at, ids_in) == [[0, 1]] * 3
+
+
+def test_replies_wait_for_a_sync_which_they_share_and_reads_do_not(tmp_path, transport):
+    disk = Disk(tmp_path)
+    with (
+        crashing(disk.data, WITH_METRICS, "--workers=1", env=disk.variables) as client,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        client.append("t", rows(0))
+        before = client.server.metrics()["tdserve_log_syncs_total"]
+        (tmp_path / "syncs-wait").touch()
+        writers = [pool.submit(client.append, "t", rows(i)) for i in range(16)]
+        eventually(lambda: len(client["t"]) == 17)
+        client.put("scratch", {}, durable=False)
+        assert not any(writer.done() for writer in writers)
+        (tmp_path / "syncs-wait").unlink()
+        assert sorted(writer.result().ids.start for writer in writers) == [*range(1, 17)]
+        assert client.server.metrics()["tdserve_log_syncs_total"] - before <= 2

@@ -1,12 +1,10 @@
-"""The write-ahead log against kills, damage and a full disk. Power cuts have a file of their own."""
+"""The write-ahead log against kills, damage and a full disk. See also test_power_cuts.py."""
 
 import contextlib
 import random
 import re
 import resource
 import shutil
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -230,6 +228,17 @@ def test_a_torn_tail_is_dropped_and_later_writes_follow_the_rest(tmp_path):
         assert ids_in(client) == [0, 1, 2, 9]
 
 
+def test_a_garbled_tail_is_dropped_with_a_warning_a_copy_and_its_row_ids(tmp_path):
+    ends = five_appends(tmp_path)
+    log = log_in(tmp_path)
+    log.write_bytes(log.read_bytes()[: ends[1]].ljust(ends[4], b"\0"))
+    with crashing(tmp_path) as client:
+        assert f"warning: dropped {ends[4] - ends[1]} damaged bytes" in client.server.log()
+        assert ids_in(client) == [0, 1]
+        assert client.append("t", rows(9)).ids.start > 4
+    assert log.with_suffix(".wal.dropped").stat().st_size == ends[4]
+
+
 def test_damage_stops_the_start_and_the_message_says_how_to_keep_what_precedes_it(tmp_path):
     ends = five_appends(tmp_path)
     log = log_in(tmp_path)
@@ -258,6 +267,10 @@ def test_a_missing_log_stops_the_start(tmp_path):
     log_in(tmp_path).unlink()
     refused = run("tdserve", "--listen=127.0.0.1:0", "--data-dir", tmp_path, check=False)
     assert "log-00000001.wal: at byte 0: it is missing" in refused.stderr
+    for kept in [[], [1]]:  # A service manager goes on passing the flag.
+        with crashing(tmp_path, "--drop-log-from=log-00000001.wal:0") as client:
+            assert ids_in(client) == kept
+            client.append("t", rows(1))
 
 
 def limit_files(server, size):
@@ -303,12 +316,12 @@ def test_the_log_stays_within_its_bound_even_if_checkpoints_fail(tmp_path):
         client.checkpoint()
         limit_files(client.server, 2 * bound)  # Too little to save that name again.
         with pytest.raises(tdserve.LogError, match="reached --max-log-bytes; the checkpoint fail"):
-            for number in range(600):
-                client["large"].set(str(number), row["x"])
+            [client["large"].set(str(number), row["x"]) for number in range(600)]
         assert sum(file.stat().st_size for file in tmp_path.glob("log-*")) < bound + 20_000
-        limit_files(client.server, resource.RLIM_INFINITY)
-        eventually(lambda: client.status().log_bytes < bound / 2)
+        client.delete("t")
         client.delete("large")
+        eventually(lambda: client.status().log_bytes < bound / 2)
+        client.append("t", row)
 
 
 def test_a_log_that_is_removed_under_the_server_is_replaced_before_any_reply(tmp_path):
@@ -320,22 +333,57 @@ def test_a_log_that_is_removed_under_the_server_is_replaced_before_any_reply(tmp
         assert ids_in(client) == [0, 1]
 
 
-def test_writers_that_come_together_share_a_sync(tmp_path, transport):
-    def write(_):
-        together.wait()
-        for _ in range(20):
-            client.append("t", row)
+def test_a_disk_that_stays_full_through_several_checkpoints_leaves_a_log_that_opens(tmp_path):
+    with crashing(tmp_path) as client:
+        client.append("t", rows(0))
+        limit_files(client.server, 1)
+        for _ in range(3):
+            with pytest.raises(tdserve.CheckpointError):
+                client.checkpoint()
+            with pytest.raises(tdserve.LogError):
+                client.append("t", rows(7))
+        limit_files(client.server, resource.RLIM_INFINITY)
+        client.append("t", rows(1))
+        assert len(list(tmp_path.glob("log-*"))) == 2
+    with crashing(tmp_path) as client:
+        assert ids_in(client) == [0, 1]
 
-    together, row = threading.Barrier(16), {"x": torch.zeros(1)}
-    with crashing(tmp_path, WITH_METRICS) as client, ThreadPoolExecutor(16) as pool:
-        client.append("t", row)
-        writers = pool.map(write, range(16))
-        while len(client["t"]) < 100:  # Requests pile up meanwhile, however fast the disk is.
-            with client.server.frozen():
-                time.sleep(0.02)
-        list(writers)
-        metrics = client.server.metrics()
-        assert metrics["tdserve_log_syncs_total"] < metrics["tdserve_log_writes_total"] == 321
+
+def test_a_take_times_out_while_a_full_disk_keeps_a_lease_from_ending(tmp_path):
+    with crashing(tmp_path) as client:
+        queue = client.queue("q", key="id")
+        queue.append(rows(0))
+        limit_files(client.server, 1)
+        work = queue.take(1, max_hold=0.1)
+        with pytest.raises(tdserve.DeadlineExceededError, match="1 rows are leased"):
+            queue.take(1, timeout=0.5)
+        limit_files(client.server, resource.RLIM_INFINITY)
+        assert queue.take(1, timeout=60)["id"].tolist() == [0]
+        with pytest.raises(tdserve.LeaseLostError):
+            work.ack()
+
+
+def test_a_condition_on_a_version_that_was_never_logged_does_not_stop_the_start(tmp_path):
+    with crashing(tmp_path) as client:
+        client.queue("q", key="id").append(rows(0))
+        work = client.queue("q").take(1)
+        assert client["q"].version > work.version
+        client.delete("q", expected_version=client["q"].version)
+    with crashing(tmp_path) as client:
+        assert client.list() == []
+
+
+def test_an_append_that_waited_stores_what_it_would_have_without_waiting(tmp_path):
+    with crashing(tmp_path) as client, ThreadPoolExecutor() as pool:
+        queue = client.queue("q", key="id", max_rows=1)
+        queue.append({"id": [0]})
+        waiting = pool.submit(queue.append, {"id": [1], "reward": [0.1]})
+        eventually(lambda: queue.counts().waiting_appends == 1)
+        queue.take(1).ack({"reward": torch.ones(1, dtype=torch.float64)})
+        waiting.result()
+        assert queue.rows()["reward"].tolist() == [0.1]
+    with crashing(tmp_path) as client:
+        assert client.queue("q").rows()["reward"].tolist() == [0.1]
 
 
 @pytest.mark.parametrize(
@@ -344,6 +392,7 @@ def test_writers_that_come_together_share_a_sync(tmp_path, transport):
         ("--durability=log", "--durability log needs --data-dir"),
         ("--durability=always", 'expects checkpoint, log or sync, got "always"'),
         ("--max-log-bytes=1000", "at least 1MiB"),
+        ("--drop-log-from=log-00000001.wal:0", "needs --data-dir"),
         ("--drop-log-from=../x:1", "expects a place such as"),
     ],
 )

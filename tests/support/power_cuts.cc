@@ -2,6 +2,7 @@
 //
 //   data/        the folder that it watches, which starts empty
 //   cuts/N/      what a power cut could leave of that after the Nth sync, in three ways
+//   syncs-wait   while this exists, no sync ends
 //   syncs-fail   while this exists, syncing a file fails. As on Linux, the bytes that were waiting
 //                then never reach the disk, although they can be read and later syncs succeed.
 
@@ -26,6 +27,7 @@ class Disk {
  public:
   int Sync(int descriptor) {
     const std::scoped_lock lock(mutex_);
+    while (fs::exists(root_ / "syncs-wait")) usleep(1000);
     const fs::path path = "/proc/self/fd/" + std::to_string(descriptor);
     if (!fs::is_directory(path)) {
       Inode& inode = *Find(path);

@@ -81,7 +81,7 @@ struct ServerOptions {
   int64_t max_shared_bytes = int64_t{512} << 20;
 
   // What a crash may lose; see docs/durability.md. With "checkpoint", the writes since the last
-  // one. With "log", each write goes to a write-ahead log that is synced at least once a second.
+  // one. With "log", each write goes to a write-ahead log that is synced twice a second.
   // With "sync", its reply also waits for that. Both need `data_dir`.
   std::string durability = "checkpoint";
   // A checkpoint starts when the log has half this size, and writes wait for it at the full size.
