@@ -9,6 +9,8 @@ set_target_properties(tdserve_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_
 
 add_library(tdserve_power_cuts SHARED support/power_cuts.cc)
 tdserve_configure(tdserve_power_cuts)
+# Only for its headers, which the asan preset has every file include.
+target_link_libraries(tdserve_power_cuts PRIVATE absl::config)
 set_target_properties(tdserve_power_cuts PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_library(tdserve_testing

@@ -6,13 +6,30 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 
 #include <absl/cleanup/cleanup.h>
+#include <linux/magic.h>
+#include <sys/statfs.h>
+#include <sys/utsname.h>
 
 #include "core/base/errors.h"
 #include "core/base/names.h"
 
 namespace tdserve {
+namespace {
+
+// FUSE ignores it, and Linux before 5.8 reports no error from it.
+bool CanTrustSyncfs(int descriptor) {
+  struct statfs system{};
+  utsname kernel{};
+  if (fstatfs(descriptor, &system) != 0 || uname(&kernel) != 0) return false;
+  return strverscmp(&kernel.release[0], "5.8") >= 0 &&
+         (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC ||
+          system.f_type == BTRFS_SUPER_MAGIC);
+}
+
+}  // namespace
 
 absl::StatusOr<File> File::Open(const std::filesystem::path& path, int flags) {
   const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
@@ -110,10 +127,11 @@ absl::Status File::SyncAll(const std::filesystem::path& folder,
   TD_ASSIGN_OR_RETURN(const File listing, Open(folder, O_RDONLY | O_DIRECTORY));
   // Each fsync of new data waits for a commit of the journal, and this makes one commit do for all.
   // It also writes out other programs' data, so it is not worth it for a few.
-  if (names.size() > kFewFiles && syncfs(listing.descriptor_) != 0)
-    return absl::ErrnoToStatus(errno, "cannot write");
-  // These then have nothing left to write. They stay, because FUSE ignores syncfs, and Linux before
-  // 5.8 reports no error from it.
+  if (names.size() > kFewFiles) {
+    if (syncfs(listing.descriptor_) != 0) return absl::ErrnoToStatus(errno, "cannot write");
+    // Even with nothing left to write, each fsync would flush the disk's cache.
+    if (CanTrustSyncfs(listing.descriptor_)) return listing.Sync();
+  }
   for (const std::string& name : names) {
     TD_ASSIGN_OR_RETURN(const File file, WithContext(Open(folder / name, O_RDONLY), name));
     TD_RETURN_IF_ERROR(WithContext(file.Sync(), name));

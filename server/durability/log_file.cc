@@ -38,8 +38,9 @@ FrameHeader HeaderIn(std::string_view bytes) {
   return header;
 }
 
-uint64_t HashOfHeader(const char* header, LogPlace place) {
-  return HashOf({header, offsetof(FrameHeader, header_hash)}, (place.file << 40) + place.offset);
+uint64_t HashOfHeader(std::string_view frame, LogPlace place) {
+  return HashOf(frame.substr(0, offsetof(FrameHeader, header_hash)),
+                (place.file << 40) + place.offset);
 }
 
 }  // namespace
@@ -77,7 +78,7 @@ void EncodeFrame(const v1::LogFrame& message, const absl::Cord& payload, std::st
 }
 
 void SealFrame(LogPlace place, absl::Span<char> frame) {
-  const uint64_t hash = HashOfHeader(frame.data(), place);
+  const uint64_t hash = HashOfHeader({frame.data(), frame.size()}, place);
   std::memcpy(frame.data() + offsetof(FrameHeader, header_hash), &hash, sizeof(hash));
 }
 
@@ -101,7 +102,7 @@ absl::StatusOr<std::optional<FrameReader::Frame>> FrameReader::Read(int64_t offs
   TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
   const FrameHeader header = HeaderIn(bytes);
   if (header.frame_bytes() > size() - offset ||
-      header.header_hash != HashOfHeader(bytes.data(), {number_, offset}))
+      header.header_hash != HashOfHeader(bytes, {number_, offset}))
     return std::nullopt;
   TD_ASSIGN_OR_RETURN(const std::string_view body,
                       BytesAt(offset + kHeaderBytes, header.frame_bytes() - kHeaderBytes));
@@ -115,7 +116,7 @@ absl::StatusOr<bool> FrameReader::EndsWithinFrameAt(int64_t offset) {
   TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
   const FrameHeader header = HeaderIn(bytes);
   return header.frame_bytes() > size() - offset &&
-         header.header_hash == HashOfHeader(bytes.data(), {number_, offset});
+         header.header_hash == HashOfHeader(bytes, {number_, offset});
 }
 
 absl::StatusOr<bool> FrameReader::HasFrameAfter(int64_t offset) {

@@ -77,7 +77,9 @@ class Session {
         Queue::Create({.key = "k", .consumers = {"a", "b"}, .max_rows = 7, .max_deliveries = 2},
                       c10::kCPU)
             .value();
-    Require(store_.AddQueue("q", std::make_shared<LiveQueue>(std::move(queue))).ok(), "the queue");
+    Require(store_.AddQueue("q", std::make_shared<LiveQueue>(std::move(queue)), /*is_durable=*/true)
+                .ok(),
+            "the queue");
     const ReplaySettings settings{
         .max_rows = 8,
         .alpha = 0.5,

@@ -118,3 +118,19 @@ def test_replies_wait_for_a_sync_which_they_share_and_reads_do_not(tmp_path, tra
         (tmp_path / "syncs-wait").unlink()
         assert sorted(writer.result().ids.start for writer in writers) == [*range(1, 17)]
         assert client.server.metrics()["tdserve_log_syncs_total"] - before <= 2
+
+
+def test_a_checkpoint_of_many_names_is_whole_or_absent_after_any_sync(tmp_path):
+    disk = Disk(tmp_path)
+    with crashing(disk.data, durability="checkpoint", env=disk.variables) as client:
+        for number in range(20):
+            client.put(str(number), rows(number))
+        first = disk.sync_count()
+        client.checkpoint()
+    counts = [disk.states_after(sync, len_of) for sync in range(first, disk.sync_count() + 1)]
+    assert {count for ways in counts for count in ways} == {0, 20}
+    assert counts[-1] == [20] * 3
+
+
+def len_of(client):
+    return len(client.list())

@@ -23,6 +23,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+std::string BytesOf(const fs::path& path) {
+  return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
+}
+
 class Disk {
  public:
   int Sync(int descriptor) {
@@ -31,16 +35,13 @@ class Disk {
     const fs::path path = "/proc/self/fd/" + std::to_string(descriptor);
     if (!fs::is_directory(path)) {
       Inode& inode = *Find(path);
-      std::string bytes = (std::ostringstream() << std::ifstream(path).rdbuf()).str();
+      std::string bytes = BytesOf(path);
       if (fs::exists(root_ / "syncs-fail")) {
         inode.lost[inode.synced.size()] = bytes.size();
         errno = EIO;
         return -1;
       }
-      for (const auto& [begin, end] : inode.lost) {
-        for (size_t i = begin; i < std::min(end, bytes.size()); ++i) bytes[i] = '\0';
-      }
-      inode.synced = std::move(bytes);
+      inode.Keep(std::move(bytes));
     } else if (fs::equivalent(path, root_ / "data")) {
       synced_names_ = PresentNames();
     }
@@ -48,8 +49,25 @@ class Disk {
     return 0;
   }
 
+  int SyncEverything() {
+    const std::scoped_lock lock(mutex_);
+    for (const fs::directory_entry& entry : fs::directory_iterator(root_ / "data")) {
+      if (Inode* inode = Find(entry.path())) inode->Keep(BytesOf(entry.path()));
+    }
+    synced_names_ = PresentNames();
+    SaveCuts();
+    return 0;
+  }
+
  private:
   struct Inode {
+    void Keep(std::string bytes) {
+      for (const auto& [begin, end] : lost) {
+        for (size_t i = begin; i < std::min(end, bytes.size()); ++i) bytes[i] = '\0';
+      }
+      synced = std::move(bytes);
+    }
+
     std::string synced;
     std::map<size_t, size_t> lost;  // From where to where.
   };
@@ -98,12 +116,13 @@ class Disk {
   int sync_count_ = 0;
 };
 
-int Sync(int descriptor) {
+Disk& TheDisk() {
   static Disk* const disk = new Disk;
-  return disk->Sync(descriptor);
+  return *disk;
 }
 
 }  // namespace
 
-extern "C" int fsync(int fd) { return Sync(fd); }
-extern "C" int fdatasync(int fildes) { return Sync(fildes); }
+extern "C" int fsync(int fd) { return TheDisk().Sync(fd); }
+extern "C" int fdatasync(int fildes) { return TheDisk().Sync(fildes); }
+extern "C" int syncfs(int /*fd*/) noexcept { return TheDisk().SyncEverything(); }

@@ -1,6 +1,7 @@
 """One suite for TorchRL's prioritised buffer and ours, and then what only ours can do."""
 
 import doctest
+import gc
 import pickle
 import subprocess
 import sys
@@ -137,6 +138,24 @@ def test_prefetching_gives_batches_of_the_default_size(make):
     assert all(len(buffer.sample()) == 3 for _ in range(5))
     buffer.update_priority(torch.arange(10), 1e12 * (torch.arange(10) == 7))
     eventually(lambda: buffer.sample()["x"].tolist() == [7] * 3)
+
+
+def test_updates_that_are_not_waited_for_apply_in_order_and_report_a_failure(cpu_server, transport):
+    with tdserve.connect(cpu_server.address) as client:
+        buffer = tdserve.torchrl.ReplayBuffer(
+            client, transport, max_rows=9, batch_size=1, prefetch=1, eps=0
+        )
+        index = buffer.extend(steps(0, 2))
+        buffer.update_priority(index, torch.tensor([-1.0, 1.0]))
+        with pytest.raises(ValueError, match="priority 0 is -1"):
+            buffer.update_priority(index, torch.tensor([50.0, 1.0]))
+        client._connection_of(transport)._lanes.close()  # As a restart would.
+        for priority in range(40, 1, -1):
+            buffer.update_priority(index, torch.tensor([priority, 1.0]))
+        del buffer
+        gc.collect()
+        assert client.replay(transport).counts().max_priority == 2
+        client.delete(transport)
 
 
 def test_a_pickled_buffer_samples_in_a_worker(make):

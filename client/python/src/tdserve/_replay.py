@@ -276,21 +276,7 @@ class Replay(RemoteTensorDict):
             >>> replay.sample(2)["step"]
             tensor([1, 1])
         """
-        ids, priorities = _array(ids, "ids"), _array(priorities, "priorities")
-        if ids.size and ids.dtype.kind not in "iu":
-            raise TypeError(f"ids are integers, got {ids.dtype}")
-        if ids.ndim == 2 and priorities.size == len(ids):
-            priorities = priorities.ravel().repeat(ids.shape[1])
-        elif (
-            ids.squeeze().ndim == 2 == priorities.squeeze().ndim
-            and ids.shape != priorities.shape[:2]
-        ):
-            raise ValueError(
-                f"the ids have the shape {ids.shape}, and the priorities {priorities.shape}"
-            )
-        request = pb.UpdatePrioritiesRequest(
-            name=self.name, ids=ids.ravel().tolist(), priorities=priorities.ravel().tolist()
-        )
+        request = priorities_request(self.name, ids, priorities)
         reply = self._handle.connection.unary(request, pb.UpdatePrioritiesResponse)
         return UpdatedRows(reply.version, reply.skipped_count)
 
@@ -341,6 +327,21 @@ def open_replay(handle: Handle, settings: pb.ReplaySettings, durable: bool | Non
     else:  # With nothing to create or to check, a read-only token is enough.
         replay.counts()
     return replay
+
+
+def priorities_request(name: str, ids: Any, priorities: Any) -> pb.UpdatePrioritiesRequest:
+    ids, priorities = _array(ids, "ids"), _array(priorities, "priorities")
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"ids are integers, got {ids.dtype}")
+    if ids.ndim == 2 and priorities.size == len(ids):
+        priorities = priorities.ravel().repeat(ids.shape[1])
+    elif ids.squeeze().ndim == 2 == priorities.squeeze().ndim and ids.shape != priorities.shape[:2]:
+        raise ValueError(
+            f"the ids have the shape {ids.shape}, and the priorities {priorities.shape}"
+        )
+    return pb.UpdatePrioritiesRequest(
+        name=name, ids=ids.ravel().tolist(), priorities=priorities.ravel().tolist()
+    )
 
 
 def _array(numbers: Any, what: str) -> Any:

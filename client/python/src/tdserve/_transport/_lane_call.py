@@ -110,6 +110,12 @@ class LaneCall(PayloadApart):
             self._lane.write(b"".join(calls))
             self._has_sent_all = True
 
+    def restart_clocks(self) -> None:
+        """For a caller that comes for the reply only now, and so has not waited for it yet."""
+        away = time.monotonic() - self._last_heard
+        self._deadline += away
+        self._last_progress = self._last_heard = self._last_heard + away
+
     def next_call(self) -> None:
         if self._later_calls:
             self._later_calls -= 1

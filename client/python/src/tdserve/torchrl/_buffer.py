@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,9 @@ from torchrl.data import TensorDictReplayBuffer
 from tdserve._client import Client
 from tdserve._codec._inputs import NestedKey
 from tdserve._errors import DeadlineExceededError
-from tdserve._replay import Replay
+from tdserve._proto import replay as pb
+from tdserve._replay import Replay, priorities_request
+from tdserve._transport._unawaited import UnawaitedCalls
 from tdserve.torchrl._parts import RemoteSampler, RemoteStorage, RemoteWriter
 
 _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -30,12 +31,11 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class _Threads:
     """What one process has running for a buffer that prefetches."""
 
-    def __init__(self) -> None:
+    def __init__(self, replay: Replay) -> None:
         self.pid = os.getpid()
         self.drawing = threading.Lock()
         self.batches: Iterator[Any] | None = None
-        self.updater = ThreadPoolExecutor(1, "tdserve priorities")
-        self.last_update: Future[Any] | None = None
+        self.updates = UnawaitedCalls(replay._handle.connection, pb.UpdatePrioritiesResponse)
 
 
 class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
@@ -54,8 +54,8 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         reduction: How several in one row become one: "max", "min", "mean" or "median".
         batch_size: The default for `sample`.
         slice_len: Sample `batch_size` slices of this many steps, as `[batch_size, slice_len]`.
-        prefetch: How many batches of `batch_size` a thread draws ahead. With it, another sends
-            the priority updates, and each update raises the failure of the one before.
+        prefetch: How many batches of `batch_size` a thread draws ahead. With it, an update of
+            priorities does not wait for its reply, and raises the failure of the one before.
         timeout: The most seconds that `sample` and `extend` wait for each other.
         device: Where samples are put.
         transform: As in TorchRL. It runs in this process.
@@ -118,7 +118,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         self._ahead = prefetch or 0
         self._timeout = timeout
         self._is_limited = settings.min_rows > 1 or settings.samples_per_insert is not None
-        self._own_threads = _Threads()
+        self._own_threads = _Threads(self.replay)
         super().__init__(
             storage=RemoteStorage(
                 self.replay, settings.max_rows, None if device is None else torch.device(device)
@@ -265,19 +265,14 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return drawn
 
     def _send_priorities(self, index: torch.Tensor, priorities: torch.Tensor) -> None:
-        """`priorities` is this buffer's own tensor, but the caller may go on to change `index`."""
-        threads = self._threads()
-        if not self._ahead:  # Nothing is drawn ahead, so the next sample must see them.
+        if self._ahead:
+            self._threads().updates.send(priorities_request(self.replay.name, index, priorities))
+        else:  # Nothing is drawn ahead, so the next sample must see them.
             self.replay.update_priorities(index, priorities)
-            return
-        sending = threads.updater.submit(self.replay.update_priorities, index.clone(), priorities)
-        earlier, threads.last_update = threads.last_update, sending
-        if earlier is not None:
-            earlier.result()
 
     def _threads(self) -> _Threads:
         if self._own_threads.pid != os.getpid():  # A fork copies no thread.
-            self._own_threads = _Threads()
+            self._own_threads = _Threads(self.replay)
         return self._own_threads
 
     def _priorities_in(self, data: TensorDictBase, count: int) -> torch.Tensor | None:
