@@ -141,21 +141,22 @@ def test_prefetching_gives_batches_of_the_default_size(make):
 
 
 def test_updates_that_are_not_waited_for_apply_in_order_and_report_a_failure(cpu_server, transport):
+    name = "unawaited updates"
     with tdserve.connect(cpu_server.address) as client:
         buffer = tdserve.torchrl.ReplayBuffer(
-            client, transport, max_rows=9, batch_size=1, prefetch=1, eps=0
+            client, name, max_rows=9, batch_size=1, prefetch=1, eps=0
         )
         index = buffer.extend(steps(0, 2))
         buffer.update_priority(index, torch.tensor([-1.0, 1.0]))
         with pytest.raises(ValueError, match="priority 0 is -1"):
             buffer.update_priority(index, torch.tensor([50.0, 1.0]))
-        client._connection_of(transport)._lanes.close()  # As a restart would.
+        client._connection_of(name)._lanes.close()  # As a restart would.
         for priority in range(40, 1, -1):
             buffer.update_priority(index, torch.tensor([priority, 1.0]))
         del buffer
         gc.collect()
-        assert client.replay(transport).counts().max_priority == 2
-        client.delete(transport)
+        assert client.replay(name).counts().max_priority == 2
+        client.delete(name)
 
 
 def test_a_pickled_buffer_samples_in_a_worker(make):
