@@ -161,8 +161,8 @@ TEST_P(Stress, NoFetchMixesTwoVersions) {
   for (int i = 0; i < 4; ++i) ASSERT_OK(client().Append("td", all(0), {.max_rows = 48}));
   std::atomic<int64_t> writing = kWriters;
   Spawn(kWriters, [&](const Client& client, int64_t writer) {
-    for (int64_t i = 0; i < 30; ++i) {
-      const TensorDict rows = all((writer * 30) + i);
+    for (int64_t i = 0; i < 90; ++i) {
+      const TensorDict rows = all((writer * 90) + i);
       EXPECT_OK(i % 5 == 0 ? client.Put("td", rows).status()
                            : client["td"].SetRows(Slice{}, rows).status());
     }

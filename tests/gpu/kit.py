@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import platform
+import shlex
 import shutil
 import signal
 import subprocess
@@ -40,9 +41,21 @@ STAGES = {
     "neighbour": ("A full budget beside another process", "gpu/check_memory.py -k beside"),
     "checkpoint": ("A checkpoint and restore of 50 GiB", "gpu/check_sizes.py -k checkpoint"),
     "bench": ("The benchmark", None),
-    "python": ("The Python suite", "client/python conformance --ignore-glob=*/test_weights*"),
+    # TorchRL's own buffer, on which some tests also run, needs an extension built for this torch.
+    "python": (
+        "The Python suite",
+        "client/python -k 'not ([torchrl] or test_weights or test_inputs or test_against)'",
+    ),
+    "inputs": (
+        "Its tests of inputs, and against the tensordict library",
+        "client/python conformance -k 'test_inputs or test_against or test_conformance'",
+    ),
     "publishing": ("Its tests of published weights", "client/python -k test_weights"),
     "crashes": ("The crash suite", "server/test_crashes.py"),
+    "log": (
+        "The write-ahead log",
+        "server/test_write_log.py -k 'every_kind or version_3 or large_writes'",
+    ),
     "soak": ("The soak", "server/test_soak.py"),
 }
 BENCHMARKS = ["transfer", "group", "sample", "padded", "tiny"]
@@ -100,7 +113,14 @@ def run_stage(name: str, device: str, scale: Fraction, variables: dict[str, str]
         if (selection := STAGES[name][1]) is None:
             command = ["tests.benchmarks", *BENCHMARKS]
         else:
-            command = ["pytest", "-q", "-s", "--tb=short", f"--scale={scale}", *selection.split()]
+            command = [
+                "pytest",
+                "-q",
+                "-s",
+                "--tb=short",
+                f"--scale={scale}",
+                *shlex.split(selection),
+            ]
         command = [sys.executable, "-m", *command, f"--device={device}"]
         return run_for_a_while(command, tests, variables | {"TMPDIR": folder})
 
