@@ -82,6 +82,7 @@ def install(folder: Path) -> dict[str, str]:
     with tarfile.open(KIT / "programs.tar.gz") as programs:
         programs.extractall(package, filter="data")
     shutil.copytree(KIT / "tests", folder / "tests")
+    shutil.copytree(KIT / "docs", folder / "docs")
     shutil.copy(KIT / "pytest.ini", folder)
     # Variables that are meant for the host's own servers and clients would reach the tests'.
     variables = {name: text for name, text in os.environ.items() if not name.startswith("TDSERVE_")}
