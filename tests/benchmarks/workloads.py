@@ -309,7 +309,7 @@ def replay(device):
             ("Only its sample and priority update", None),
         ]:
             steps = [learner(b, layers and MLP(64, 1, num_cells=layers)) for b in (*buffers, local)]
-            ahead, in_turn, theirs = median_ms(*steps, rounds=31, calls=50)
+            ahead, in_turn, theirs = median_ms(*steps, rounds=75, calls=50)
             yield Row(f"{work}, with prefetch", ahead, "TorchRL, in process", theirs, 1)
             yield Row(f"{work}, without prefetch", in_turn, "TorchRL, in process", theirs)
         torch.set_num_threads(threads)
