@@ -4,7 +4,6 @@ import bisect
 import collections
 import itertools
 import random
-import resource
 import subprocess
 import threading
 import time
@@ -129,12 +128,11 @@ class Run:
 
     def _starve(self):
         self.counts["full disks"] += 1
-        room = self._random.choice([0, self._random.randrange(30_000)])
-        for size in (room, resource.RLIM_INFINITY):
-            limits = (size, resource.RLIM_INFINITY)
-            resource.prlimit(self._server.process.pid, resource.RLIMIT_FSIZE, limits)
-            # Several checkpoints may fail meanwhile, and the kill often comes before the next.
-            time.sleep(self._random.uniform(0, 0.6 if size == room else 0.02))
+        self._server.limit_files_to(self._random.choice([0, self._random.randrange(30_000)]))
+        # Several checkpoints may fail meanwhile, and the kill often comes before the next.
+        time.sleep(self._random.uniform(0, 0.6))
+        self._server.limit_files_to()
+        time.sleep(self._random.uniform(0, 0.02))
 
     def _kill(self):
         self._server.kill()

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import random
-import resource
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -155,14 +154,11 @@ def test_a_folder_that_two_crashes_left_opens_with_its_ids(tmp_path, device):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_and_a_working_server(tmp_path, device):
-    def limit_files_to(size):
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
     server = Server("--device", device, "--data-dir", tmp_path)
     with tdserve.connect(server.address) as client:
         client.put("a", rows([1]))
         assert server.tdctl("checkpoint").stdout.startswith("1 names are durable; wrote ")
-        limit_files_to(100_000)
+        server.limit_files_to(100_000)
         before = sorted(tmp_path.iterdir())
         client.put("a", rows([2]))
         client.put("b", rows(range(100)))

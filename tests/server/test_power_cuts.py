@@ -2,14 +2,13 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import tdserve
 from tests.server.test_write_log import crashing, ids_in
 from tests.support.every_write import every_write, rows, state_of
-from tests.support.processes import WITH_METRICS, eventually
+from tests.support.processes import WITH_METRICS, eventually, preloading
 
 
 class Disk:
@@ -17,8 +16,7 @@ class Disk:
 
     def __init__(self, root):
         self.root, self.data, self.fault = root, root / "data", root / "syncs-fail"
-        library = Path(shutil.which("tdserve")).parents[1] / "lib" / "libtdserve_power_cuts.so"
-        self.variables = {"LD_PRELOAD": str(library), "TDSERVE_TEST_DISK": str(root)}
+        self.variables = preloading("power_cuts") | {"TDSERVE_TEST_DISK": str(root)}
         self._states = {}
 
     def sync_count(self):

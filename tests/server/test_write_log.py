@@ -3,7 +3,6 @@
 import contextlib
 import random
 import re
-import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -273,10 +272,6 @@ def test_a_missing_log_stops_the_start(tmp_path):
             client.append("t", rows(1))
 
 
-def limit_files(server, size):
-    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
-
 def test_a_full_disk_refuses_writes_serves_reads_and_recovers(tmp_path, transport):
     with crashing(tmp_path, WITH_METRICS) as client:
         server = client.server
@@ -284,11 +279,11 @@ def test_a_full_disk_refuses_writes_serves_reads_and_recovers(tmp_path, transpor
         queue = client.queue("q", key="id")
         queue.append(rows(0))
         before, size = state_of(client), log_in(tmp_path).stat().st_size
-        limit_files(server, size + 3_000_000)
+        server.limit_files_to(size + 3_000_000)
         with pytest.raises(tdserve.LogError, match=r"log-00000001\.wal: cannot write: File too"):
             client.put("large", {"x": torch.zeros(1 << 20)})
         assert log_in(tmp_path).stat().st_size == size  # It has not kept the room that it took.
-        limit_files(server, size + 10)
+        server.limit_files_to(size + 10)
         work = queue.take(1)
         for write in [work.ack, client["t"].lock_, lambda: client.append("new", rows(1))]:
             with pytest.raises(tdserve.LogError):
@@ -297,7 +292,7 @@ def test_a_full_disk_refuses_writes_serves_reads_and_recovers(tmp_path, transpor
         client.put("scratch", rows(1), durable=False)
         assert "cannot write" in server.tdctl("status").stdout
         assert server.metrics()["tdserve_log_failing"] == 1
-        limit_files(server, resource.RLIM_INFINITY)
+        server.limit_files_to()
         work.ack()
         client.append("t", rows(1))
         assert client.status().log_error == ""
@@ -314,7 +309,7 @@ def test_the_log_stays_within_its_bound_even_if_checkpoints_fail(tmp_path):
             assert client.status().log_bytes < bound + 20_000
         client.put("large", {"x": torch.zeros(1 << 20)})
         client.checkpoint()
-        limit_files(client.server, 2 * bound)  # Too little to save that name again.
+        client.server.limit_files_to(2 * bound)  # Too little to save that name again.
         with pytest.raises(tdserve.LogError, match="reached --max-log-bytes; the checkpoint fail"):
             [client["large"].set(str(number), row["x"]) for number in range(600)]
         assert sum(file.stat().st_size for file in tmp_path.glob("log-*")) < bound + 20_000
@@ -336,13 +331,13 @@ def test_a_log_that_is_removed_under_the_server_is_replaced_before_any_reply(tmp
 def test_a_disk_that_stays_full_through_several_checkpoints_leaves_a_log_that_opens(tmp_path):
     with crashing(tmp_path) as client:
         client.append("t", rows(0))
-        limit_files(client.server, 1)
+        client.server.limit_files_to(1)
         for _ in range(3):
             with pytest.raises(tdserve.CheckpointError):
                 client.checkpoint()
             with pytest.raises(tdserve.LogError):
                 client.append("t", rows(7))
-        limit_files(client.server, resource.RLIM_INFINITY)
+        client.server.limit_files_to()
         client.append("t", rows(1))
         assert len(list(tmp_path.glob("log-*"))) == 2
     with crashing(tmp_path) as client:
@@ -353,11 +348,11 @@ def test_a_take_times_out_while_a_full_disk_keeps_a_lease_from_ending(tmp_path):
     with crashing(tmp_path) as client:
         queue = client.queue("q", key="id")
         queue.append(rows(0))
-        limit_files(client.server, 1)
+        client.server.limit_files_to(1)
         work = queue.take(1, max_hold=0.1)
         with pytest.raises(tdserve.DeadlineExceededError, match="1 rows are leased"):
             queue.take(1, timeout=0.5)
-        limit_files(client.server, resource.RLIM_INFINITY)
+        client.server.limit_files_to()
         assert queue.take(1, timeout=60)["id"].tolist() == [0]
         with pytest.raises(tdserve.LeaseLostError):
             work.ack()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -77,8 +78,13 @@ def variables_for(*devices):
     """Returns the variables for a process that uses those: the simulated device is preloaded."""
     if not any(str(device).startswith("sim") for device in devices):
         return dict(os.environ)
+    return os.environ | preloading("sim")
+
+
+def preloading(library):
+    """Returns the variable that puts one of the tests' libraries into a process."""
     build = Path(shutil.which("tdserve")).parents[1]
-    return os.environ | {"LD_PRELOAD": str(build / "lib" / "libtdserve_sim.so")}
+    return {"LD_PRELOAD": str(build / "lib" / f"libtdserve_{library}.so")}
 
 
 class Server:
@@ -124,6 +130,10 @@ class Server:
             yield
         finally:
             self.process.send_signal(signal.SIGCONT)
+
+    def limit_files_to(self, size=resource.RLIM_INFINITY):
+        """Stands in for a full disk. Without a size, there is room again."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def kill(self):
         self.process.kill()
