@@ -1,13 +1,19 @@
 add_library(tdserve_client
+  cpp/async.cc
+  cpp/async_handles.cc
+  cpp/async_queues.cc
   cpp/batches.cc
   cpp/call.cc
   cpp/client.cc
   cpp/connection.cc
   cpp/credentials.cc
+  cpp/fiber.cc
+  cpp/future.cc
   cpp/lane_call.cc
   cpp/lane_pool.cc
   cpp/pipeline.cc
   cpp/placement.cc
+  cpp/rebalance.cc
   cpp/remote_queue.cc
   cpp/remote_reads.cc
   cpp/remote_replay.cc
@@ -27,7 +33,7 @@ target_precompile_headers(tdserve_client PRIVATE ${TDSERVE_RPC_HEADERS})
 if(TDSERVE_BUILD_TOOLS)
   add_executable(tdctl
     cli/commands.cc cli/files.cc cli/main.cc cli/progress_bar.cc cli/queue_commands.cc
-    cli/render.cc cli/render_values.cc cli/server_commands.cc cli/weights_commands.cc)
+    cli/render.cc cli/render_values.cc cli/server_commands.cc cli/top.cc cli/weights_commands.cc)
   tdserve_configure(tdctl)
   target_link_libraries(tdctl PRIVATE tdserve::client CLI11::CLI11 nlohmann_json::nlohmann_json)
 

@@ -1,7 +1,8 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-set(services tdserve/v1/queue.proto tdserve/v1/replay.proto tdserve/v1/service.proto)
+set(services tdserve/v1/admin.proto tdserve/v1/queue.proto tdserve/v1/replay.proto tdserve/v1/service.proto)
 set(protos ${services} tdserve/v1/value.proto tdserve/v1/write_log.proto)
-set(outputs queue.grpc.pb.cc queue.grpc.pb.h queue.pb.cc queue.pb.h
+set(outputs admin.grpc.pb.cc admin.grpc.pb.h admin.pb.cc admin.pb.h
+  queue.grpc.pb.cc queue.grpc.pb.h queue.pb.cc queue.pb.h
   replay.grpc.pb.cc replay.grpc.pb.h replay.pb.cc replay.pb.h
   service.grpc.pb.cc service.grpc.pb.h service.pb.cc service.pb.h value.pb.cc value.pb.h
   write_log.pb.cc write_log.pb.h)

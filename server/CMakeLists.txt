@@ -6,8 +6,10 @@ add_library(tdserve_server
   durability/log_file.cc
   durability/log_reader.cc
   durability/logged_call.cc
+  durability/name_properties.cc
   durability/queue_files.cc
   durability/write_log.cc
+  handlers/admin_handlers.cc
   handlers/queue_access.cc
   handlers/queue_handlers.cc
   handlers/read_handlers.cc
@@ -21,18 +23,20 @@ add_library(tdserve_server
   monitoring/device_watch.cc
   monitoring/metrics.cc
   monitoring/monitor.cc
+  monitoring/slow_calls.cc
   options.cc
   rpc/call.cc
   rpc/gate.cc
-  rpc/outcomes.cc
   rpc/service.cc
   rpc/stream_watch.cc
   runtime/lane_tickets.cc
   runtime/log.cc
+  runtime/outcomes.cc
   runtime/worker_pool.cc
   server.cc
   store/store.cc
   store/store_durability.cc
+  store/store_moves.cc
   store/store_replays.cc
   store/waitlists.cc
   store/write_queues.cc)
@@ -46,7 +50,7 @@ target_link_libraries(tdserve_server
 
 # The list of handlers is that of the protocol's methods.
 set(handlers)
-foreach(file service queue replay)
+foreach(file service queue replay admin)
   set(service ${PROJECT_SOURCE_DIR}/proto/tdserve/v1/${file}.proto)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${service})
   file(STRINGS ${service} methods REGEX "^  rpc ")

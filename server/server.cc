@@ -30,7 +30,7 @@ namespace tdserve {
 namespace {
 
 constexpr std::array kServiceNames = {"tdserve.v1.TensorDictService", "tdserve.v1.QueueService",
-                                      "tdserve.v1.ReplayService"};
+                                      "tdserve.v1.ReplayService", "tdserve.v1.AdminService"};
 constexpr absl::Duration kKeepFreedMemoryFor = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 // Two, so that freeing a large result does not hold up a renewal.
@@ -129,7 +129,7 @@ class Server::Impl {
         checkpointer_(store_, log_),
         monitor_(store_, budget_, device, quotas_, checkpointer_),
         metrics_(monitor_),
-        context_{store_, budget_, device, monitor_, checkpointer_, tickets_},
+        context_{store_, budget_, device, monitor_, checkpointer_, tickets_, outcomes_, metrics_},
         runtime_{context_,      store_,   outcomes_, workers_,       upkeep_,
                  write_queues_, streams_, quotas_,   log_,           saw_internal_error_,
                  gate_,         metrics_, budget_,   options_.limits},

@@ -25,6 +25,7 @@ target_precompile_headers(tdserve_testing PRIVATE ${TDSERVE_RPC_HEADERS} <gmock/
 
 add_executable(tdserve_tests
   main.cc
+  client/async_test.cc
   client/client_test.cc
   client/pipeline_test.cc
   client/queue_test.cc
@@ -106,8 +107,8 @@ target_precompile_headers(tdserve_bench PRIVATE ${TDSERVE_CORE_HEADERS})
 # The store and its tests without gRPC, which ThreadSanitizer cannot see into. For the tsan preset.
 add_executable(tdserve_store_tests EXCLUDE_FROM_ALL
   main.cc server/store/store_test.cc support/testing.cc support/tsan_abseil.cc
-  ../server/rpc/outcomes.cc ../server/store/store.cc ../server/store/store_durability.cc
-  ../server/store/store_replays.cc   ../server/store/waitlists.cc ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
+  ../server/runtime/outcomes.cc ../server/store/store.cc ../server/store/store_durability.cc
+  ../server/store/store_replays.cc ../server/store/waitlists.cc ../server/store/write_queues.cc ../server/runtime/worker_pool.cc)
 tdserve_configure(tdserve_store_tests)
 target_link_libraries(tdserve_store_tests PRIVATE tdserve::core GTest::gmock)
 foreach(symbol 5Mutex4lockEv 5Mutex6unlockEv

@@ -28,14 +28,6 @@ absl::StatusOr<std::vector<NestedKey>> ParseKeys(absl::Span<const std::string> t
   return keys;
 }
 
-// Infinite if the option was not given.
-absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::string& text) {
-  absl::Duration duration = absl::InfiniteDuration();
-  if (text.empty() || absl::ParseDuration(text, &duration)) return duration;
-  return Error(Reason::kInvalidValue, flag, " expects a duration such as 30s or 5m, got ",
-               Quote(text));
-}
-
 absl::StatusOr<std::string> SaveAndReport(const Arguments& arguments, const TensorDict& td,
                                           const FileMetadata& metadata = {}) {
   TD_RETURN_IF_ERROR(Save(td, metadata, arguments.file));
@@ -208,14 +200,24 @@ absl::Status CheckTargets(const Client& client, const std::string& source,
 
 }  // namespace
 
+absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::string& text) {
+  absl::Duration duration = absl::InfiniteDuration();
+  if (text.empty() || absl::ParseDuration(text, &duration)) return duration;
+  return Error(Reason::kInvalidValue, flag, " expects a duration such as 30s or 5m, got ",
+               Quote(text));
+}
+
+absl::StatusOr<Client> Connect(const std::string& address, const Arguments& arguments) {
+  return Client::Connect(address, {.retry_for = absl::Seconds(2),
+                                   .token_file = arguments.token_file,
+                                   .tls = arguments.tls,
+                                   .ca_file = arguments.ca_file,
+                                   .cert_file = arguments.cert_file,
+                                   .key_file = arguments.key_file});
+}
+
 absl::StatusOr<std::string> Run(Command command, const Arguments& arguments) {
-  TD_ASSIGN_OR_RETURN(const Client client,
-                      Client::Connect(arguments.address, {.retry_for = absl::Seconds(2),
-                                                          .token_file = arguments.token_file,
-                                                          .tls = arguments.tls,
-                                                          .ca_file = arguments.ca_file,
-                                                          .cert_file = arguments.cert_file,
-                                                          .key_file = arguments.key_file}));
+  TD_ASSIGN_OR_RETURN(const Client client, Connect(arguments.address, arguments));
   absl::StatusOr<std::string> output = CatchErrors([&] { return command(client, arguments); });
   client.WaitForReleases(absl::Seconds(1));
   return output;

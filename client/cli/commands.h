@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 namespace tdserve {
 class Client;
@@ -76,12 +77,26 @@ struct Arguments {
   bool no_consumers = false;
   std::optional<int64_t> max_deliveries;
   std::vector<std::string> row_keys;
+
+  // top
+  std::string interval = "2s";
+  std::optional<int64_t> report_count;
+
+  // rebalance
+  std::string from;
+  bool dry_run = false;
 };
 
 // Returns what to print.
 using Command = absl::StatusOr<std::string> (*)(const Client&, const Arguments&);
 
 absl::StatusOr<std::string> Run(Command command, const Arguments& arguments);
+
+// A client of `address`, with the options for access in `arguments`.
+absl::StatusOr<Client> Connect(const std::string& address, const Arguments& arguments);
+
+// Infinite if the option was not given.
+absl::StatusOr<absl::Duration> ParseDuration(std::string_view flag, const std::string& text);
 
 absl::StatusOr<std::string> Put(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Get(const Client& client, const Arguments& arguments);
@@ -115,5 +130,9 @@ absl::StatusOr<std::string> Status(const Client& client, const Arguments& argume
 absl::StatusOr<std::string> Health(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Checkpoint(const Client& client, const Arguments& arguments);
 absl::StatusOr<std::string> Locate(const Client& client, const Arguments& arguments);
+absl::StatusOr<std::string> Rebalance(const Client& client, const Arguments& arguments);
+
+// In top.cc. It prints as it goes.
+absl::StatusOr<std::string> Top(const Client& client, const Arguments& arguments);
 
 }  // namespace tdserve::cli

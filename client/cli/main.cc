@@ -205,6 +205,18 @@ class CommandLine {
     Add("health", Health, "Fail unless the server is serving");
     Add("checkpoint", Checkpoint, "Save every name to the server's data folder");
     AddOnName("locate", Locate, "Say which of several servers a name belongs on");
+
+    CLI::App& top = Add("top", Top, "Watch the servers' memory, rates, queues and slow calls");
+    top.add_option("--interval", arguments_.interval, "The time between two reports")
+        ->capture_default_str();
+    top.add_option("-n,--count", arguments_.report_count, "End after this many reports")
+        ->check(CLI::PositiveNumber);
+
+    CLI::App& rebalance =
+        Add("rebalance", Rebalance, "Move each name to the server of --address that it belongs on");
+    rebalance.add_option("--from", arguments_.from,
+                         "Servers to empty, with commas between; it may be the whole old list");
+    rebalance.add_flag("--dry-run", arguments_.dry_run, "Only list the names that would move");
   }
 
   void AddOperations() {

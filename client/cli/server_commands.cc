@@ -1,5 +1,8 @@
 // The commands that are about servers, and not about tensordicts.
 
+#include <algorithm>
+#include <iostream>
+
 #include <nlohmann/json.hpp>
 
 #include "client/cli/commands.h"
@@ -123,6 +126,32 @@ absl::StatusOr<std::string> Checkpoint(const Client& client, const Arguments& ar
 absl::StatusOr<std::string> Locate(const Client& client, const Arguments& arguments) {
   const std::string address = client.ServerOf(arguments.name).address();
   return Output(arguments.json, {{"server", address}}, Escape(address) + "\n");
+}
+
+absl::StatusOr<std::string> Rebalance(const Client& client, const Arguments& arguments) {
+  TD_ASSIGN_OR_RETURN(const Client from,
+                      arguments.from.empty() ? client : Connect(arguments.from, arguments));
+  const auto print = [&](const NameMove& move) {
+    const std::string_view error = move.status.message();
+    const Json json = {{"name", move.name},
+                       {"from", move.from},
+                       {"to", move.to},
+                       {"error", move.status.ok() ? Json() : Json(error)}};
+    std::cout << Output(arguments.json, json,
+                        absl::StrCat(Escape(move.name), ": ", Escape(move.from), " -> ",
+                                     Escape(move.to),
+                                     move.status.ok() ? "" : " failed: ", Escape(error), "\n"))
+              << std::flush;
+  };
+  TD_ASSIGN_OR_RETURN(
+      const std::vector<NameMove> moves,
+      WithContext(client.Rebalance(from, {.dry_run = arguments.dry_run, .on_move = print}),
+                  "the rebalance has stopped, and can be run again"));
+  const auto has_failed = [](const NameMove& move) { return !move.status.ok(); };
+  if (const int64_t failed = std::ranges::count_if(moves, has_failed); failed > 0)
+    return absl::AbortedError(absl::StrCat(failed, " of ", moves.size(), " names have not moved"));
+  if (arguments.json) return "";
+  return absl::StrCat(moves.size(), arguments.dry_run ? " names would move\n" : " names moved\n");
 }
 
 }  // namespace tdserve::cli

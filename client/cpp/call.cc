@@ -47,6 +47,8 @@ absl::Status CheckRequest(const Message& request) {
 }
 
 absl::StatusOr<std::unique_ptr<Lane>> TakeLane(Connection& connection, const CallOptions& options) {
+  // A lane holds a thread at each end for as long as its call lasts.
+  if (Fiber::Current() != nullptr) return nullptr;
   return connection.lanes().Take(
       [&]() -> absl::StatusOr<v1::OpenLaneResponse> {
         CallOptions brief = options;  // Even for a call that may wait without end.
@@ -64,6 +66,7 @@ Call::Call(Connection& connection, const CallOptions& options, const RequestId& 
       idle_timeout_(options.idle_timeout),
       stop_token_(options.stop_token),
       on_stop_(options.stop_token, [this] { context_.TryCancel(); }) {
+  if (event_.fiber == nullptr) own_queue_.emplace();
   context_.set_deadline(absl::ToChronoTime(options.deadline));
   connection.Authorize(context_);
   if (id.id.empty()) return;
@@ -73,20 +76,28 @@ Call::Call(Connection& connection, const CallOptions& options, const RequestId& 
 }
 
 Call::~Call() {
-  queue_.Shutdown();
+  if (!own_queue_) return;
+  own_queue_->Shutdown();
   void* tag = nullptr;
   bool ok = false;
-  while (queue_.Next(&tag, &ok)) {
+  while (own_queue_->Next(&tag, &ok)) {
   }
 }
 
 bool Call::Wait() {
+  const auto time_out = [this] {
+    Abort(absl::DeadlineExceededError("no progress for " + absl::FormatDuration(idle_timeout_)));
+  };
+  if (Fiber* fiber = event_.fiber) {
+    if (!fiber->EndsWithin(event_, idle_timeout_)) time_out();
+    return fiber->Await(event_);
+  }
   void* tag = nullptr;
   bool ok = false;
-  if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + idle_timeout_)) ==
+  if (queue()->AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + idle_timeout_)) ==
       grpc::CompletionQueue::TIMEOUT) {
-    Abort(absl::DeadlineExceededError("no progress for " + absl::FormatDuration(idle_timeout_)));
-    queue_.Next(&tag, &ok);
+    time_out();
+    queue()->Next(&tag, &ok);
   }
   return ok;
 }

@@ -9,13 +9,14 @@
 #include <absl/time/clock.h>
 #include <grpcpp/grpcpp.h>
 
+#include "client/cpp/fiber.h"
 #include "client/cpp/lane_call.h"
 #include "core/base/errors.h"
 #include "proto/codec/value_stream.h"
 #include "proto/rpc/methods.h"
 
 // The shapes of RPC, as blocking calls that honour CallOptions and are retried. Each attempt takes
-// a lane if it can have one, and otherwise gRPC.
+// a lane if it can have one, and otherwise gRPC. On a Fiber they block only that, and take gRPC.
 
 namespace tdserve {
 
@@ -25,11 +26,22 @@ enum class Effect : uint8_t { kReads, kWrites, kWaitsAndReads, kWaitsAndWrites }
 absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
                    absl::FunctionRef<absl::Status(const RequestId&)> attempt);
 
+// How long a stopped Async call may take to find out, or to undo, what it has done.
+inline constexpr absl::Duration kTimeToAbandon = absl::Seconds(5);
+
+// As Retry, for a method with one response. If a stop ends it on a Fiber, this has the server
+// abandon the call, and so either fills `response` after all or knows that it never applies.
+absl::Status RetryOrAbandon(Connection& connection, const CallOptions& options, Effect effect,
+                            const google::protobuf::Descriptor& request_type,
+                            google::protobuf::Message& response,
+                            absl::FunctionRef<absl::Status(const RequestId&)> attempt);
+
 // Null if calls should go over gRPC.
 absl::StatusOr<std::unique_ptr<Lane>> TakeLane(Connection& connection, const CallOptions& options);
 
-// The state of one attempt over gRPC. It has its own completion queue because waiting on one can
-// time out, which the synchronous API cannot; that is what gives streams an idle timeout.
+// The state of one attempt over gRPC. It uses a completion queue, its own or its Fiber's, because
+// waiting on one can time out, which the synchronous API cannot; that gives streams an idle
+// timeout.
 class Call {
  public:
   Call(Connection& connection, const CallOptions& options, const RequestId& id);
@@ -38,7 +50,8 @@ class Call {
   Call& operator=(const Call&) = delete;
 
   grpc::ClientContext* context() { return &context_; }
-  grpc::CompletionQueue* queue() { return &queue_; }
+  grpc::CompletionQueue* queue() { return own_queue_ ? &*own_queue_ : event_.fiber->queue(); }
+  void* tag() { return &event_; }
 
   // Waits for the one operation in flight, and returns whether it succeeded.
   bool Wait();
@@ -55,7 +68,8 @@ class Call {
  private:
   const Connection& connection_;
   absl::Duration idle_timeout_;
-  grpc::CompletionQueue queue_;
+  Fiber::Event event_{Fiber::Current()};
+  std::optional<grpc::CompletionQueue> own_queue_;  // Unless it is on a Fiber.
   grpc::ClientContext context_;
   absl::Status cause_;
   std::stop_token stop_token_;
@@ -87,7 +101,7 @@ absl::Status AttemptUnary(
   grpc::Status status;
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
   rpc->StartCall();
-  rpc->Finish(&response, &status, &call);
+  rpc->Finish(&response, &status, call.tag());
   call.Wait();
   connection.CountSent(request.ByteSizeLong());
   connection.CountReceived(response.ByteSizeLong());
@@ -102,11 +116,11 @@ absl::StatusOr<Response> CallUnary(
   const bool applies_once = RulesOf(MethodOf(*Request::descriptor())).applies_once();
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Response response;
-  TD_RETURN_IF_ERROR(Retry(connection, options, applies_once ? Effect::kWrites : Effect::kReads,
-                           [&](const RequestId& id) {
-                             return AttemptUnary(connection, method, request, options, id,
-                                                 response);
-                           }));
+  TD_RETURN_IF_ERROR(
+      RetryOrAbandon(connection, options, applies_once ? Effect::kWrites : Effect::kReads,
+                     *Request::descriptor(), response, [&](const RequestId& id) {
+                       return AttemptUnary(connection, method, request, options, id, response);
+                     }));
   return response;
 }
 
@@ -120,12 +134,15 @@ absl::StatusOr<Response> CallWaiting(
   options.idle_timeout = absl::InfiniteDuration();
   const absl::Time end = absl::Now() + timeout;
   Response response;
-  TD_RETURN_IF_ERROR(Retry(connection, options, Effect::kWaitsAndWrites, [&](const RequestId& id) {
-    if (timeout != absl::InfiniteDuration())
-      request.set_timeout_ms(CeilToMs(
-          request.has_timeout_ms() ? std::max(end - absl::Now(), absl::ZeroDuration()) : timeout));
-    return AttemptUnary(connection, method, request, options, id, response);
-  }));
+  TD_RETURN_IF_ERROR(RetryOrAbandon(
+      connection, options, Effect::kWaitsAndWrites, *Request::descriptor(), response,
+      [&](const RequestId& id) {
+        if (timeout != absl::InfiniteDuration())
+          request.set_timeout_ms(CeilToMs(request.has_timeout_ms()
+                                              ? std::max(end - absl::Now(), absl::ZeroDuration())
+                                              : timeout));
+        return AttemptUnary(connection, method, request, options, id, response);
+      }));
   return response;
 }
 
@@ -158,12 +175,12 @@ absl::Status AttemptStream(Connection& connection,
   const auto read_payload = [](ValueReader&) { return absl::OkStatus(); };
   Call call(connection, options, {});
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), request, call.queue());
-  rpc->StartCall(&call);
+  rpc->StartCall(call.tag());
   connection.CountSent(request.ByteSizeLong());
   if (kMayWait<Request>) call.set_idle_timeout(absl::InfiniteDuration());
   for (bool more = call.Wait(); more;) {
     Response response;
-    rpc->Read(&response, &call);
+    rpc->Read(&response, call.tag());
     if (!call.Wait()) break;
     call.set_idle_timeout(options.idle_timeout);
     connection.CountReceived(response.ByteSizeLong());
@@ -173,7 +190,7 @@ absl::Status AttemptStream(Connection& connection,
     more = consumed.value_or(false);
   }
   grpc::Status status;
-  rpc->Finish(&status, &call);
+  rpc->Finish(&status, call.tag());
   call.Wait();
   return call.OutcomeOfDownload(status);
 }
@@ -257,14 +274,14 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
   Call call(connection, options, id);
   call.context()->set_initial_metadata_corked(true);  // It leaves with the first message.
   const auto rpc = (connection.stub<AnyStub>().*method)(call.context(), &response, call.queue());
-  rpc->StartCall(&call);
+  rpc->StartCall(call.tag());
   int64_t sent = 0;
   for (bool open = true; open && !writer->done(); request.Clear()) {
     v1::ValueChunk& chunk = *request.mutable_value();
     if (const absl::Status next = writer->Next(chunk); !next.ok()) {
       // Nothing may have been sent yet, and a corked call cannot finish before something is.
       call.Abort(next);
-      rpc->WritesDone(&call);
+      rpc->WritesDone(call.tag());
       call.Wait();
       break;
     }
@@ -278,7 +295,7 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
     sent += static_cast<int64_t>(chunk.payload().size());
     if (request.has_source()) request.clear_value();
     connection.CountSent(request.ByteSizeLong());
-    rpc->Write(request, write, &call);
+    rpc->Write(request, write, call.tag());
     open = call.Wait();
     if (open && options.on_progress) {
       call.Abort(CatchErrors([&] {
@@ -289,7 +306,7 @@ absl::Status AttemptUpload(Connection& connection, UploadMethod<Request, Respons
   }
   if (kMayWait<Request>) call.set_idle_timeout(absl::InfiniteDuration());
   grpc::Status status;
-  rpc->Finish(&status, &call);
+  rpc->Finish(&status, call.tag());
   call.Wait();
   connection.CountReceived(response.ByteSizeLong());
   return call.Outcome(status);
@@ -305,9 +322,10 @@ absl::StatusOr<Response> Upload(Connection& connection,
   TD_RETURN_IF_ERROR(CheckRequest(request));
   Response response;
   const Effect effect = kMayWait<Request> ? Effect::kWaitsAndWrites : Effect::kWrites;
-  TD_RETURN_IF_ERROR(Retry(connection, options, effect, [&](const RequestId& id) {
-    return AttemptUpload(connection, method, request, value, options, id, response);
-  }));
+  TD_RETURN_IF_ERROR(RetryOrAbandon(
+      connection, options, effect, *Request::descriptor(), response, [&](const RequestId& id) {
+        return AttemptUpload(connection, method, request, value, options, id, response);
+      }));
   return response;
 }
 

@@ -10,6 +10,8 @@
 #include "client/cpp/placement.h"
 #include "client/cpp/requests.h"
 #include "core/base/text.h"
+#include "proto/codec/convert_queue.h"
+#include "proto/codec/convert_replay.h"
 #include "proto/rpc/transport.h"
 
 namespace tdserve {
@@ -51,7 +53,7 @@ absl::Status CheckHealthOf(Connection& connection, const CallOptions& options) {
                        .PrepareUnaryCall(call.context(), "/grpc.health.v1.Health/Check",
                                          grpc::ByteBuffer(&bytes, 1), call.queue());
   rpc->StartCall();
-  rpc->Finish(&reply, &status, &call);
+  rpc->Finish(&reply, &status, call.tag());
   call.Wait();
   TD_RETURN_IF_ERROR(call.Outcome(status));
   if (reply.DumpToSingleSlice(&bytes).ok() && std::ranges::equal(bytes, kServing))
@@ -82,6 +84,32 @@ ServerStatus FromProto(const v1::GetStatusResponse& response) {
   if (response.has_checkpoint_age_ms())
     status.checkpoint_age = absl::Milliseconds(response.checkpoint_age_ms());
   return status;
+}
+
+absl::StatusOr<ServerActivity> FromProto(const v1::GetActivityResponse& response) {
+  ServerActivity activity{.uptime = absl::Microseconds(response.uptime_us()),
+                          .instance_id = response.instance_id()};
+  for (const auto& method : response.methods()) {
+    activity.methods.push_back({method.name(), method.call_count(), method.error_count(),
+                                method.received_bytes(), method.sent_bytes(),
+                                absl::Microseconds(method.total_us())});
+  }
+  for (const auto& call : response.slow_calls()) {
+    activity.slow_calls.push_back(
+        {call.method(), call.name(), call.client(), absl::Microseconds(call.duration_us()),
+         absl::Milliseconds(call.age_ms()), static_cast<absl::StatusCode>(call.code())});
+  }
+  for (const auto& queue : response.queues()) {
+    TD_ASSIGN_OR_RETURN(QueueCounts counts, tdserve::FromProto(queue.counts(), c10::kCPU));
+    activity.queues.push_back({queue.name(), std::move(counts)});
+  }
+  for (const auto& replay : response.replays())
+    activity.replays.push_back({replay.name(), tdserve::FromProto(replay.counts())});
+  return activity;
+}
+
+absl::Status HasSeveralServers() {
+  return Error(Reason::kInvalidValue, "this client has several servers; ask each of servers()");
 }
 
 absl::StatusOr<Appended> FromProto(const absl::StatusOr<v1::AppendResponse>& response) {
@@ -197,13 +225,20 @@ absl::Status Client::Delete(std::string_view name, const WriteOptions& write) co
 }
 
 absl::StatusOr<ServerStatus> Client::GetStatus(const StatusOptions& options) const {
-  if (connections_.size() > 1)
-    return Error(Reason::kInvalidValue, "this client has several servers; ask each of servers()");
+  if (connections_.size() > 1) return HasSeveralServers();
   v1::GetStatusRequest request;
   request.set_with_holders(options.with_holders);
   TD_ASSIGN_OR_RETURN(
       const v1::GetStatusResponse response,
       CallUnary(*connections_[0], &Stub::PrepareAsyncGetStatus, request, options.call));
+  return FromProto(response);
+}
+
+absl::StatusOr<ServerActivity> Client::GetActivity(const CallOptions& call) const {
+  if (connections_.size() > 1) return HasSeveralServers();
+  TD_ASSIGN_OR_RETURN(const v1::GetActivityResponse response,
+                      CallUnary(*connections_[0], &AdminStub::PrepareAsyncGetActivity,
+                                v1::GetActivityRequest(), call));
   return FromProto(response);
 }
 

@@ -85,7 +85,7 @@ Connection::Connection(std::string address, std::vector<std::string> servers,
       retry_for_(retry_for),
       channel_(OpenChannel(address_, credentials)),
       stubs_(v1::TensorDictService::NewStub(channel_), v1::QueueService::NewStub(channel_),
-             v1::ReplayService::NewStub(channel_)),
+             v1::ReplayService::NewStub(channel_), v1::AdminService::NewStub(channel_)),
       lanes_(address_, transport, credentials.uses_tls) {}
 
 void Connection::Authorize(grpc::ClientContext& context) const {

@@ -12,6 +12,7 @@
 
 #include "client/cpp/credentials.h"
 #include "client/cpp/lane_pool.h"
+#include "tdserve/v1/admin.grpc.pb.h"
 #include "tdserve/v1/queue.grpc.pb.h"
 #include "tdserve/v1/replay.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
@@ -21,6 +22,7 @@ namespace tdserve {
 using Stub = v1::TensorDictService::Stub;
 using QueueStub = v1::QueueService::Stub;
 using ReplayStub = v1::ReplayService::Stub;
+using AdminStub = v1::AdminService::Stub;
 
 // A channel to one server, and the results that are kept alive through it. Thread-safe.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -83,7 +85,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::string authorization_;
   const absl::Duration retry_for_;
   const std::shared_ptr<grpc::Channel> channel_;
-  const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>, std::unique_ptr<ReplayStub>>
+  const std::tuple<std::unique_ptr<Stub>, std::unique_ptr<QueueStub>, std::unique_ptr<ReplayStub>,
+                   std::unique_ptr<AdminStub>>
       stubs_;
   LanePool lanes_;
   std::atomic<int64_t> sent_bytes_ = 0;

@@ -1,5 +1,6 @@
 #include "tdserve/remote_queue.h"
 
+#include "client/cpp/async.h"
 #include "client/cpp/handle.h"
 #include "proto/codec/convert_queue.h"
 #include "tdserve/client.h"
@@ -116,6 +117,22 @@ absl::StatusOr<RemoteWork> RemoteQueue::Take(int64_t count, const WorkQuery& que
                       CallWaiting(*connection_, &QueueStub::PrepareAsyncTakeWork,
                                   std::move(request), options.timeout, options.call));
   return RemoteWork(Handle{connection_}.ToResult(response.result()), name_);
+}
+
+Future<RemoteWork> RemoteQueue::TakeAsync(int64_t count, const WorkQuery& query,
+                                          const LeaseOptions& options) const {
+  // Unlike other writes, a lease that a stop came too late for can be undone.
+  const auto take = [](const RemoteQueue& queue, int64_t rows, const WorkQuery& wanted,
+                       const LeaseOptions& terms) -> absl::StatusOr<RemoteWork> {
+    TD_ASSIGN_OR_RETURN(RemoteWork work, queue.Take(rows, wanted, terms));
+    const bool is_undone = terms.call.stop_token.stop_requested() &&
+                           End(work, queue.name(), v1::EndWorkRequest::ENDING_UNDELIVERED,
+                               {.deadline = absl::Now() + kTimeToAbandon})
+                               .ok();
+    if (is_undone) return absl::CancelledError("the call was cancelled");
+    return work;
+  };
+  return StartAsync(take, *this, count, query, options);
 }
 
 absl::StatusOr<RemoteTensorDict> RemoteQueue::Rows(const RowKeys& keys,

@@ -19,6 +19,7 @@ void Sleep(absl::Duration backoff, const CallOptions& options) {
   thread_local std::minstd_rand random(std::random_device{}());
   const absl::Duration pause = std::min(backoff * std::uniform_real_distribution(0.5, 1.0)(random),
                                         options.deadline - absl::Now());
+  if (Fiber* fiber = Fiber::Current()) return fiber->Sleep(pause, options.stop_token);
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any().wait_for(lock, options.stop_token,
@@ -76,6 +77,34 @@ absl::Status Retry(Connection& connection, const CallOptions& options, Effect ef
     // This process may have been suspended, and the server may have forgotten the outcome since.
     if (absl::Now() > give_up + (2 * kMaxBackoff)) return status;
   }
+}
+
+absl::Status RetryOrAbandon(Connection& connection, const CallOptions& options, Effect effect,
+                            const google::protobuf::Descriptor& request_type,
+                            google::protobuf::Message& response,
+                            absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
+  // A blocking call that is stopped returns at once, which rules out a further round trip.
+  if (Fiber::Current() == nullptr) return Retry(connection, options, effect, attempt);
+  v1::AbandonRequest request;
+  const absl::Status status = Retry(connection, options, effect, [&](const RequestId& id) {
+    request.set_request_id(id.id);
+    request.set_instance_id(id.instance_id);
+    return attempt(id);
+  });
+  if (!absl::IsCancelled(status) || !options.stop_token.stop_requested() ||
+      request.request_id().empty())
+    return status;
+
+  const absl::StatusOr<v1::AbandonResponse> outcome = CallUnary(
+      connection, &Stub::PrepareAsyncAbandon, request, {.deadline = absl::Now() + kTimeToAbandon});
+  if (outcome.ok() && outcome->has_reply()) {
+    return response.ParseFromString(outcome->reply()) ? absl::OkStatus()
+                                                      : Malformed("the server kept no valid reply");
+  }
+  // All that a read can have left is a result, which expires.
+  if (outcome.ok() || RulesOf(MethodOf(request_type)).needs() == v1::RIGHTS_READ) return status;
+  return Error(Reason::kUnknownOutcome,
+               "the call was cancelled, and may have been applied: ", outcome.status().message());
 }
 
 }  // namespace tdserve

@@ -44,7 +44,8 @@ struct SavedQueue {
 class Queue {
  public:
   enum class Writing : uint8_t { kAppend, kUpdate, kUpdateOrCreate };
-  enum class Ending : uint8_t { kAcknowledge, kRelease, kReject };
+  // kUndelivered is a release that does not count towards `max_deliveries`.
+  enum class Ending : uint8_t { kAcknowledge, kRelease, kReject, kUndelivered };
 
   // For a write that is redone after a restart, when the takes that let it in are no longer known.
   enum class Room : uint8_t { kWaitFor, kWasGiven };
@@ -172,8 +173,9 @@ class Queue {
   // Takes time for each row, but copies no cell.
   absl::StatusOr<SavedQueue> Save() const;
 
-  // The cells of `chunks`, as a tensordict for a file.
-  static absl::StatusOr<TensorDict> Pack(absl::Span<const SavedQueue::LiveChunk* const> chunks);
+  // The cells of `chunks`, as a tensordict for a file. For `pieces`, see JoinOptions.
+  static absl::StatusOr<TensorDict> Pack(absl::Span<const SavedQueue::LiveChunk* const> chunks,
+                                         Pieces* pieces = nullptr);
 
   // Restoring: the state, then each packed file from the newest to the oldest, and then Resume.
   // Unpack returns the chunks that it has added. All fail with kMalformed.

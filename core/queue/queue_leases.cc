@@ -73,7 +73,7 @@ void Queue::End(const Leased& lease, Ending ending) {
     QueueRow* row = store_.Find(id);
     if (row == nullptr) continue;
     int32_t& deliveries = row->progress[lease.consumer].deliveries;
-    if (lease.is_reservation) --deliveries;
+    if (lease.is_reservation || ending == Ending::kUndelivered) --deliveries;
     const bool is_spent = deliveries >= settings_.max_deliveries;
     Progress::Stage stage =
         ending == Ending::kReject || is_spent ? Progress::kFailed : Progress::kPending;
@@ -85,7 +85,7 @@ void Queue::End(const Leased& lease, Ending ending) {
       store_.Remove(id);
     }
   }
-  if (!lease.part || ending == Ending::kRelease) return;
+  if (!lease.part || ending == Ending::kRelease || ending == Ending::kUndelivered) return;
   auto& batches = consumers_[lease.consumer].batches;
   const auto batch = batches.find(lease.part->step);
   if (batch == batches.end()) return;

@@ -77,7 +77,8 @@ absl::StatusOr<SavedQueue> Queue::Save() const {
   return saved;
 }
 
-absl::StatusOr<TensorDict> Queue::Pack(absl::Span<const SavedQueue::LiveChunk* const> chunks) {
+absl::StatusOr<TensorDict> Queue::Pack(absl::Span<const SavedQueue::LiveChunk* const> chunks,
+                                       Pieces* pieces) {
   struct Packed {
     std::vector<const Value*> sources;
     std::vector<RowRun> runs;
@@ -100,7 +101,8 @@ absl::StatusOr<TensorDict> Queue::Pack(absl::Span<const SavedQueue::LiveChunk* c
     const bool is_one_chunk =
         packed.sources.size() == 1 && RowCount(*packed.sources[0]) == std::ssize(packed.ids);
     TD_ASSIGN_OR_RETURN(
-        Value rows, is_one_chunk ? *packed.sources[0] : JoinEntries(packed.sources, packed.runs));
+        Value rows, is_one_chunk ? *packed.sources[0]
+                                 : JoinEntries(packed.sources, packed.runs, {.pieces = pieces}));
     TD_RETURN_IF_ERROR(file.Set({absl::StrCat(number), "ids"}, HostTensor(packed.ids)));
     TD_RETURN_IF_ERROR(file.Set({absl::StrCat(number), "rows"}, std::move(rows)));
   }

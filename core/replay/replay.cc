@@ -11,6 +11,7 @@
 
 #include "core/base/check.h"
 #include "core/base/limits.h"
+#include "core/base/shape.h"
 #include "core/queue/incoming.h"
 #include "core/table/conform.h"
 
@@ -323,6 +324,9 @@ absl::Status Replay::Restore(const TensorDict& saved, const Table& table) {
   for (const int64_t place : HostValues(episodes)) {
     if (place < 0 || place >= std::ssize(names)) return Malformed("a row has no episode");
     change.episodes.push_back(names[place]);
+  }
+  for (const int64_t count : HostValues(counts)) {
+    if (count < 0 || !CountElements({count}).ok()) return Malformed("a count is out of range");
   }
   ReserveRows(rows);
   ReserveEpisodes(std::ssize(names));

@@ -13,16 +13,20 @@ ReplaySettings FromProto(const v1::ReplaySettings& settings, ReplaySettings defa
   return defaults;
 }
 
-v1::CountReplayResponse ToProto(const ReplayCounts& counts) {
-  v1::CountReplayResponse response;
-  const ReplaySettings& given = counts.settings;
-  v1::ReplaySettings& settings = *response.mutable_settings();
+v1::ReplaySettings ToProto(const ReplaySettings& given) {
+  v1::ReplaySettings settings;
   settings.set_max_rows(given.max_rows);
   settings.set_alpha(given.alpha);
   if (given.episode) *settings.mutable_episode() = ToProto(*given.episode);
   settings.set_min_rows(given.min_rows);
   if (given.samples_per_insert) settings.set_samples_per_insert(*given.samples_per_insert);
   settings.set_slack(given.slack);
+  return settings;
+}
+
+v1::CountReplayResponse ToProto(const ReplayCounts& counts) {
+  v1::CountReplayResponse response;
+  *response.mutable_settings() = ToProto(counts.settings);
   response.set_rows(counts.rows);
   response.set_inserted(counts.inserted);
   response.set_sampled(counts.sampled);

@@ -8,6 +8,7 @@
 
 namespace tdserve {
 
+v1::ReplaySettings ToProto(const ReplaySettings& given);
 // What `settings` lacks comes from `defaults`.
 ReplaySettings FromProto(const v1::ReplaySettings& settings, ReplaySettings defaults);
 

@@ -4,8 +4,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "tdserve/v1/queue.pb.h"
-#include "tdserve/v1/replay.pb.h"
+#include "tdserve/v1/admin.pb.h"
 
 namespace tdserve {
 
@@ -15,8 +14,9 @@ using google::protobuf::MethodDescriptor;
 absl::Span<const MethodDescriptor* const> AllMethods() {
   static const auto* const all = [] {
     auto* methods = new std::vector<const MethodDescriptor*>;
-    for (const Descriptor* in_file : {v1::View::descriptor(), v1::QueueSettings::descriptor(),
-                                      v1::ReplaySettings::descriptor()}) {
+    for (const Descriptor* in_file :
+         {v1::View::descriptor(), v1::QueueSettings::descriptor(), v1::ReplaySettings::descriptor(),
+          v1::ExportedName::descriptor()}) {
       const google::protobuf::ServiceDescriptor& service = *in_file->file()->service(0);
       for (int i = 0; i < service.method_count(); ++i) methods->push_back(service.method(i));
     }

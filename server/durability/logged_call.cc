@@ -1,28 +1,10 @@
 #include "server/durability/logged_call.h"
 
 #include "core/base/errors.h"
+#include "server/durability/name_properties.h"
 
 namespace tdserve {
 namespace {
-
-v1::LoggedWrite::Content ToProto(const Version& version) {
-  v1::LoggedWrite::Content content;
-  const RowIds ids = version.content.ids().value_or(RowIds());
-  content.set_first_row_id(ids.first);
-  content.set_min_next_row_id(ids.min_next);
-  for (const RowIds::Earlier& range : ids.earlier) {
-    v1::LoggedWrite::Content::EarlierIds& earlier = *content.add_earlier_row_ids();
-    earlier.set_first(range.first);
-    earlier.set_count(range.count);
-    earlier.set_first_now(range.first_now);
-  }
-  if (const auto max_rows = version.content.max_rows()) content.set_max_rows(*max_rows);
-  if (version.expires != absl::InfiniteFuture())
-    content.set_expires_unix_us(absl::ToUnixMicros(version.expires));
-  if (const auto& metadata = version.metadata)
-    content.mutable_metadata()->insert(metadata->items.begin(), metadata->items.end());
-  return content;
-}
 
 // Tied weights stay tied, and the blocks of an appended name are not joined first.
 absl::StatusOr<std::unique_ptr<ValueWriter>> WriterOf(const Table& table) {
@@ -79,12 +61,13 @@ absl::Status LoggedCall::Append(const Commit& commit) {
   if (commit.source == Source::kRequest) {
     write.set_request(call_.request);
     if (!call_.value.is_none()) {
-      TD_ASSIGN_OR_RETURN(value, ValueWriter::Create(call_.value));
+      TD_ASSIGN_OR_RETURN(Disassembled parts, DisassembleTied(call_.value));
+      TD_ASSIGN_OR_RETURN(value, ValueWriter::Of(std::move(parts)));
     }
   } else if (commit.source == Source::kRemoval) {
     write.set_is_removal(true);
   } else {
-    *write.mutable_content() = ToProto(*commit.content);
+    *write.mutable_content() = PropertiesOf(*commit.content);
     device = commit.content->content.device();
     if (commit.source == Source::kContent) {
       TD_ASSIGN_OR_RETURN(value, WriterOf(commit.content->content));

@@ -86,7 +86,7 @@ void WriteLog::Park(Task task) {
 
 absl::StatusOr<WriteLog::Position> WriteLog::Append(v1::LoggedWrite write, ValueWriter* value) {
   // It may be what lets a checkpoint succeed, and there can only be one for each name.
-  Extent extent{.may_pass_bound = write.method() == "Delete"};
+  Extent extent{.may_pass_bound = write.method() == "Delete" || write.method() == "DeleteExported"};
   v1::LogFrame message;
   message.set_write_number(++last_write_number_);
   *message.mutable_write() = std::move(write);

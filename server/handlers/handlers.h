@@ -9,9 +9,12 @@
 #include "core/base/names.h"
 #include "core/memory/memory.h"
 #include "server/durability/checkpointer.h"
+#include "server/monitoring/metrics.h"
 #include "server/monitoring/monitor.h"
 #include "server/runtime/lane_tickets.h"
+#include "server/runtime/outcomes.h"
 #include "server/store/store.h"
+#include "tdserve/v1/admin.pb.h"
 #include "tdserve/v1/queue.pb.h"
 #include "tdserve/v1/replay.pb.h"
 #include "tdserve/v1/service.pb.h"
@@ -76,9 +79,17 @@ struct Context {
   const Monitor& monitor;
   Checkpointer& checkpointer;
   LaneTickets& tickets;
+  Outcomes& outcomes;
+  const Metrics& metrics;
   // Tells this run of the server from others. It starts with the Checkpointer's lineage.
   std::string instance_id = RandomId();
 };
+
+// The limit of a request id, and of the header that names a caller.
+inline constexpr size_t kMaxIdBytes = 64;
+
+// kUnknownOutcome unless this server knows all that the instance has applied. An empty one passes.
+absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id);
 
 // In read_handlers.cc.
 absl::StatusOr<v1::ListResponse> List(const Context& context, const v1::ListRequest& request);
@@ -134,6 +145,8 @@ absl::StatusOr<v1::SetLockResponse> SetLock(const Context& context,
                                             const v1::SetLockRequest& request);
 absl::StatusOr<Deferred<v1::CheckpointResponse>> Checkpoint(const Context& context,
                                                             const v1::CheckpointRequest& request);
+absl::StatusOr<Deferred<v1::AbandonResponse>> Abandon(const Context& context,
+                                                      const v1::AbandonRequest& request);
 
 // In row_handlers.cc. What Wait and Take return refers to their request.
 absl::StatusOr<Upload<v1::AppendResponse>> Append(const Context& context,
@@ -188,6 +201,16 @@ absl::StatusOr<v1::UpdatePrioritiesResponse> UpdatePriorities(
     const Context& context, const v1::UpdatePrioritiesRequest& request);
 absl::StatusOr<v1::ClearReplayResponse> ClearReplay(const Context& context,
                                                     const v1::ClearReplayRequest& request);
+
+// In admin_handlers.cc.
+absl::StatusOr<v1::GetActivityResponse> GetActivity(const Context& context,
+                                                    const v1::GetActivityRequest& request);
+absl::StatusOr<Producer<v1::ExportResponse>> Export(const Context& context,
+                                                    const v1::ExportRequest& request);
+absl::StatusOr<Upload<v1::ImportResponse>> Import(const Context& context,
+                                                  const v1::ImportRequest& request);
+absl::StatusOr<v1::DeleteExportedResponse> DeleteExported(const Context& context,
+                                                          const v1::DeleteExportedRequest& request);
 
 // No call, but what the server does in the name's turn after LiveQueue::AskToTend.
 void TendQueue(const Context& context, const std::string& name);

@@ -52,12 +52,10 @@ absl::StatusOr<Response> WithVersion(const absl::StatusOr<uint64_t>& version) {
   return response;
 }
 
-// Streams `value`; the first message starts as `first`.
+// These two stream a value; the first message starts as `first`.
 template <typename Response>
-absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& value,
-                                               const Pieces& pieces = {}) {
-  TD_ASSIGN_OR_RETURN(const std::shared_ptr<ValueWriter> writer,
-                      ValueWriter::Create(value, pieces));
+absl::StatusOr<Producer<Response>> StreamParts(Response first, Disassembled parts) {
+  TD_ASSIGN_OR_RETURN(const std::shared_ptr<ValueWriter> writer, ValueWriter::Of(std::move(parts)));
   return Producer<Response>{
       [first = std::move(first), writer](Response& response) mutable -> absl::StatusOr<bool> {
         response = std::exchange(first, {});
@@ -65,6 +63,13 @@ absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& valu
         return !writer->done();
       },
       [writer] { writer->Pause(); }};
+}
+
+template <typename Response>
+absl::StatusOr<Producer<Response>> StreamValue(Response first, const Value& value,
+                                               const Pieces& pieces = {}) {
+  TD_ASSIGN_OR_RETURN(Disassembled parts, Disassemble(value, pieces));
+  return StreamParts(std::move(first), std::move(parts));
 }
 
 template <typename Request>

@@ -2,9 +2,9 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "core/base/shape.h"
 #include "core/base/text.h"
 #include "proto/rpc/methods.h"
+#include "server/durability/name_properties.h"
 #include "server/handlers/messages.h"
 
 namespace tdserve::handlers {
@@ -75,19 +75,6 @@ Reply Repeat(const Context& context, const v1::LoggedWrite& write, const Value& 
   return found->second(context, write.request(), value);
 }
 
-absl::StatusOr<RowIds> IdsOf(const v1::LoggedWrite::Content& content) {
-  RowIds ids{.first = content.first_row_id(), .min_next = content.min_next_row_id()};
-  std::vector<int64_t> numbers = {ids.first, ids.min_next};
-  for (const auto& range : content.earlier_row_ids()) {
-    ids.earlier.push_back({range.first(), range.count(), range.first_now()});
-    numbers.insert(numbers.end(), {range.first(), range.count(), range.first_now()});
-  }
-  for (const int64_t number : numbers) {
-    if (number < 0 || !CountElements({number}).ok()) return Malformed("a row id is out of range");
-  }
-  return ids;
-}
-
 absl::StatusOr<Table> TableOf(const Context& context, const v1::LoggedWrite& write,
                               const Value& value) {
   Table table;
@@ -98,12 +85,7 @@ absl::StatusOr<Table> TableOf(const Context& context, const v1::LoggedWrite& wri
     TD_ASSIGN_OR_RETURN(TensorDict td, AsTensorDict(value));
     table = Table(std::move(td));
   }
-  TD_ASSIGN_OR_RETURN(RowIds ids, IdsOf(write.content()));
-  table.set_ids(std::move(ids));
-  if (!write.content().has_max_rows()) return table;
-  if (write.content().max_rows() < std::max<int64_t>(table.rows(), 1))
-    return Malformed("it has more rows than its bound");
-  table.set_max_rows(write.content().max_rows());
+  TD_RETURN_IF_ERROR(SetIdsAndBound(write.content(), table));
   return table;
 }
 
@@ -124,7 +106,6 @@ Reply ReplyWith(std::string_view method, uint64_t version) {
 }
 
 Reply SetContent(const Context& context, const v1::LoggedWrite& write, const Table& table) {
-  const v1::LoggedWrite::Content& content = write.content();
   absl::StatusOr<uint64_t> version;
   if (write.new_names().empty()) {
     version = context.store.Update(write.name(), Store::Change::kKeys, {}, [&](Table& own) {
@@ -132,10 +113,8 @@ Reply SetContent(const Context& context, const v1::LoggedWrite& write, const Tab
       return absl::OkStatus();
     });
   } else {
-    Store::PutOptions options{
-        .metadata = NameMetadata::Of({content.metadata().begin(), content.metadata().end()})};
-    if (content.has_expires_unix_us())
-      options.expires = absl::FromUnixMicros(content.expires_unix_us());
+    Store::PutOptions options{.expires = ExpiryOf(write.content())};
+    TD_ASSIGN_OR_RETURN(options.metadata, MetadataOf(write.content().metadata()));
     version = context.store.Put(write.name(), table, options);
   }
   TD_RETURN_IF_ERROR(version.status());

@@ -119,7 +119,8 @@ absl::StatusOr<Upload<v1::AckWorkResponse>> AckWork(const Context& context,
 
 absl::StatusOr<v1::EndWorkResponse> EndWork(const Context& context,
                                             const v1::EndWorkRequest& request) {
-  static_assert(static_cast<int>(Queue::Ending::kReject) + 1 == v1::EndWorkRequest::Ending_MAX);
+  static_assert(static_cast<int>(Queue::Ending::kUndelivered) + 1 ==
+                v1::EndWorkRequest::Ending_MAX);
   if (request.ending() == v1::EndWorkRequest::ENDING_UNSPECIFIED ||
       !v1::EndWorkRequest::Ending_IsValid(request.ending()))
     return Malformed("unknown ending ", static_cast<int>(request.ending()));

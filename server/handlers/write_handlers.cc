@@ -1,6 +1,7 @@
 #include "core/base/limits.h"
 #include "core/base/text.h"
 #include "core/ops/flatten.h"
+#include "server/durability/name_properties.h"
 #include "server/handlers/messages.h"
 #include "server/runtime/rights.h"
 
@@ -13,18 +14,6 @@ Store::PutOptions PutOptionsOf(const Request& request) {
       .expected_version = ExpectedVersion(request),
       .ttl = request.has_ttl_ms() ? absl::Milliseconds(request.ttl_ms()) : absl::InfiniteDuration(),
       .is_durable = DurableOf(request).value_or(true)};
-}
-
-absl::StatusOr<std::shared_ptr<const NameMetadata>> MetadataOf(const v1::PutRequest& request) {
-  // It must fit in the first reply of Describe, beside a megabyte of entries.
-  constexpr int64_t kMaxBytes = int64_t{2} << 20;
-  int64_t bytes = 0;
-  for (const auto& [key, text] : request.metadata())
-    bytes += std::ssize(key) + std::ssize(text) + 16;
-  if (bytes <= kMaxBytes)
-    return NameMetadata::Of({request.metadata().begin(), request.metadata().end()});
-  return Error(Reason::kLimitExceeded, "the metadata has ", FormatBytes(bytes), "; the limit is ",
-               FormatBytes(kMaxBytes));
 }
 
 template <typename Request>
@@ -160,7 +149,7 @@ absl::StatusOr<Upload<v1::PutResponse>> Put(const Context& context, const v1::Pu
     return Malformed("unknown placement ", static_cast<int>(request.placement()));
   }
   Store::PutOptions options = PutOptionsOf(request);
-  TD_ASSIGN_OR_RETURN(options.metadata, MetadataOf(request));
+  TD_ASSIGN_OR_RETURN(options.metadata, MetadataOf(request.metadata()));
   TD_RETURN_IF_ERROR(context.store.CheckPut(request.name(), options));
   const c10::Device device =
       request.placement() == v1::PLACEMENT_HOST ? c10::Device(c10::kCPU) : context.device;
@@ -327,6 +316,41 @@ absl::StatusOr<Deferred<v1::CheckpointResponse>> Checkpoint(
           response.set_name_count(saved->name_count);
           response.set_written_bytes(saved->written_bytes);
           std::move(done)(response);
+        });
+  }};
+}
+
+absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id) {
+  const Checkpointer& checkpointer = context.checkpointer;
+  const bool is_known = checkpointer.journal() != nullptr
+                            ? instance_id.starts_with(checkpointer.lineage())
+                            : instance_id == context.instance_id;
+  if (is_known || instance_id.empty()) return absl::OkStatus();
+  return Error(Reason::kUnknownOutcome,
+               "the server has restarted, so it cannot tell whether an earlier attempt of this "
+               "call was applied");
+}
+
+absl::StatusOr<Deferred<v1::AbandonResponse>> Abandon(const Context& context,
+                                                      const v1::AbandonRequest& request) {
+  if (request.request_id().empty() || request.request_id().size() > kMaxIdBytes)
+    return Malformed("the request id must have 1 to ", kMaxIdBytes, " characters");
+  TD_ASSIGN_OR_RETURN(std::optional<std::string> reply,
+                      context.outcomes.Abandon(request.request_id()));
+  v1::AbandonResponse response;
+  if (reply) {
+    response.set_reply(*std::move(reply));
+  } else {
+    TD_RETURN_IF_ERROR(CheckKnowsWritesOf(context, request.instance_id()));
+  }
+  using Reply = Deferred<v1::AbandonResponse>;
+  return Reply{[journal = context.checkpointer.journal(), response](Reply::Done done) {
+    if (!response.has_reply() || journal == nullptr || !journal->log.replies_wait())
+      return std::move(done)(response);
+    // The reply vouches for its write, which may still be waiting for its sync.
+    journal->log.WhenSynced(
+        journal->log.end(), [response, done = std::move(done)](const absl::Status& synced) mutable {
+          std::move(done)(synced.ok() ? absl::StatusOr<v1::AbandonResponse>(response) : synced);
         });
   }};
 }

@@ -1,6 +1,7 @@
 #include "server/monitoring/metrics.h"
 
 #include <absl/strings/str_replace.h>
+#include <absl/time/clock.h>
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
@@ -121,8 +122,10 @@ void Metrics::Method::CountSent(size_t bytes) const {
 void Metrics::Method::CountCall(absl::StatusCode code, absl::Duration elapsed) const {
   calls_->Increment();
   seconds_->Observe(absl::ToDoubleSeconds(elapsed));
-  if (code != absl::StatusCode::kOk)
-    errors_->Add({{"method", name_}, {"code", absl::StatusCodeToString(code)}}).Increment();
+  if (code == absl::StatusCode::kOk) return;
+  errors_->Add({{"method", name_}, {"code", absl::StatusCodeToString(code)}}).Increment();
+  failures_->at(static_cast<size_t>(code))->Increment();
+  ++error_count_;
 }
 
 Metrics::Metrics(const Monitor& monitor)
@@ -133,6 +136,18 @@ Metrics::Metrics(const Monitor& monitor)
   };
   auto* calls = counters("tdserve_calls_total", "Calls that have ended.");
   auto* errors = counters("tdserve_errors_total", "Calls that have failed, by gRPC status code.");
+  // Prometheus sees no increase in a series' first sample, so these exist before they count.
+  auto* failures = counters("tdserve_failures_total", "Failed calls of all methods, by code.");
+  for (size_t code = 1; code < failures_.size(); ++code) {
+    failures_.at(code) =
+        &failures->Add({{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
+  }
+  prometheus::BuildGauge()
+      .Name("tdserve_start_time_seconds")
+      .Help("When the server started, in seconds since 1970.")
+      .Register(*registry_)
+      .Add({})
+      .Set(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   auto* received = counters("tdserve_received_bytes_total", "The size of the requests' messages.");
   auto* sent = counters("tdserve_sent_bytes_total", "The size of the replies' messages.");
   auto& seconds = prometheus::BuildHistogram()
@@ -148,6 +163,7 @@ Metrics::Metrics(const Monitor& monitor)
     const prometheus::Labels labels = {{"method", method.name_}};
     method.calls_ = &calls->Add(labels);
     method.errors_ = errors;
+    method.failures_ = &failures_;
     method.seconds_ = &seconds.Add(labels, buckets);
     method.received_ = &received->Add(labels);
     method.sent_ = &sent->Add(labels);
@@ -155,6 +171,26 @@ Metrics::Metrics(const Monitor& monitor)
 }
 
 Metrics::~Metrics() = default;
+
+v1::GetActivityResponse Metrics::Report() const {
+  v1::GetActivityResponse report;
+  report.set_uptime_us(
+      absl::ToInt64Microseconds(absl::FromChrono(std::chrono::steady_clock::now() - started_)));
+  for (const google::protobuf::MethodDescriptor* described : AllMethods()) {
+    const Method& method = MethodOf(*described->input_type());
+    if (method.calls_->Value() == 0 && method.received_->Value() == 0) continue;
+    v1::GetActivityResponse::Method& totals = *report.add_methods();
+    totals.set_name(method.name_);
+    totals.set_call_count(static_cast<int64_t>(method.calls_->Value()));
+    totals.set_error_count(method.error_count_);
+    totals.set_received_bytes(static_cast<int64_t>(method.received_->Value()));
+    totals.set_sent_bytes(static_cast<int64_t>(method.sent_->Value()));
+    totals.set_total_us(
+        absl::ToInt64Microseconds(absl::Seconds(method.seconds_->Collect().histogram.sample_sum)));
+  }
+  slow_calls_.AddTo(report);
+  return report;
+}
 
 absl::StatusOr<int> Metrics::Listen(const std::string& address) {
   try {

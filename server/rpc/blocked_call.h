@@ -34,6 +34,7 @@ class BlockedCall : public std::enable_shared_from_this<BlockedCall<Response>> {
     }
     if (Attempt()) return;
     if (work_.timeout == absl::ZeroDuration()) return TimeOut();
+    call_.NoteWaiting();
     const std::shared_ptr<BlockedCall> self = this->shared_from_this();
     place_ = waitlists().Add(name_, [self] { self->Attempt(); });
     if (work_.timeout == absl::InfiniteDuration()) return;

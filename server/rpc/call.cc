@@ -13,7 +13,7 @@
 namespace tdserve {
 namespace {
 
-constexpr size_t kMaxIdBytes = 64;
+using handlers::kMaxIdBytes;
 
 absl::Status Overloaded() {
   return absl::UnavailableError("the server is overloaded (--max-queued-calls); try again later");
@@ -71,22 +71,16 @@ absl::Status AnyCall::MoveTo(Quota& quota) {
 // attempt, it simply makes another.
 absl::Status AnyCall::AdmitWrite() {
   if (rights_ != Rights::kReadWrite) return ReadOnlyTokenError();
-  const Checkpointer& checkpointer = runtime_.context.checkpointer;
-  const Journal* journal = checkpointer.journal();
-  if (const std::string_view instance = exchange_.Header(kInstanceHeader);
-      !instance.empty() &&
-      !instance.starts_with(journal != nullptr ? checkpointer.lineage()
-                                               : runtime_.context.instance_id) &&
-      !rules_.repeats_after_restart()) {
-    return Error(Reason::kUnknownOutcome,
-                 "the server has restarted, so it cannot tell whether an earlier attempt of this "
-                 "call was applied");
+  if (!rules_.repeats_after_restart()) {
+    TD_RETURN_IF_ERROR(
+        handlers::CheckKnowsWritesOf(runtime_.context, exchange_.Header(kInstanceHeader)));
   }
   if (const std::string_view caller = exchange_.Header(kCallerHeader);
       !caller.empty() && !request_id_.empty()) {
     TD_ASSIGN_OR_RETURN(caller_, ParseCaller(caller));
     TD_RETURN_IF_ERROR(runtime_.outcomes.CheckNotForgotten(request_id_, *caller_));
   }
+  const Journal* journal = runtime_.context.checkpointer.journal();
   const int64_t parked =
       runtime_.write_queues.parked_count() + (journal != nullptr ? journal->log.parked_count() : 0);
   if (parked >= runtime_.limits.max_queued_calls) return Overloaded();
@@ -187,7 +181,12 @@ absl::Status AnyCall::Account(const absl::Status& status, std::string_view subje
                               const google::protobuf::Message* reply) {
   slot_.reset();
   logged_.value = {};
-  method_.CountCall(status.code(), absl::Now() - start_);
+  const absl::Duration elapsed = absl::Now() - start_;
+  method_.CountCall(status.code(), elapsed);
+  if (elapsed >= SlowCalls::kThreshold && !has_waited_) {
+    runtime_.metrics.slow_calls().Add(method_.name(), subject, exchange_.DescribeClient(), elapsed,
+                                      status.code());
+  }
   if (status.ok()) {
     if (reply != nullptr) method_.CountSent(reply->ByteSizeLong());
     return status;

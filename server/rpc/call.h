@@ -14,7 +14,7 @@
 #include "server/handlers/handlers.h"
 #include "server/monitoring/metrics.h"
 #include "server/rpc/gate.h"
-#include "server/rpc/outcomes.h"
+#include "server/runtime/outcomes.h"
 #include "server/runtime/quota.h"
 #include "server/runtime/worker_pool.h"
 #include "server/store/write_queues.h"
@@ -163,6 +163,9 @@ class AnyCall {
   // Whether there was such a reply to put in `response`.
   bool Recall(google::protobuf::Message& response) const;
 
+  // Says that the call waits for its name to change, so its time does not make it a slow one.
+  void NoteWaiting() const { has_waited_ = true; }
+
   // Counts and logs the call, and gives the status to finish it with. Call it once. `reply` is a
   // unary call's.
   absl::Status Account(const absl::Status& status, std::string_view subject,
@@ -197,6 +200,7 @@ class AnyCall {
   // What the reply vouches for; 0 for nothing. A waiting call may look for its reply on two
   // threads.
   mutable std::atomic<WriteLog::Position> sync_through_ = 0;
+  mutable std::atomic<bool> has_waited_ = false;
 };
 
 class GrpcExchange : public Exchange {

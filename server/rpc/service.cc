@@ -4,6 +4,7 @@
 
 #include "proto/rpc/methods.h"
 #include "server/rpc/waiting_reactor.h"
+#include "tdserve/v1/admin.grpc.pb.h"
 #include "tdserve/v1/queue.grpc.pb.h"
 #include "tdserve/v1/replay.grpc.pb.h"
 #include "tdserve/v1/service.grpc.pb.h"
@@ -30,7 +31,9 @@ class Binder final : public Services {
     std::apply([this](auto... each) { (Bind(each), ...); }, handlers::kAll);
   }
 
-  std::vector<grpc::Service*> all() override { return {&tensordicts_, &queues_, &replays_}; }
+  std::vector<grpc::Service*> all() override {
+    return {&tensordicts_, &queues_, &replays_, &admin_};
+  }
 
  private:
   template <typename Request, typename Response>
@@ -119,6 +122,8 @@ class Binder final : public Services {
       queues_.MarkMethodCallback(method.index(), handler);
     } else if (method.service()->full_name() == v1::ReplayService::service_full_name()) {
       replays_.MarkMethodCallback(method.index(), handler);
+    } else if (method.service()->full_name() == v1::AdminService::service_full_name()) {
+      admin_.MarkMethodCallback(method.index(), handler);
     } else {
       tensordicts_.MarkMethodCallback(method.index(), handler);
     }
@@ -128,6 +133,7 @@ class Binder final : public Services {
   OpenService<v1::TensorDictService> tensordicts_;
   OpenService<v1::QueueService> queues_;
   OpenService<v1::ReplayService> replays_;
+  OpenService<v1::AdminService> admin_;
 };
 
 }  // namespace

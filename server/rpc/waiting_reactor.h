@@ -54,6 +54,7 @@ class WaitingReactor final : public grpc::ServerUnaryReactor,
                    if (const auto self = fired ? weak.lock() : nullptr) self->GiveUp(timed_out);
                  });
     }
+    NoteWaiting();
     Park();
   }
 

@@ -101,6 +101,24 @@ Version Store::VersionOf(const Record& record) {
           record.metadata, record.queue,   record.replay, record.is_durable};
 }
 
+Store::Record Store::RecordOf(Version version) {
+  return {std::move(version.content),
+          version.number,
+          version.expires,
+          version.locked,
+          std::move(version.metadata),
+          std::move(version.queue),
+          std::move(version.replay),
+          version.is_durable};
+}
+
+Store::Record Store::Install(std::string_view name, Record record) {
+  if (record.replay != nullptr) replay_names_.emplace(name);
+  if (record.queue != nullptr) queue_names_.emplace(name);
+  SetExpiry(record, record.expires);
+  return std::exchange(records_[name], std::move(record));
+}
+
 absl::Status Store::CheckRoomForName(std::string_view name) {
   if (records_.contains(name)) return absl::OkStatus();
   return CheckLimit(&Limits::max_names, std::ssize(records_) - result_count_ + 1, "names");
@@ -148,9 +166,8 @@ absl::Status Store::AddQueue(std::string_view name, std::shared_ptr<LiveQueue> q
   };
   TD_ASSIGN_OR_RETURN(const uint64_t version, Admit({name}, record));
   const absl::MutexLock lock(mu_);
-  expired = std::exchange(
-      records_[name], {.version = version, .queue = std::move(queue), .is_durable = is_durable});
-  queue_names_.emplace(name);
+  expired =
+      Install(name, {.version = version, .queue = std::move(queue), .is_durable = is_durable});
   return absl::OkStatus();
 }
 

@@ -103,6 +103,11 @@ class Store {
     absl::StatusOr<TensorDict> state;  // From Replay::Save.
     uint64_t revision = 0;
   };
+  struct Exported {
+    Version version;
+    TensorDict replay_state;  // From Replay::Save, if it is one.
+    uint64_t revision = 0;    // Stands for all that can change without a new version.
+  };
   struct Snapshot {
     NamedVersions names;
     uint64_t last_version = 0;
@@ -198,6 +203,17 @@ class Store {
 
   // At most `limit` names that sort after `after`, without results.
   NamedVersions List(std::string_view after, size_t limit) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // The calls that move a name between servers, in store_moves.cc.
+  // A stored name of any kind. Its queue goes on changing, but not without a new version.
+  absl::StatusOr<Exported> Export(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  // kVersionConflict if the name exists.
+  absl::Status CheckImport(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  // Makes a name with the very number of `version`, and returns its revision. Later writes get
+  // higher numbers.
+  absl::StatusOr<uint64_t> Import(std::string_view name, Version version) ABSL_LOCKS_EXCLUDED(mu_);
+  // As in Exported.
+  absl::StatusOr<uint64_t> ReadRevision(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
 
   // The calls for checkpoints and the log, in store_durability.cc.
   // Every durable name at one moment. Calls on replay buffers wait for it.
@@ -304,6 +320,12 @@ class Store {
   absl::Status CheckRoomForName(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void SetExpiry(Record& record, absl::Time expires) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   static Version VersionOf(const Record& record);
+  static Record RecordOf(Version version);
+  // These two are for the holder of the name's WriteTurn.
+  absl::StatusOr<Version> ReadStored(std::string_view name) ABSL_LOCKS_EXCLUDED(mu_);
+  static uint64_t RevisionOf(const Version& version);
+  // Makes `record` all that the name is, and returns what it was.
+  Record Install(std::string_view name, Record record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const Options options_;
   Waitlists waitlists_;

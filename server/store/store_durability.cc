@@ -113,18 +113,7 @@ Store::Snapshot Store::TakeSnapshot(Moment moment) {
 void Store::Restore(Snapshot snapshot) {
   const absl::MutexLock lock(mu_);
   last_version_ = std::max(last_version_, snapshot.last_version);
-  for (auto& [name, version] : snapshot.names) {
-    Record& record = records_[name];
-    record = {.content = std::move(version.content),
-              .version = version.number,
-              .locked = version.locked,
-              .metadata = std::move(version.metadata),
-              .queue = std::move(version.queue),
-              .replay = std::move(version.replay)};
-    if (record.replay != nullptr) replay_names_.insert(name);
-    if (record.queue != nullptr) queue_names_.insert(name);
-    SetExpiry(record, version.expires);
-  }
+  for (auto& [name, version] : snapshot.names) Install(name, RecordOf(std::move(version)));
 }
 
 absl::Status Store::Redo(uint64_t first_version, absl::FunctionRef<absl::Status()> write) {

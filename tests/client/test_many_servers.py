@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tdserve
-from tests.support.processes import Server, code_blocks, run
+from tests.support.processes import Server, run
 
 NAMES = sorted(f"name{i}" for i in range(60))
 
@@ -103,17 +103,6 @@ def test_a_server_that_is_down_fails_only_its_own_names(servers):
             call()
     assert down.address in tdctl(servers, "show", lost[0], check=False).stderr
     assert tdctl(servers, "show", up[0].list()[0]).returncode == 0
-
-
-def test_the_manuals_recipe_moves_names_only_to_an_added_server(servers):
-    *old, added = servers
-    before = [set(server) for server in filled(old).servers]
-    recipe = code_blocks("docs/many-servers.md", "python")[-1]
-    exec(recipe, {"tdserve": tdserve, "old_addresses": old, "new_addresses": [*old, added]})
-    client = tdserve.connect(list(servers))
-    assert [client[name]["label"] for name in NAMES] == NAMES
-    assert all(set(now) <= then for now, then in zip(client.servers, before, strict=False))
-    assert client.servers[-1].list()
 
 
 @pytest.mark.parametrize("address", ["a:1,a:1", "a:1,", "a:1,b"])

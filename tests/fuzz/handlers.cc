@@ -276,8 +276,10 @@ class Session {
   Checkpointer checkpointer_{store_, log_};
   Monitor monitor_{store_, server_.budget(), c10::kCPU, quotas_, checkpointer_};
   LaneTickets tickets_;
-  handlers::Context context_{store_,   server_.budget(), c10::kCPU,
-                             monitor_, checkpointer_,    tickets_};
+  Outcomes outcomes_{absl::Minutes(1), [this] { return store_.Now(); }};
+  Metrics metrics_{monitor_};
+  handlers::Context context_{store_,        server_.budget(), c10::kCPU, monitor_,
+                             checkpointer_, tickets_,         outcomes_, metrics_};
 };
 
 }  // namespace

@@ -51,8 +51,10 @@ void LogFile(std::string_view input) {
   Checkpointer checkpointer(store, log);
   const Monitor monitor(store, server.budget(), c10::kCPU, quotas, checkpointer);
   LaneTickets tickets;
-  const handlers::Context context{store,   server.budget(), c10::kCPU,
-                                  monitor, checkpointer,    tickets};
+  Outcomes outcomes(absl::Minutes(1), [&] { return store.Now(); });
+  const Metrics metrics(monitor);
+  const handlers::Context context{store,        server.budget(), c10::kCPU, monitor,
+                                  checkpointer, tickets,         outcomes,  metrics};
   // It goes on after a write that is refused, so that the later ones are tried too.
   const auto apply = [&](const v1::LoggedWrite& write, const Value& value) {
     RequireExpected(handlers::Redo(context, write, value).status());

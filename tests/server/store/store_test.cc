@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "server/rpc/outcomes.h"
+#include "server/runtime/outcomes.h"
 #include "server/runtime/worker_pool.h"
 #include "server/store/write_queues.h"
 #include "tests/support/fake_clock.h"

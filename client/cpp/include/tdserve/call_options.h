@@ -18,7 +18,7 @@ namespace tdserve {
 //   auto td = remote.Fetch({.call = {.deadline = absl::Now() + absl::Seconds(30)}});
 //
 // A write that ends with DEADLINE_EXCEEDED or CANCELLED because of them was applied either once or
-// not at all; the client cannot tell which.
+// not at all; the client cannot tell which. An Async call that is stopped can; see Future.
 struct CallOptions {
   // The call fails with DEADLINE_EXCEEDED if it has not finished by this time, retries included.
   absl::Time deadline = absl::InfiniteFuture();
@@ -27,8 +27,8 @@ struct CallOptions {
   absl::Duration idle_timeout = absl::Minutes(2);
   // The call fails with CANCELLED once a stop is requested, which any thread may do.
   std::stop_token stop_token;
-  // Called in the calling thread after each chunk of an upload or a download. If the call is
-  // retried, `done_bytes` starts again from the beginning.
+  // Called after each chunk of an upload or a download, in the calling thread unless the call is
+  // Async. If the call is retried, `done_bytes` starts again from the beginning.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 

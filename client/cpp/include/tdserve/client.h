@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tdserve/admin.h"
 #include "tdserve/remote_queue.h"
 #include "tdserve/remote_replay.h"
 #include "tdserve/remote_tensor_dict.h"
@@ -136,7 +137,8 @@ struct Traffic {
 // A Client is cheap to copy. Its copies and its handles share the connections, which stay open
 // until the last of them is destroyed. Many threads may use one Client at once.
 //
-// Methods block until the server has answered. Besides the failures in its own comment, a method
+// Methods block until the server has answered, but for the Async ones, which Future describes.
+// Besides the failures in its own comment, a method
 // that calls a server may fail with:
 //  - UNAVAILABLE, if the server cannot be reached for ClientOptions::retry_for.
 //  - DEADLINE_EXCEEDED or CANCELLED, as its CallOptions say.
@@ -256,6 +258,20 @@ class Client {
   // servers; call it on each of servers() instead.
   absl::StatusOr<ServerStatus> GetStatus(const StatusOptions& options = {}) const;
 
+  // Reports the totals of the server's calls, its latest slow ones, and its fullest queues. Fails
+  // as GetStatus does.
+  absl::StatusOr<ServerActivity> GetActivity(const CallOptions& call = {}) const;
+
+  // Moves each name that lies on a server of `from` or of this client to the one of this client's
+  // servers that it belongs on, with its version, ids and settings. Each passes through this
+  // process's memory. It loses nothing if it is interrupted, and the next call goes on from there;
+  // see docs/many-servers.md.
+  //
+  // Returns those names. One that cannot move stays where it is, and has the cause as its status.
+  // The whole call fails if a server cannot be reached, restarts or cannot save a checkpoint.
+  absl::StatusOr<std::vector<NameMove>> Rebalance(const Client& from,
+                                                  const RebalanceOptions& options = {}) const;
+
   // Returns OK if every server's health service reports that it is serving, and UNAVAILABLE if one
   // is not serving or cannot be reached. Needs no token, and is not retried.
   absl::Status CheckHealth(const CallOptions& call = {}) const;
@@ -278,6 +294,28 @@ class Client {
   // program exits before that is done, the result takes up memory until it expires. Call this just
   // before exiting to avoid that.
   void WaitForReleases(absl::Duration timeout) const;
+
+  // The same calls without blocking; see Future.
+  Future<RemoteTensorDict> PutAsync(std::string_view name, const TensorDict& td,
+                                    const PutOptions& options = {}) const;
+  Future<Appended> AppendAsync(std::string_view name, const TensorDict& td,
+                               const AppendOptions& options = {}) const;
+  Future<Appended> AppendFromAsync(std::string_view name, const RemoteTensorDict& source,
+                                   const AppendOptions& options = {}) const;
+  Future<RemoteTensorDict> WaitAsync(std::string_view name, const WaitOptions& options = {}) const;
+  Future<RemoteQueue> OpenQueueAsync(std::string_view name, const QueueOptions& options = {}) const;
+  Future<RemoteReplay> OpenReplayAsync(std::string_view name,
+                                       const ReplayOptions& options = {}) const;
+  Future<std::vector<WeightsVersion>> VersionsAsync(std::string_view name,
+                                                    const CallOptions& call = {}) const;
+  Future<LoadedWeights> LoadAsync(std::string_view name, const LoadOptions& options = {}) const;
+  Future<bool> ContainsAsync(std::string_view name, const CallOptions& call = {}) const;
+  Future<std::vector<TensorDictInfo>> ListAsync(const CallOptions& call = {}) const;
+  Future<void> DeleteAsync(std::string_view name, const WriteOptions& write = {}) const;
+  Future<ServerStatus> GetStatusAsync(const StatusOptions& options = {}) const;
+  Future<ServerActivity> GetActivityAsync(const CallOptions& call = {}) const;
+  Future<void> CheckHealthAsync(const CallOptions& call = {}) const;
+  Future<Checkpointed> CheckpointAsync(const CallOptions& call = {}) const;
 
  private:
   friend class Pipeline;

@@ -88,6 +88,12 @@ class RemoteWork : public RemoteTensorDict {
   // Sets the rows aside, for RemoteQueue::Failed and RemoteQueue::Retry.
   absl::Status Reject(const CallOptions& call = {}) const;
 
+  // The same calls without blocking; see Future.
+  Future<void> AckAsync(const CallOptions& call = {}) const;
+  Future<void> AckAsync(const TensorDict& values, const CallOptions& call = {}) const;
+  Future<void> ReleaseAsync(const CallOptions& call = {}) const;
+  Future<void> RejectAsync(const CallOptions& call = {}) const;
+
  private:
   friend class RemoteQueue;
   RemoteWork(RemoteTensorDict rows, std::string queue)
@@ -164,6 +170,27 @@ class RemoteQueue {
 
   // Refuses all further rows. Columns can still be added, and takers drain what is left.
   absl::Status Finish(const CallOptions& call = {}) const;
+
+  // The same calls without blocking; see Future.
+  Future<int64_t> AppendAsync(const TensorDict& rows, const QueueAppendOptions& options = {}) const;
+  Future<int64_t> AppendFromAsync(const RemoteTensorDict& source,
+                                  const QueueAppendOptions& options = {}) const;
+  Future<UpdatedRows> UpdateAsync(const RowKeys& keys, const TensorDict& values,
+                                  const QueueUpdateOptions& options = {}) const;
+  Future<RemoteWork> TakeAsync(int64_t count, const WorkQuery& query = {},
+                               const LeaseOptions& options = {}) const;
+  Future<RemoteTensorDict> RowsAsync(const RowKeys& keys,
+                                     const QueueReadOptions& options = {}) const;
+  Future<RemoteTensorDict> WhereAsync(const Condition& condition,
+                                      const QueueReadOptions& options = {}) const;
+  Future<RemoteTensorDict> FailedAsync(std::string_view consumer = {},
+                                       const QueueReadOptions& options = {}) const;
+  Future<int64_t> RetryAsync(const std::optional<RowKeys>& keys, std::string_view consumer = {},
+                             const CallOptions& call = {}) const;
+  Future<int64_t> DeleteAsync(const RowKeys& keys, const CallOptions& call = {}) const;
+  Future<int64_t> DeleteWhereAsync(const Condition& condition, const CallOptions& call = {}) const;
+  Future<QueueCounts> CountsAsync(const CallOptions& call = {}) const;
+  Future<void> FinishAsync(const CallOptions& call = {}) const;
 
  private:
   friend class Client;

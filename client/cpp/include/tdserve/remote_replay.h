@@ -99,6 +99,16 @@ class RemoteReplay : public RemoteTensorDict {
   // Removes all rows and entries, and starts the counts again.
   absl::Status Clear(const CallOptions& call = {}) const;
 
+  // The same calls without blocking; see Future.
+  Future<Appended> AppendAsync(const TensorDict& rows,
+                               const ReplayAppendOptions& options = {}) const;
+  Future<ReplaySample> SampleAsync(int64_t count, const ReplaySampleOptions& options = {}) const;
+  Future<UpdatedRows> UpdatePrioritiesAsync(absl::Span<const int64_t> ids,
+                                            absl::Span<const double> priorities,
+                                            const CallOptions& call = {}) const;
+  Future<ReplayCounts> CountsAsync(const CallOptions& call = {}) const;
+  Future<void> ClearAsync(const CallOptions& call = {}) const;
+
  private:
   friend class Client;
   explicit RemoteReplay(RemoteTensorDict name) : RemoteTensorDict(std::move(name)) {}

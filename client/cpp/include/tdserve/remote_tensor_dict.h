@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tdserve/call_options.h"
+#include "tdserve/future.h"
 #include "tdserve/tensor_dict.h"
 
 namespace tdserve {
@@ -285,6 +286,66 @@ class RemoteTensorDict {
   absl::Status Lock(const CallOptions& call = {}) const;
   absl::Status Unlock(const CallOptions& call = {}) const;
 
+  // The same calls without blocking; see Future. GroupByAsync stops only once the server has
+  // answered, because only then can it release its results.
+  Future<TensorDictInfo> StatAsync(const CallOptions& call = {}) const;
+  Future<Description> DescribeAsync(const CallOptions& call = {}) const;
+  Future<Value> GetAsync(const NestedKey& key, const GetOptions& options = {},
+                         const DownloadOptions& download = {}) const;
+  Future<at::Tensor> GetTensorAsync(const NestedKey& key,
+                                    const DownloadOptions& download = {}) const;
+  Future<at::Tensor> GetPaddedAsync(const NestedKey& key, const PadOptions& options = {},
+                                    const DownloadOptions& download = {}) const;
+  Future<JaggedTensor> GetJaggedAsync(const NestedKey& key,
+                                      const DownloadOptions& download = {}) const;
+  Future<NonTensor> GetNonTensorAsync(const NestedKey& key,
+                                      const DownloadOptions& download = {}) const;
+  Future<TensorDict> FetchAsync(const DownloadOptions& download = {}) const;
+  Future<Padded> FetchPaddedAsync(const PadOptions& options = {},
+                                  const DownloadOptions& download = {}) const;
+  Future<Sampled> SampleAsync(int64_t count, const SampleOptions& options = {}) const;
+  Future<PaddedSample> SamplePaddedAsync(int64_t count, const PadOptions& padding = {},
+                                         const SampleOptions& options = {}) const;
+  Future<std::vector<RemoteTensorDict>> SplitKeysAsync(const std::vector<KeySet>& sets,
+                                                       const SplitKeysOptions& options = {},
+                                                       const CallOptions& call = {}) const;
+  Future<RemoteTensorDict> UnflattenKeysAsync(std::string_view separator = ".",
+                                              const CallOptions& call = {}) const;
+  Future<RemoteTensorDict> FlattenKeysAsync(std::string_view separator = ".",
+                                            const CallOptions& call = {}) const;
+  Future<RemoteGrouped> GroupByAsync(const NestedKey& key,
+                                     const DownloadOptions& download = {}) const;
+  Future<RemoteTensorDict> SnapshotAsync(const CallOptions& call = {}) const;
+  Future<RemoteTensorDict> SaveAsAsync(std::string_view name,
+                                       const SaveOptions& options = {}) const;
+  Future<uint64_t> SetAsync(const NestedKey& key, const Value& value,
+                            const WriteOptions& write = {}) const;
+  Future<uint64_t> UpdateAsync(const TensorDict& other, const WriteOptions& write = {}) const;
+  Future<uint64_t> DeleteAsync(const NestedKey& key, const WriteOptions& write = {}) const;
+  Future<uint64_t> RenameKeyAsync(const NestedKey& old_key, const NestedKey& new_key,
+                                  RenameOptions options = {}, const WriteOptions& write = {}) const;
+  Future<uint64_t> SelectInPlaceAsync(const std::vector<NestedKey>& keys,
+                                      SelectOptions options = {},
+                                      const WriteOptions& write = {}) const;
+  Future<uint64_t> ExcludeInPlaceAsync(const std::vector<NestedKey>& keys,
+                                       const WriteOptions& write = {}) const;
+  Future<uint64_t> UnflattenKeysInPlaceAsync(std::string_view separator = ".",
+                                             const WriteOptions& write = {}) const;
+  Future<uint64_t> FlattenKeysInPlaceAsync(std::string_view separator = ".",
+                                           const WriteOptions& write = {}) const;
+  Future<uint64_t> UpdateFromAsync(const RemoteTensorDict& source,
+                                   const WriteOptions& write = {}) const;
+  Future<uint64_t> SetRowsAsync(const RowIndex& rows, const TensorDict& values,
+                                const WriteOptions& write = {}) const;
+  Future<UpdatedRows> UpdateRowsAsync(absl::Span<const int64_t> ids, const TensorDict& values,
+                                      const WriteOptions& write = {}) const;
+  Future<RemoteTensorDict> TakeAsync(int64_t count, const TakeOptions& options = {}) const;
+  Future<std::vector<RemoteTensorDict>> SplitKeysInPlaceAsync(const std::vector<KeySet>& sets,
+                                                              const SplitKeysOptions& options = {},
+                                                              const WriteOptions& write = {}) const;
+  Future<void> LockAsync(const CallOptions& call = {}) const;
+  Future<void> UnlockAsync(const CallOptions& call = {}) const;
+
  private:
   friend struct Handle;
   friend class Groups<RemoteTensorDict>;
@@ -305,6 +366,10 @@ class RemoteKeysView {
 
   // As KeysView::Contains. This is one small call, however many keys there are.
   absl::StatusOr<bool> Contains(const NestedKey& key, const CallOptions& call = {}) const;
+
+  // The same calls without blocking; see Future.
+  Future<std::vector<NestedKey>> ListAsync(const CallOptions& call = {}) const;
+  Future<bool> ContainsAsync(const NestedKey& key, const CallOptions& call = {}) const;
 
  private:
   friend class RemoteTensorDict;
@@ -343,6 +408,12 @@ struct RemoteGrouped {
 
   // Downloads an int64 tensor that has, for each row of groups.rows(), its position in the source.
   absl::StatusOr<at::Tensor> FetchIndices(const DownloadOptions& download = {}) const;
+
+  // The same calls without blocking; see Future.
+  Future<Groups<TensorDict>> FetchAsync(const DownloadOptions& download = {}) const;
+  Future<PaddedGroups> FetchPaddedAsync(const PadOptions& options = {},
+                                        const DownloadOptions& download = {}) const;
+  Future<at::Tensor> FetchIndicesAsync(const DownloadOptions& download = {}) const;
 
  private:
   friend class RemoteTensorDict;

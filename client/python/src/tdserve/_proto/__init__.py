@@ -31,7 +31,7 @@ def _methods() -> Iterator[tuple[str, Method]]:
     )
     extension = _pool.FindExtensionByName("tdserve.v1.call")
     message_factory.GetMessageClass(extension.message_type)
-    for kind in ["TensorDict", "Queue", "Replay"]:
+    for kind in ["TensorDict", "Queue", "Replay", "Admin"]:
         service = f"tdserve.v1.{kind}Service"
         for method in _pool.FindServiceByName(service).methods:
             options: Any = options_type.FromString(method.GetOptions().SerializeToString())

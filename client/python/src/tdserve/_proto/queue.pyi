@@ -298,10 +298,12 @@ class EndWorkRequest(_message.Message):
         ENDING_ACKNOWLEDGE: _ClassVar[EndWorkRequest.Ending]
         ENDING_RELEASE: _ClassVar[EndWorkRequest.Ending]
         ENDING_REJECT: _ClassVar[EndWorkRequest.Ending]
+        ENDING_UNDELIVERED: _ClassVar[EndWorkRequest.Ending]
     ENDING_UNSPECIFIED: EndWorkRequest.Ending
     ENDING_ACKNOWLEDGE: EndWorkRequest.Ending
     ENDING_RELEASE: EndWorkRequest.Ending
     ENDING_REJECT: EndWorkRequest.Ending
+    ENDING_UNDELIVERED: EndWorkRequest.Ending
     NAME_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]

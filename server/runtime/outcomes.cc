@@ -1,4 +1,4 @@
-#include "server/rpc/outcomes.h"
+#include "server/runtime/outcomes.h"
 
 #include <algorithm>
 #include <utility>
@@ -22,9 +22,9 @@ absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
   {
     const absl::MutexLock lock(mu_);
     if (std::optional<std::string> reply = AwaitReply(id)) return *std::move(reply);
+    if (abandoned_.contains(id)) return absl::CancelledError("the call was abandoned");
     if (caller) TD_RETURN_IF_ERROR(CheckNotForgottenLocked(id, *caller));
-    TD_RETURN_IF_ERROR(CheckLimit(&Limits::max_kept_replies, std::ssize(replies_) + 1,
-                                  "replies kept for retries"));
+    TD_RETURN_IF_ERROR(CheckRoom());
     replies_.emplace(id, std::nullopt);
   }
   absl::StatusOr<std::string> reply = apply();
@@ -36,6 +36,11 @@ absl::StatusOr<std::string> Outcomes::Once(std::string_view id,
   }
   settled_.SignalAll();
   return reply;
+}
+
+absl::Status Outcomes::CheckRoom() const {
+  return CheckLimit(&Limits::max_kept_replies, std::ssize(replies_) + std::ssize(abandoned_) + 1,
+                    "replies kept for retries");
 }
 
 void Outcomes::Keep(std::string_view id, std::string_view reply, std::optional<Caller> caller) {
@@ -79,11 +84,22 @@ std::optional<std::string> Outcomes::Recall(std::string_view id) {
   return AwaitReply(id);
 }
 
+absl::StatusOr<std::optional<std::string>> Outcomes::Abandon(std::string_view id) {
+  const absl::MutexLock lock(mu_);
+  if (std::optional<std::string> reply = AwaitReply(id)) return reply;
+  if (abandoned_.contains(id)) return std::nullopt;
+  TD_RETURN_IF_ERROR(CheckRoom());
+  abandoned_.emplace(id);
+  by_expiry_.emplace_back(clock_() + window_, id);
+  return std::nullopt;
+}
+
 void Outcomes::RemoveExpired() {
   const absl::MutexLock lock(mu_);
   for (const absl::Time now = clock_(); !by_expiry_.empty() && by_expiry_.front().first <= now;
        by_expiry_.pop_front()) {
     replies_.erase(by_expiry_.front().second);
+    abandoned_.erase(by_expiry_.front().second);
   }
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
@@ -48,6 +49,9 @@ class Outcomes {
   // Waits for an attempt that is being applied.
   std::optional<std::string> Recall(std::string_view id) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // As Recall. If there is no reply, Once fails with CANCELLED for this id throughout the window.
+  absl::StatusOr<std::optional<std::string>> Abandon(std::string_view id) ABSL_LOCKS_EXCLUDED(mu_);
+
   // Notes a call that an earlier run of the server has applied. `id` is empty if its reply is gone.
   void Restore(std::string_view id, std::string_view reply, std::optional<Caller> caller)
       ABSL_LOCKS_EXCLUDED(mu_);
@@ -61,6 +65,7 @@ class Outcomes {
 
   absl::Status CheckNotForgottenLocked(std::string_view id, Caller caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status CheckRoom() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Keep(std::string_view id, std::string_view reply, std::optional<Caller> caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::optional<std::string> AwaitReply(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -71,6 +76,7 @@ class Outcomes {
   absl::CondVar settled_;
   // Unset while an attempt is being applied.
   absl::flat_hash_map<std::string, std::optional<std::string>> replies_ ABSL_GUARDED_BY(mu_);
+  absl::flat_hash_set<std::string> abandoned_ ABSL_GUARDED_BY(mu_);
   std::deque<std::pair<absl::Time, std::string>> by_expiry_ ABSL_GUARDED_BY(mu_);
   HighestNumbers highest_ ABSL_GUARDED_BY(mu_);
   HighestNumbers older_highest_ ABSL_GUARDED_BY(mu_);  // Replaced whenever the other is full.

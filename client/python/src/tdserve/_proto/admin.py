@@ -1,0 +1,3 @@
+from tdserve._proto import names_in
+
+globals().update(names_in("tdserve/v1/admin.proto"))
