@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, overload
 
 import torch
 
+from tdserve import _notebook
 from tdserve._codec._decode import dim_names
 from tdserve._codec._inputs import NestedKey
 from tdserve._errors import CALL_FAILURES
@@ -245,6 +246,9 @@ class Metadata:
         except CALL_FAILURES as error:
             return f"RemoteTensorDict(name={self.name!r}, error={error!r})"
         return _repr.tree(replies[0].info, [entry for one in replies for entry in one.entries])
+
+    def _repr_html_(self) -> str:
+        return _notebook.handle_html(self._handle, type(self).__name__)
 
     def keys(
         self,

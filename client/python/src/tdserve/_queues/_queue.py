@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tdserve import _notebook
 from tdserve._codec._inputs import NestedKey, key_message, plain
 from tdserve._handles._handle import Handle
 from tdserve._handles._remote import RemoteTensorDict, UpdatedRows
@@ -291,6 +292,9 @@ class Queue:
 
     def __repr__(self) -> str:
         return f"Queue({self._name!r})"
+
+    def _repr_html_(self) -> str:
+        return _notebook.queue_html(self._connection, self._name)
 
     def _read(
         self, request: pb.ReadQueueRequest, select: Iterable[NestedKey] | None, limit: int | None
