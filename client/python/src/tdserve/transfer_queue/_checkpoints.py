@@ -1,0 +1,173 @@
+"""All partitions to and from one file, which verl keeps beside each checkpoint of its model.
+
+The server's own checkpoint cannot serve: it is one moment's, holds every name, and is only read
+when the server starts.
+
+The file is a ZIP archive, for its checksums. "manifest.json" lists the partitions and their
+batches, each of which is some keys that have the same fields. For the partition numbered P:
+
+    P/tags          the keys and their tags, oldest first
+    P/B/F.outlines  the outlines and offsets of field number F in batch number B; see `_fields`
+    P/B/F.bytes     its bytes
+
+Tags and outlines are `NonTensorList` messages. Nothing is pickled.
+"""
+
+import json
+import os
+import sys
+import uuid
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tdserve._codec import _non_tensor
+from tdserve.transfer_queue import _session
+from tdserve.transfer_queue._fields import PackedField
+from tdserve.transfer_queue._partitions import Partitions
+from tdserve.transfer_queue._session import run_blocking
+from tdserve.transfer_queue._values import Packer, tensor_of, value_of
+
+_FILE = "partitions.zip"
+_MANIFEST = "manifest.json"
+_VERSION = 1
+# Bounds the memory that a batch takes, here and on the server. A row may have many pictures.
+_KEYS_PER_BATCH = 64
+
+
+def save_checkpoint(
+    checkpoint_dir: str | os.PathLike[str],
+    *,
+    include_storage: bool = True,
+    metadata: dict[str, Any] | None = None,
+) -> None:
+    """Saves every partition in a folder on this machine, replacing its last checkpoint at once.
+
+    Others may write meanwhile. A partition's keys and tags are those of one moment, and the fields
+    are read after that. A key that is cleared before its fields are read is left out.
+
+    Args:
+        checkpoint_dir: The folder, which is made if need be.
+        include_storage: Ignored. The fields are always saved.
+        metadata: JSON data for people to read, which goes into the file's manifest.
+
+    Example:
+        >>> meta = tq.kv_put("a", "train", tag={"status": "pending"})
+        >>> tq.save_checkpoint("step_10", metadata={"global_steps": 10})
+    """
+    json.dumps(metadata)  # Fails before the long part.
+    partitions = _session.blocking()
+    folder = Path(checkpoint_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{_FILE}.{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                saved = [
+                    _save_partition(partitions, partition, archive, number)
+                    for number, partition in enumerate(run_blocking(partitions.names()))
+                ]
+                manifest = {"version": _VERSION, "metadata": metadata or {}, "partitions": saved}
+                archive.writestr(_MANIFEST, json.dumps(manifest))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / _FILE)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _save_partition(
+    partitions: Partitions, partition: str, archive: zipfile.ZipFile, number: int
+) -> dict[str, Any]:
+    tags = run_blocking(partitions.tags(partition)) or {}
+    batches: list[dict[str, list[str]]] = []
+    for keys, fields in _batches_of(partitions, partition, list(tags)):
+        for index, field in enumerate(fields.values()):
+            stem = f"{number}/{len(batches)}/{index}"
+            archive.writestr(
+                f"{stem}.outlines", _non_tensor.encode([field.outlines, field.offsets])
+            )
+            archive.writestr(f"{stem}.bytes", field.data.numpy().tobytes())
+        batches.append({"keys": keys, "fields": list(fields)})
+    saved = {key for batch in batches for key in batch["keys"]}
+    rows = ([key, Packer(sys.maxsize).outline_of(tags[key])] for key in tags if key in saved)
+    archive.writestr(f"{number}/tags", _non_tensor.encode(rows))
+    return {"id": partition, "batches": batches}
+
+
+def _batches_of(
+    partitions: Partitions, partition: str, keys: list[str]
+) -> Iterator[tuple[list[str], dict[str, PackedField]]]:
+    pending = [keys[at : at + _KEYS_PER_BATCH] for at in range(0, len(keys), _KEYS_PER_BATCH)]
+    while pending:
+        alike = defaultdict(list)
+        for key, names in run_blocking(partitions.field_names(partition, pending.pop())).items():
+            alike[names].append(key)
+        for names, group in alike.items():
+            try:
+                fields = run_blocking(partitions.read(partition, group, names))
+            except KeyError:  # One has just been cleared, so look at them again.
+                pending.append(group)
+            else:
+                yield group, fields
+
+
+def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
+    """Replaces all partitions with those that `save_checkpoint` saved. Nobody may write meanwhile.
+
+    Raises:
+        FileNotFoundError: The folder has no such checkpoint. TransferQueue's own cannot be read.
+        ValueError: The file is damaged or of a newer format. Nothing has been changed.
+
+    Example:
+        >>> meta = tq.kv_put("a", "train", tag={"status": "pending"})
+        >>> tq.save_checkpoint("step_10")
+        >>> tq.kv_clear("a", "train")
+        >>> tq.load_checkpoint("step_10")
+        >>> tq.kv_list()
+        {'train': {'a': {'status': 'pending'}}}
+    """
+    path = Path(checkpoint_dir) / _FILE
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"there is no {path}; a checkpoint that TransferQueue itself saved cannot be loaded"
+        )
+    manifest = _checked_manifest(path)
+    partitions = _session.blocking()
+    run_blocking(partitions.delete_all())
+    with zipfile.ZipFile(path) as archive:
+        for number, saved in enumerate(manifest["partitions"]):
+            _load_partition(partitions, saved, archive, number)
+
+
+def _checked_manifest(path: Path) -> Any:
+    """Reads the whole file, so that damage shows before anything is deleted."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"{member} fails its checksum")
+            manifest = json.loads(archive.read(_MANIFEST))
+        version = manifest["version"]
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if version != _VERSION:
+        raise ValueError(f"{path} has the format {version}; upgrade tdserve")
+    return manifest
+
+
+def _load_partition(
+    partitions: Partitions, saved: dict[str, Any], archive: zipfile.ZipFile, number: int
+) -> None:
+    rows = _non_tensor.decode(archive.read(f"{number}/tags"))
+    tags = {key: value_of(outline, tensor_of(b"")) for key, outline in rows}
+    if tags:  # First and all at once, which restores the order of the keys.
+        run_blocking(partitions.write(saved["id"], list(tags), {}, list(tags.values())))
+    for position, batch in enumerate(saved["batches"]):
+        fields = {}
+        for index, name in enumerate(batch["fields"]):
+            stem = f"{number}/{position}/{index}"
+            outlines, offsets = _non_tensor.decode(archive.read(f"{stem}.outlines"))
+            fields[name] = PackedField(outlines, tensor_of(archive.read(f"{stem}.bytes")), offsets)
+        run_blocking(partitions.write(saved["id"], batch["keys"], fields, None))

@@ -1,0 +1,240 @@
+"""The partitions of one namespace, each of which is a queue with no consumers.
+
+A row has these columns:
+
+    "key"              its key
+    ("tags", NAME)     each tag. Being a column, it is merged by the server, so writers never race.
+    ("fields", NAME)   the outline of each field; see `_fields`
+    ("bytes", NAME)    that field's bytes
+
+Selecting "tags" or "fields" fails for a row that has no column under it, so every row also has one
+with the empty name under each.
+
+Each operation is described once, as a coroutine, and works on either kind of client. On a blocking
+one it never suspends, so it needs no event loop; see `_session.run_blocking`.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, lazy_stack
+
+from tdserve._codec._stacks import singles, stack_of
+from tdserve._errors import NameNotFoundError
+from tdserve._queues._conditions import col
+from tdserve.transfer_queue._fields import PackedField
+from tdserve.transfer_queue._values import Packer, value_of
+
+Tag: TypeAlias = dict[str, Any]
+
+_KEY, _TAGS, _FIELDS, _BYTES = "key", "tags", "fields", "bytes"
+_PLACEHOLDER = ""
+_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
+# A lone None in a write stands for no column, so a tag that is None is written as this.
+_NONE = {"~": "none"}
+
+_Result = TypeVar("_Result")
+
+
+class Partitions:
+    """Reads and writes through `client`, from `tdserve.connect` or `tdserve.aio.connect`.
+
+    Many threads or tasks may use it. Its only state is a cache of handles, which refer to queues by
+    name and so stay valid when another process deletes a queue and makes it again.
+    """
+
+    def __init__(self, client: Any, namespace: str, *, is_async: bool) -> None:
+        self.client = client
+        self.namespace = namespace
+        self._is_async = is_async
+        self._queues: dict[str, Any] = {}
+
+    async def compute(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Calls a function that takes time for each row or byte, away from any event loop."""
+        if self._is_async:
+            return await asyncio.to_thread(function, *arguments)
+        return function(*arguments)
+
+    def name_of(self, partition: str) -> str:
+        if not isinstance(partition, str):
+            raise TypeError(f"partition_id is a string, got {partition!r}")
+        return f"{self.namespace}/{partition}"
+
+    async def names(self) -> list[str]:
+        prefix = self.name_of("")
+        stored = await _resolved(self.client.list())
+        return [name.removeprefix(prefix) for name in stored if name.startswith(prefix)]
+
+    async def write(
+        self,
+        partition: str,
+        keys: list[str],
+        fields: Mapping[str, PackedField],
+        tags: Sequence[Tag] | None,
+    ) -> None:
+        """Creates or changes the rows in one commit, so a tag never shows before its fields."""
+        columns = await self.compute(_columns_of, len(keys), fields, tags)
+        try:
+            await _resolved((await self._queue(partition)).update(keys, columns, create=True))
+        except NameNotFoundError:
+            queue = await self._open(partition, key=_KEY, consumers=[])
+            await _resolved(queue.update(keys, columns, create=True))
+
+    async def read(
+        self, partition: str, keys: list[str], names: Sequence[str]
+    ) -> dict[str, PackedField]:
+        """Raises KeyError unless all the rows are there, and have all these fields."""
+        select = [(group, name) for name in names for group in (_FIELDS, _BYTES)]
+        rows = await _fetched((await self._queue(partition)).rows(keys, select=select))
+        return await self.compute(
+            lambda: {
+                name: PackedField.of_columns(rows.get((_FIELDS, name)), rows.get((_BYTES, name)))
+                for name in names
+            }
+        )
+
+    async def describe(self, partition: str, keys: list[str]) -> tuple[dict[str, Tag], list[str]]:
+        """Returns the tags of the keys that are there, and the fields that all of those have."""
+        try:
+            result = await self._present_rows(partition, keys, [_TAGS, _FIELDS])
+        except NameNotFoundError:
+            return {}, []
+        try:
+            paths = await _listed(result.keys(include_nested=True))
+            tags = await _resolved(result.exclude(_FIELDS).fetch())
+        finally:
+            await _resolved(result.release())
+        names = [path[1] for path in paths if isinstance(path, tuple) and path[0] == _FIELDS]
+        return await self.compute(_tags_by_key, tags), sorted(set(names) - {_PLACEHOLDER})
+
+    async def field_names(self, partition: str, keys: list[str]) -> dict[str, tuple[str, ...]]:
+        """Returns the fields of each of the keys that are there."""
+        rows = await _fetched(self._present_rows(partition, keys, [_FIELDS]))
+        return {key: tuple(fields) for key, fields in _by_key(rows, _FIELDS).items()}
+
+    async def tags(self, partition: str) -> dict[str, Tag] | None:
+        """Returns every row's tags as of one moment, oldest first, or None for no partition."""
+        try:
+            rows = await _fetched((await self._queue(partition)).rows(select=[_TAGS]))
+        except NameNotFoundError:
+            return None
+        return await self.compute(_tags_by_key, rows)
+
+    async def count(self, partition: str) -> int:
+        try:
+            return int((await _resolved((await self._queue(partition)).counts())).rows)
+        except NameNotFoundError:
+            return 0
+
+    async def delete(self, partition: str, keys: list[str]) -> None:
+        with contextlib.suppress(NameNotFoundError):
+            await _resolved((await self._queue(partition)).delete(keys))
+
+    async def delete_all(self) -> None:
+        for partition in await self.names():
+            with contextlib.suppress(NameNotFoundError):
+                await _resolved(self.client.delete(self.name_of(partition)))
+
+    async def _present_rows(self, partition: str, keys: list[str], select: list[str]) -> Any:
+        queue = await self._queue(partition)
+        try:
+            return await _resolved(queue.rows(keys, select=select))
+        except KeyError:  # This way skips absent keys, but makes the server test every row.
+            return await _resolved(queue.where(col(_KEY).isin(keys), select=select))
+
+    async def _queue(self, partition: str) -> Any:
+        """Never creates one, so that a read leaves no trace and needs only a read-only token."""
+        return self._queues.get(self.name_of(partition)) or await self._open(partition)
+
+    async def _open(self, partition: str, **settings: Any) -> Any:
+        name = self.name_of(partition)
+        self._queues[name] = await _resolved(self.client.queue(name, **settings))
+        return self._queues[name]
+
+
+async def _resolved(outcome: Any) -> Any:
+    """Returns what a call gives, whichever kind of client made it."""
+    return await outcome if inspect.isawaitable(outcome) else outcome
+
+
+async def _listed(items: Any) -> list[Any]:
+    items = await _resolved(items)
+    return [item async for item in items] if hasattr(items, "__aiter__") else list(items)
+
+
+async def _fetched(call: Any) -> Any:
+    result = await _resolved(call)
+    try:
+        return await _resolved(result.fetch())
+    finally:
+        await _resolved(result.release())
+
+
+def _columns_of(
+    count: int, fields: Mapping[str, PackedField], tags: Sequence[Tag] | None
+) -> TensorDict:
+    placeholder = {_PLACEHOLDER: NonTensorData(data=True, batch_size=[count])}
+    outlines, data = dict(placeholder), {}
+    for name, field in fields.items():
+        outlines[_checked("field", name)], data[name] = field.columns()
+    columns = {_TAGS: _tag_columns(tags or [{}] * count), _FIELDS: outlines, _BYTES: data}
+    return TensorDict(columns, batch_size=[count])
+
+
+def _tag_columns(tags: Sequence[Tag]) -> Any:
+    rows = [
+        {_PLACEHOLDER: True} | {_checked("tag", name): _cell_of(name, tag[name]) for name in tag}
+        for tag in tags
+    ]
+    if all(row.keys() == rows[0].keys() for row in rows):
+        return {name: stack_of((row[name] for row in rows), [len(rows)]) for name in rows[0]}
+    return lazy_stack(
+        [TensorDict(dict(zip(row, singles(row.values()), strict=True))) for row in rows]
+    )
+
+
+def _checked(what: str, name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the name of a {what} is a string, got {name!r}")
+    if name == _PLACEHOLDER:
+        raise ValueError(f"the name of a {what} cannot be empty")
+    return name
+
+
+def _cell_of(name: str, value: Any) -> Any:
+    try:
+        return _NONE if value is None else Packer(sys.maxsize).outline_of(value)
+    except TypeError as error:
+        raise TypeError(f"tag {name!r}: {error}") from None
+    except RecursionError:
+        raise TypeError(f"tag {name!r}: it holds itself, or nests too deeply") from None
+
+
+def _tags_by_key(rows: TensorDict) -> dict[str, Tag]:
+    return {
+        key: {
+            name: None if cell == _NONE else value_of(cell, _NO_BYTES)
+            for name, cell in cells.items()
+        }
+        for key, cells in _by_key(rows, _TAGS).items()
+    }
+
+
+def _by_key(rows: TensorDict, group: str) -> dict[str, dict[str, Any]]:
+    """Returns each row's cells in the non-tensor columns under `group`."""
+    if not len(rows):
+        return {}
+    columns = rows.get(group)
+    if isinstance(columns, LazyStackedTensorDict):  # The rows differ in which they have.
+        cells = [{name: cell.data for name, cell in row.items()} for row in columns.tensordicts]
+    else:
+        values = {name: column.tolist() for name, column in columns.items()}
+        cells = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    for row in cells:
+        del row[_PLACEHOLDER]
+    return dict(zip(rows.get(_KEY).tolist(), cells, strict=True))
