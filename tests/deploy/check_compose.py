@@ -1,12 +1,12 @@
-"""The compose file and the Prometheus configuration, as their own tools read them."""
+"""The compose file, as Compose reads it. check_monitoring.py runs Prometheus on its files."""
 
-import contextlib
 import json
 import re
-import shutil
+from pathlib import Path
 
-import tdserve
-from tests.support.processes import ROOT, Server, eventually, free_port, http_get, run, running
+from tests.support.processes import ROOT, run
+
+MONITORING = ROOT / "deploy/helm/tdserve/monitoring"
 
 
 def services(*flags):
@@ -18,7 +18,7 @@ def services(*flags):
 def test_only_the_server_starts_by_default_and_every_port_stays_on_loopback():
     assert list(services()) == ["tdserve"]
     everything = services("--profile=*")
-    assert set(everything) == {"tdserve", "tdserve-gpu", "grpo", "prometheus"}
+    assert set(everything) == {"tdserve", "tdserve-gpu", "grpo", "prometheus", "grafana"}
     assert {port["host_ip"] for s in everything.values() for port in s.get("ports", [])} == {
         "127.0.0.1"
     }
@@ -39,30 +39,40 @@ def test_clients_can_reach_the_lanes():
         assert ("lanes", shared) in [(v["source"], v["target"]) for v in server["volumes"]]
 
 
-def test_prometheus_loads_its_files_and_scrapes_what_the_alerts_and_the_manual_name(tmp_path):
-    folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus")
-    address = f"127.0.0.1:{free_port()}"
+def files_in(service):
+    """Returns the text of each file that is mounted in a service, by its path there."""
+    files = {}
+    for volume in service["volumes"]:
+        source = Path(volume["source"])
+        assert (volume["type"], volume["read_only"], source.exists()) == ("bind", True, True)
+        for file in source.iterdir() if source.is_dir() else [source]:
+            files[str(volume["target"] / file.relative_to(source))] = file.read_text()
+    return files
 
-    def ask(path):
-        with contextlib.suppress(OSError):
-            return json.loads(http_get(f"{address}/api/v1/{path}"))["data"]
-        return []
 
-    flags = ["--device", "sim:0", "--metrics-listen=127.0.0.1:0", "--data-dir", tmp_path / "data"]
-    with Server(*flags, "--durability=log") as server:
-        server.tdctl("show", "absent", check=False)
-        with tdserve.connect(server.address) as client:  # These have series of their own.
-            client.queue("queue", key="uid", max_rows=8)
-            client.replay("buffer", max_rows=8)
-        # Compose's DNS is not here, so the target is given by address.
-        config = (folder / "prometheus.yml").read_text().partition("dns_sd_configs:")[0]
-        target = f'static_configs: [{{targets: ["{server.side_address("metrics")}"]}}]'
-        (folder / "prometheus.yml").write_text(config.replace("15s", "1s") + target)
-        with running(folder, "prometheus", f"--web.listen-address={address}"):
-            eventually(lambda: "tdserve_names" in ask("label/__name__/values"))
-            scraped = set(ask("label/__name__/values"))
-            assert len(ask("rules")["groups"][0]["rules"]) == 4
-    for page in [folder / "alerts.yml", ROOT / "docs/monitoring.md"]:
-        named = set(re.findall(r"tdserve_\w+", page.read_text()))
-        assert named
-        assert [name for name in named if not {name, f"{name}_count"} & scraped] == []
+def test_prometheus_finds_the_servers_and_the_charts_alerts():
+    everything = services("--profile=*")
+    files = files_in(everything["prometheus"])
+    config = files["/etc/prometheus/prometheus.yml"]
+    rules = re.search(r"rule_files: \[(.*)\]", config)[1]
+    assert files[f"/etc/prometheus/{rules}"] == (MONITORING / "alerts.yml").read_text()
+    names, port = re.search(r"names: \[(.*)\], type: A, port: (\d+)", config).groups()
+    assert names.split(", ") == ["tdserve", "tdserve-gpu"]
+    for name in names.split(", "):
+        assert everything[name]["environment"]["TDSERVE_METRICS_LISTEN"] == f"0.0.0.0:{port}"
+
+
+def test_grafana_finds_prometheus_and_the_charts_dashboard():
+    monitoring = services("--profile=monitoring")
+    assert set(monitoring) == {"tdserve", "prometheus", "grafana"}
+    files = files_in(monitoring["grafana"])
+    home = monitoring["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert files[home] == (MONITORING / "dashboard.json").read_text()
+    provider = files["/etc/grafana/provisioning/dashboards/tdserve.yml"]
+    assert Path(re.search(r"path: (\S+)", provider)[1]) == Path(home).parent
+
+    source = files["/etc/grafana/provisioning/datasources/prometheus.yml"]
+    host, port = re.search(r"url: http://(\w+):(\d+)", source).groups()
+    assert [published["target"] for published in monitoring[host]["ports"]] == [int(port)]
+    config = files_in(monitoring[host])["/etc/prometheus/prometheus.yml"]
+    assert f"scrape_interval: {re.search(r'timeInterval: ([0-9a-z]+)', source)[1]}" in config

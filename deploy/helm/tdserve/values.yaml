@@ -34,6 +34,24 @@ checkpoints:
   saveSeconds: 600
   restoreSeconds: 600
 
+# No server has a replica, so its names are unreachable from its eviction until it has restored them.
+disruptionBudget:
+  enabled: true
+  # How many servers node drains may stop at once: a number, or a percentage such as 25%.
+  # With 0, a drain waits until you delete the pod yourself. Choose that if checkpoints are off.
+  maxUnavailable: 1
+
+monitoring:
+  # These two need the Prometheus Operator. The first has it scrape this release's servers.
+  podMonitor: false
+  # The alerts and the dashboard cover all releases, so switch them on in only one.
+  alerts: false
+  # For the PodMonitor and the PrometheusRule: what your Prometheus selects them by.
+  labels: {}
+  # A ConfigMap, with the labels by which Grafana's sidecar finds it.
+  dashboard: false
+  dashboardLabels: { grafana_dashboard: "1" }
+
 # More of the server's flags, without their dashes, such as {max-bytes: 60GiB, durability: sync}.
 flags: {}
 
