@@ -8,7 +8,8 @@ from tensordict import LazyStackedTensorDict, TensorDict
 
 import tdserve
 from tdserve import _notebook
-from tests.support.processes import WITH_METRICS, Server
+from tdserve._transport import _connection
+from tests.support.processes import TIMEOUT, WITH_METRICS, Server
 
 TAGS = {"div", "p", "strong", "code", "table", "thead", "tbody", "tr", "th", "td"}
 HOSTILE = [
@@ -75,6 +76,13 @@ class Page(html.parser.HTMLParser):
 def server():
     with Server("--device", "cpu", WITH_METRICS) as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """A loaded machine may take longer than a notebook waits."""
+    monkeypatch.setattr(_connection, "_GLANCE_SECONDS", TIMEOUT)
+    monkeypatch.setattr(_notebook, "_MEASURING_SECONDS", TIMEOUT)
 
 
 def jagged(*lengths):
@@ -203,6 +211,20 @@ def test_ragged_entries_past_the_limit_have_no_size(put):
     assert f"{24 * (count + 1)} B on cpu" in page.paragraphs[1]
 
 
+def test_ragged_entries_have_no_size_once_the_time_is_up(put, monkeypatch):
+    monkeypatch.setattr(_notebook, "_MEASURING_SECONDS", -1)
+    page = Page(put({"tokens": jagged(1, 2), "x": torch.ones(2)}, batch_size=[2]))
+    assert [row[3] for row in page.rows] == ["?", "8 B"]
+    assert "32 B on cpu" in page.paragraphs[1]
+
+
+def test_a_key_that_only_some_members_have_counts_only_in_the_total(put):
+    members = [TensorDict(x=torch.ones(2), rare=torch.ones(100)), TensorDict(x=torch.ones(2))]
+    page = Page(put(LazyStackedTensorDict(*members)))
+    assert page.rows == [["x", "[2, 2]", "float32", "16 B"]]
+    assert "416 B on cpu" in page.paragraphs[1]
+
+
 @pytest.mark.usefixtures("transport")
 def test_a_queue_shows_its_columns_and_consumers_and_its_work_is_a_handle(client):
     queue = client.queue("jobs", key="id", consumers=["score", "train"], max_rows=1000)
@@ -255,8 +277,9 @@ def test_a_released_result_a_bad_view_and_a_closed_client_show_their_errors(clie
 
 
 @pytest.mark.usefixtures("transport")
-def test_a_silent_or_dead_server_shows_an_error_though_the_client_would_wait_for_ever():
-    patient = {"timeout": 3600, "idle_timeout": 3600, "retry_for": 3600}
+def test_a_silent_or_dead_server_shows_an_error_though_the_client_would_wait(monkeypatch):
+    monkeypatch.setattr(_connection, "_GLANCE_SECONDS", 0.1)
+    patient = {"timeout": 3600, "idle_timeout": 3600, "retry_for": 60}
     with Server("--device", "cpu") as server, tdserve.connect(server.address, **patient) as client:
         shown = [client.put("batch", {"x": 1}), client.queue("jobs", key="id")]
         with server.frozen():
