@@ -151,7 +151,8 @@ absl::StatusOr<std::string> Rebalance(const Client& client, const Arguments& arg
   if (const int64_t failed = std::ranges::count_if(moves, has_failed); failed > 0)
     return absl::AbortedError(absl::StrCat(failed, " of ", moves.size(), " names have not moved"));
   if (arguments.json) return "";
-  return absl::StrCat(moves.size(), arguments.dry_run ? " names would move\n" : " names moved\n");
+  return absl::StrCat(moves.size(), moves.size() == 1 ? " name " : " names ",
+                      arguments.dry_run ? "would move\n" : "moved\n");
 }
 
 }  // namespace tdserve::cli

@@ -11,12 +11,16 @@
 
 namespace tdserve {
 
+c10::Device WithIndex(c10::Device device) {
+  if (device.is_cpu() || device.is_meta() || device.has_index()) return device;
+  return c10::impl::VirtualGuardImpl(device.type()).getDevice();
+}
+
 void AddStreams(c10::Device device, std::vector<c10::Stream>& streams) {
   if (device.is_cpu() || device.is_meta()) return;
-  const c10::impl::VirtualGuardImpl backend(device.type());
-  if (!device.has_index()) device = backend.getDevice();
+  device = WithIndex(device);
   if (std::ranges::count(streams, device, &c10::Stream::device) == 0)
-    streams.push_back(backend.getStream(device));
+    streams.push_back(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
 void AddStreams(const Value& value, std::vector<c10::Stream>& streams) {

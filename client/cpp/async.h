@@ -20,7 +20,7 @@ namespace tdserve {
 
 // The call's side of a Future.
 template <typename Result>
-struct Promise {
+struct internal::Promise {
   template <typename T>
   static Future<T> FutureFor(const absl::StatusOr<T>&);
   static Future<void> FutureFor(const absl::Status&);
@@ -31,10 +31,19 @@ struct Promise {
   std::shared_ptr<typename Given::State> state = std::make_shared<typename Given::State>();
 };
 
-// A copy of an argument that does not refer to the caller's memory.
+// Gives an accelerator without an index that of this thread's current one.
+c10::Device WithIndex(c10::Device device);
+
+// A copy of an argument that refers neither to the caller's memory nor to its current device.
 template <typename T>
 T Own(const T& argument) {
-  return argument;
+  T own = argument;
+  if constexpr (std::is_same_v<T, DownloadOptions>) {
+    own.device = WithIndex(own.device);
+  } else if constexpr (requires { own.download; }) {
+    own.download = Own(own.download);
+  }
+  return own;
 }
 inline std::string Own(std::string_view text) { return std::string(text); }
 template <typename T>
@@ -72,18 +81,18 @@ void AddStreamsOf(const Argument& argument, std::vector<c10::Stream>& streams) {
 template <typename Method, typename... Arguments>
 auto StartAsync(Method method, const Arguments&... arguments) {
   using Result = std::invoke_result_t<Method, const Arguments&...>;
-  const Promise<Result> promise;
-  Fiber::Job job;
-  job.body = [method, state = promise.state, own = std::tuple(Own(arguments)...)]() mutable {
-    CallOptions& call = CallOptionsIn(std::get<sizeof...(Arguments) - 1>(own));
-    const std::stop_callback on_stop(std::exchange(call.stop_token, state->stop_token()),
-                                     [&state] { state->Cancel(); });
-    state->result = call.stop_token.stop_requested()
-                        ? absl::CancelledError("the call was cancelled")
-                        : CatchErrors([&] { return std::apply(method, own); });
-  };
-  job.then = [state = promise.state] { state->Finish(); };
+  const internal::Promise<Result> promise;
   const absl::Status started = CatchErrors([&] {
+    Fiber::Job job;
+    job.body = [method, state = promise.state, own = std::tuple(Own(arguments)...)]() mutable {
+      CallOptions& call = CallOptionsIn(std::get<sizeof...(Arguments) - 1>(own));
+      const std::stop_callback on_stop(std::exchange(call.stop_token, state->stop_token()),
+                                       [&state] { state->Cancel(); });
+      state->result = call.stop_token.stop_requested()
+                          ? absl::CancelledError("the call was cancelled")
+                          : CatchErrors([&] { return std::apply(method, own); });
+    };
+    job.then = [state = promise.state] { state->Finish(); };
     (AddStreamsOf(arguments, job.streams), ...);
     return Fiber::Start(std::move(job));
   });

@@ -221,7 +221,9 @@ absl::Status Client::Delete(std::string_view name, const WriteOptions& write) co
       const v1::DeleteResponse response,
       CallUnary(*ConnectionOf(name), &Stub::PrepareAsyncDelete, request, write.call));
   if (response.weights_version() == 0) return absl::OkStatus();
-  return DeleteParts(name, response.weights_version(), write.call);
+  CallOptions call = write.call;
+  if (Fiber::Current() != nullptr) call.stop_token = {};  // It is too late to change nothing.
+  return DeleteParts(name, response.weights_version(), call);
 }
 
 absl::StatusOr<ServerStatus> Client::GetStatus(const StatusOptions& options) const {

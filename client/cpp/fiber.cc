@@ -1,6 +1,7 @@
 #include "client/cpp/fiber.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -144,6 +145,10 @@ absl::Status Fiber::Start(Job job) {
     return made;
   }();
   static std::atomic<size_t> next_queue = 0;
+  if (static const pid_t owner = getpid(); owner != getpid()) {
+    return absl::FailedPreconditionError(
+        "this process was forked from one that made asynchronous calls, and lacks their threads");
+  }
 
   std::unique_ptr<Fiber> fiber(new Fiber(std::move(job)));
   if (++fiber_count > kMaxFibers) {

@@ -105,15 +105,16 @@ class Mover {
  public:
   explicit Mover(const RebalanceOptions& options) : options_(options) {}
 
-  absl::StatusOr<std::vector<NameMove>> Run(std::deque<Move> moves) && {
+  absl::StatusOr<std::vector<NameMove>> Run(std::deque<Move> moves,
+                                            const std::map<std::string, Server>& servers) && {
     waiting_ = std::move(moves);
     while (!waiting_.empty()) {
       TD_ASSIGN_OR_RETURN(std::vector<Move> batch, CopyBatch());
       TD_RETURN_IF_ERROR(SecureCopies(batch));
       for (Move& move : batch) TD_RETURN_IF_ERROR(DeleteOriginal(std::move(move)));
     }
-    // Otherwise a crash would bring the originals back.
-    for (const Server* server : emptied_) TD_RETURN_IF_ERROR(MakeDurable(*server));
+    // Otherwise a crash would bring back what this run has deleted, or one that was killed.
+    for (const auto& [id, server] : servers) TD_RETURN_IF_ERROR(MakeDurable(server));
     return std::move(reports_);
   }
 
@@ -166,28 +167,29 @@ class Mover {
     return is_earlier_copy ? absl::OkStatus() : OnBothServers();
   }
 
+  // Retries hide a restart, which may have undone writes.
+  absl::Status CheckHasNotRestarted(const Server& server) const {
+    TD_ASSIGN_OR_RETURN(const Server now, Identify(*server.connection, options_.call));
+    if (now.instance_id == server.instance_id) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("the server at ", Escape(server.connection->address()), " has restarted"));
+  }
+
   absl::Status MakeDurable(const Server& server) const {
-    if (server.durability.empty() || server.durability == "sync") return absl::OkStatus();
-    CallOptions patient = options_.call;
-    patient.idle_timeout = absl::InfiniteDuration();
-    return WithContext(CallUnary(*server.connection, &Stub::PrepareAsyncCheckpoint,
-                                 v1::CheckpointRequest(), patient)
-                           .status(),
-                       Escape(server.connection->address()));
+    if (!server.durability.empty() && server.durability != "sync") {
+      CallOptions patient = options_.call;
+      patient.idle_timeout = absl::InfiniteDuration();
+      const absl::StatusOr<v1::CheckpointResponse> saved = CallUnary(
+          *server.connection, &Stub::PrepareAsyncCheckpoint, v1::CheckpointRequest(), patient);
+      TD_RETURN_IF_ERROR(WithContext(saved.status(), Escape(server.connection->address())));
+    }
+    return CheckHasNotRestarted(server);
   }
 
   absl::Status SecureCopies(absl::Span<const Move> batch) const {
     std::set<const Server*> receivers;
     for (const Move& move : batch) receivers.insert(move.to);
-    for (const Server* server : receivers) {
-      TD_RETURN_IF_ERROR(MakeDurable(*server));
-      // A restart may have lost copies, and then that checkpoint has none of them.
-      TD_ASSIGN_OR_RETURN(const Server now, Identify(*server->connection, options_.call));
-      if (now.instance_id != server->instance_id) {
-        return absl::UnavailableError(absl::StrCat(
-            "the server at ", Escape(server->connection->address()), " has restarted"));
-      }
-    }
+    for (const Server* server : receivers) TD_RETURN_IF_ERROR(MakeDurable(*server));
     return absl::OkStatus();
   }
 
@@ -202,16 +204,16 @@ class Mover {
 
   absl::Status DeleteOriginal(Move move) {
     const absl::Status deleted = Delete(*move.from, move, move.original_revision);
-    emptied_.insert(move.from);
     // Whatever has removed the original, the copy may now be the only one.
     if (ReasonOf(deleted) == Reason::kNameNotFound) return Report(move, absl::OkStatus());
     if (ReasonOf(deleted) != Reason::kVersionConflict) return Report(move, deleted);
 
+    // If it is a restart that has changed the original, the copy is the newer of the two.
+    TD_RETURN_IF_ERROR(CheckHasNotRestarted(*move.from));
     const absl::Status withdrawn = Delete(*move.to, move, move.copy_revision);
     if (ReasonOf(withdrawn) == Reason::kVersionConflict) return Report(move, OnBothServers());
     if (!withdrawn.ok() && ReasonOf(withdrawn) != Reason::kNameNotFound)
       return Report(move, withdrawn);
-    emptied_.insert(move.to);
     if (move.copy_count == kMaxCopies) {
       return Report(move, Error(Reason::kVersionConflict, "it changed during each of ", kMaxCopies,
                                 " copies; stop the programs that use it"));
@@ -222,7 +224,6 @@ class Mover {
 
   const RebalanceOptions& options_;
   std::deque<Move> waiting_;
-  std::set<const Server*> emptied_;  // Those that names have been deleted from.
   std::vector<NameMove> reports_;
 };
 
@@ -255,7 +256,7 @@ absl::StatusOr<std::vector<NameMove>> Client::Rebalance(const Client& from,
       if (move.from != move.to) moves.push_back(std::move(move));
     }
   }
-  if (!options.dry_run) return Mover(options).Run(std::move(moves));
+  if (!options.dry_run) return Mover(options).Run(std::move(moves), servers);
   std::vector<NameMove> planned;
   for (Move& move : moves) {
     if (options.on_move) options.on_move(move.report);

@@ -89,6 +89,7 @@ absl::Status RetryOrAbandon(Connection& connection, const CallOptions& options, 
   const absl::Status status = Retry(connection, options, effect, [&](const RequestId& id) {
     request.set_request_id(id.id);
     request.set_instance_id(id.instance_id);
+    request.set_caller(id.caller);
     return attempt(id);
   });
   if (!absl::IsCancelled(status) || !options.stop_token.stop_requested() ||

@@ -118,6 +118,8 @@ absl::Status Queue::RestoreState(const TensorDict& state) {
   for (const NonTensorValue& value : keys->values()) {
     ColumnWrite column{.column = store_.columns().size()};
     TD_ASSIGN_OR_RETURN(column.key, KeyFrom(value));
+    if (store_.NumberOf(column.key)) return Malformed("it has the column ", column.key, " twice");
+    TD_RETURN_IF_ERROR(store_.CheckNewColumn(column.key, column.column));
     column.model = state.Get({"models", absl::StrCat(column.column)}).value_or(Value());
     if (!IsLeafWithRows(column.model) || RowCount(column.model) > 0 ||
         (column.column == 0) != (column.key == settings_.key)) {

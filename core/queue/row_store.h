@@ -157,6 +157,7 @@ class RowStore {
   QueueRow& AddRow(RowId id);
   void SkipIdsBelow(RowId id) { next_id_ = id; }
   void SetKey(RowId id, const Datum& key) { ids_.emplace(key, id); }
+  absl::Status CheckNewColumn(const NestedKey& key, size_t number) const;
   // Makes the columns exist, in their new forms. It comes before Write.
   void Declare(absl::Span<const ColumnWrite> writes);
   void Write(absl::Span<const ColumnWrite> writes);
@@ -168,7 +169,6 @@ class RowStore {
   Gather::Part PlanColumn(size_t column, absl::Span<const RowId> ids) const;
 
   // In row_store_writes.cc.
-  absl::Status CheckNewColumn(const NestedKey& key, size_t number) const;
   absl::StatusOr<Value> Fit(const IncomingColumn& incoming, ColumnWrite& write) const;
   absl::StatusOr<std::shared_ptr<LogChunk>> CopyCells(size_t column, std::vector<RowId> ids) const;
 

@@ -128,6 +128,7 @@ absl::Status DataFolder::LoadQueues(absl::Time now, NamedVersions& names) {
                                     "restoring " + Quote(name)));
     names.emplace_back(name, Version{.number = entry.version,
                                      .queue = std::make_shared<LiveQueue>(std::move(queue))});
+    queues_.owners[name] = names.back().second.queue;
   }
   return absl::OkStatus();
 }
@@ -141,13 +142,14 @@ absl::Status DataFolder::LoadReplay(const CheckpointIndex::Replay& entry, Versio
 }
 
 absl::StatusOr<CheckpointIndex::Part> DataFolder::SaveReplay(const std::string& name,
-                                                             uint64_t version,
+                                                             const Version& version,
                                                              const Store::SavedReplay& saved,
                                                              Progress& progress) const {
   TD_RETURN_IF_ERROR(saved.state.status());
-  ReplayFile file{.as_of = {version, saved.revision}};
+  ReplayFile file{.owner = version.replay, .as_of = {version.number, saved.revision}};
   const auto known = replays_.find(name);
-  if (known != replays_.end() && known->second.as_of == file.as_of &&
+  if (known != replays_.end() && known->second.owner.lock() == version.replay &&
+      known->second.as_of == file.as_of &&
       known->second.fingerprint == FingerprintOf(known->second.part.file)) {
     file = known->second;
   } else {
@@ -251,8 +253,9 @@ absl::StatusOr<CheckpointIndex::Queue> DataFolder::SaveQueue(const std::string& 
                                                              Progress& progress) const {
   auto at_cut = snapshot.queues.extract(name);
   const auto read = [&] { return at_cut ? std::move(at_cut.mapped()) : version.queue->Save(); };
-  const auto known = queues_.by_name.find(name);
-  QueueFiles files = known != queues_.by_name.end() ? known->second : QueueFiles();
+  const auto owner = queues_.owners.find(name);
+  const bool is_known = owner != queues_.owners.end() && owner->second.lock() == version.queue;
+  QueueFiles files = is_known ? queues_.by_name.at(name) : QueueFiles();
   const auto save = [&](const TensorDict& td) { return SaveFile(td, progress); };
   const auto is_intact = [&](const CheckpointIndex::Part& part) {
     const auto found = queues_.fingerprints.find(part.file);
@@ -263,6 +266,7 @@ absl::StatusOr<CheckpointIndex::Queue> DataFolder::SaveQueue(const std::string& 
   for (const std::string& file : FilesOf(entry))
     progress.queues.fingerprints[file] = FingerprintOf(file);
   progress.queues.by_name[name] = std::move(files);
+  progress.queues.owners[name] = version.queue;
   return entry;
 }
 
@@ -309,9 +313,8 @@ absl::StatusOr<DataFolder::Saved> DataFolder::Commit(Store::Snapshot snapshot, a
     if (version.replay != nullptr) {
       replay.emplace(version.replay->settings());
       TD_ASSIGN_OR_RETURN(
-          replay->state,
-          WithContext(SaveReplay(name, version.number, snapshot.replays.at(name), progress),
-                      "saving " + Quote(name)));
+          replay->state, WithContext(SaveReplay(name, version, snapshot.replays.at(name), progress),
+                                     "saving " + Quote(name)));
     }
     absl::StatusOr<CheckpointIndex::Name> entry =
         WithContext(SaveName(std::exchange(version, {}), progress), "saving " + Quote(name));

@@ -86,11 +86,14 @@ class DataFolder {
 
   struct SavedQueues {
     absl::flat_hash_map<std::string, QueueFiles> by_name;
+    // Whose files those are. An imported name may have the version of another that it replaces.
+    absl::flat_hash_map<std::string, std::weak_ptr<LiveQueue>> owners;
     absl::flat_hash_map<std::string, Fingerprint> fingerprints;  // By file.
   };
 
   // The file that has a replay buffer's state, as it was at that version and revision.
   struct ReplayFile {
+    std::weak_ptr<LiveReplay> owner;  // As for a queue.
     std::pair<uint64_t, uint64_t> as_of;
     CheckpointIndex::Part part;
     Fingerprint fingerprint;
@@ -131,7 +134,7 @@ class DataFolder {
                                                    Store::Snapshot& snapshot,
                                                    Progress& progress) const;
   absl::Status LoadQueues(absl::Time now, NamedVersions& names);
-  absl::StatusOr<CheckpointIndex::Part> SaveReplay(const std::string& name, uint64_t version,
+  absl::StatusOr<CheckpointIndex::Part> SaveReplay(const std::string& name, const Version& version,
                                                    const Store::SavedReplay& saved,
                                                    Progress& progress) const;
   absl::Status LoadReplay(const CheckpointIndex::Replay& entry, Version& version) const;

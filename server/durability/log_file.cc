@@ -20,6 +20,7 @@ static_assert(std::endian::native == std::endian::little && sizeof(FrameHeader) 
 
 constexpr int64_t kHeaderBytes = sizeof(FrameHeader);
 constexpr int64_t kMinReadBytes = int64_t{64} << 10;
+constexpr int64_t kBatchBytes = int64_t{2} << 20;
 // So that the disk works on while the frames before are applied.
 constexpr int64_t kPrefetchBytes = int64_t{16} << 20;
 
@@ -83,32 +84,56 @@ void SealFrame(LogPlace place, absl::Span<char> frame) {
 }
 
 absl::StatusOr<std::string_view> FrameReader::BytesAt(int64_t offset, int64_t count) {
-  if (offset < window_offset_ || offset + count > window_offset_ + window_bytes_) {
+  const int64_t skipped = offset - window_offset_;
+  // Until then the window only grows, so that it holds all of a batch.
+  if (skipped < 0 || skipped > std::min(window_bytes_, kBatchBytes)) {
+    window_offset_ = offset;
+    window_bytes_ = 0;
+  }
+  if (const int64_t end = window_offset_ + window_bytes_; offset + count > end) {
     for (; prefetched_until_ < std::min(offset + (2 * kPrefetchBytes), size());
          prefetched_until_ += kPrefetchBytes)
       file_.Prefetch(prefetched_until_, kPrefetchBytes);
-    const int64_t bytes = std::min(std::max(count, kMinReadBytes), size() - offset);
-    window_.resize(std::max(std::ssize(window_), bytes));
-    window_bytes_ = 0;
-    TD_RETURN_IF_ERROR(file_.ReadAt(offset, absl::MakeSpan(window_).first(bytes)));
-    window_offset_ = offset;
-    window_bytes_ = bytes;
+    const int64_t more = std::min(std::max(offset + count - end, kMinReadBytes), size() - end);
+    window_.resize(std::max(std::ssize(window_), window_bytes_ + more));
+    TD_RETURN_IF_ERROR(file_.ReadAt(end, absl::MakeSpan(window_).subspan(window_bytes_, more)));
+    window_bytes_ += more;
   }
   return std::string_view(window_).substr(offset - window_offset_, count);
 }
 
-absl::StatusOr<std::optional<FrameReader::Frame>> FrameReader::Read(int64_t offset) {
+absl::StatusOr<std::optional<FrameHeader>> FrameReader::CheckFrameAt(int64_t offset) {
   if (size() - offset < kHeaderBytes) return std::nullopt;
   TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
   const FrameHeader header = HeaderIn(bytes);
   if (header.frame_bytes() > size() - offset ||
       header.header_hash != HashOfHeader(bytes, {number_, offset}))
     return std::nullopt;
-  TD_ASSIGN_OR_RETURN(const std::string_view body,
-                      BytesAt(offset + kHeaderBytes, header.frame_bytes() - kHeaderBytes));
-  if (HashOf(body) != header.body_hash) return std::nullopt;
-  return Frame{body.substr(0, header.message_bytes), body.substr(header.message_bytes),
-               offset + header.frame_bytes()};
+  TD_ASSIGN_OR_RETURN(const std::string_view frame, BytesAt(offset, header.frame_bytes()));
+  if (HashOf(frame.substr(kHeaderBytes)) != header.body_hash) return std::nullopt;
+  return header;
+}
+
+absl::Status FrameReader::Read(int64_t offset, Batch& batch) {
+  batch.frames.clear();
+  window_offset_ = batch.offset = offset;
+  window_bytes_ = 0;
+  while (offset - batch.offset <= kBatchBytes) {
+    const absl::StatusOr<std::optional<FrameHeader>> checked = CheckFrameAt(offset);
+    // After other frames, a failure is left for the next batch, so that those are applied.
+    if (!checked.ok() && batch.frames.empty()) return checked.status();
+    const std::optional<FrameHeader> header = checked.value_or(std::nullopt);
+    if (!header) break;
+    std::optional<v1::LogFrame> message(std::in_place);
+    if (!message->ParseFromString(std::string_view(window_).substr(
+            offset - batch.offset + kHeaderBytes, header->message_bytes)))
+      message.reset();
+    offset += header->frame_bytes();
+    batch.frames.push_back({std::move(message), header->payload_bytes, offset});
+  }
+  std::swap(window_, batch.bytes);
+  window_bytes_ = 0;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> FrameReader::EndsWithinFrameAt(int64_t offset) {
@@ -121,8 +146,8 @@ absl::StatusOr<bool> FrameReader::EndsWithinFrameAt(int64_t offset) {
 
 absl::StatusOr<bool> FrameReader::HasFrameAfter(int64_t offset) {
   while (++offset < size()) {
-    TD_ASSIGN_OR_RETURN(const std::optional<Frame> frame, Read(offset));
-    if (frame) return true;
+    TD_ASSIGN_OR_RETURN(const std::optional<FrameHeader> header, CheckFrameAt(offset));
+    if (header) return true;
   }
   return false;
 }

@@ -57,19 +57,30 @@ void SealFrame(LogPlace place, absl::Span<char> frame);
 // Reads the frames of one file. Not thread-safe.
 class FrameReader {
  public:
-  // Valid until the next call.
-  struct Frame {
-    std::string_view message;
-    std::string_view payload;
-    int64_t end = 0;
+  // Frames that follow each other. It is reused, so that its memory is.
+  struct Batch {
+    struct Frame {
+      std::optional<v1::LogFrame> message;  // None if it cannot be parsed.
+      int64_t payload_bytes = 0;
+      int64_t end = 0;  // In the file.
+    };
+
+    std::string_view PayloadOf(const Frame& frame) const {
+      return std::string_view(bytes).substr(frame.end - frame.payload_bytes - offset,
+                                            frame.payload_bytes);
+    }
+
+    std::vector<Frame> frames;
+    std::string bytes;
+    int64_t offset = 0;  // Of those in the file.
   };
 
   FrameReader(File file, uint64_t number) : file_(std::move(file)), number_(number) {}
 
   int64_t size() const { return file_.size(); }
 
-  // Gives nothing unless a whole, undamaged frame starts there.
-  absl::StatusOr<std::optional<Frame>> Read(int64_t offset);
+  // Reads a few MiB of whole, undamaged frames. It gives none unless one starts there.
+  absl::Status Read(int64_t offset, Batch& batch);
 
   // Whether the file ends within a frame that starts there, as when a write was interrupted.
   absl::StatusOr<bool> EndsWithinFrameAt(int64_t offset);
@@ -77,7 +88,9 @@ class FrameReader {
   absl::StatusOr<bool> HasFrameAfter(int64_t offset);
 
  private:
-  // They must lie within the file.
+  // Gives nothing unless a whole, undamaged frame starts there.
+  absl::StatusOr<std::optional<FrameHeader>> CheckFrameAt(int64_t offset);
+  // They must lie within the file. Valid until the next call.
   absl::StatusOr<std::string_view> BytesAt(int64_t offset, int64_t count);
 
   File file_;

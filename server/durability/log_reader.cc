@@ -1,5 +1,7 @@
 #include "server/durability/log_reader.h"
 
+#include <future>
+
 #include <absl/container/node_hash_map.h>
 
 #include "core/base/errors.h"
@@ -42,19 +44,26 @@ class LogReader {
     TD_ASSIGN_OR_RETURN(File file, File::OpenForReading(reading_.folder / LogFileName(number)));
     FrameReader frames(std::move(file), number);
     unfinished_.clear();  // No write spans two files, so those were refused.
+    FrameReader::Batch batch;
+    FrameReader::Batch next;
     int64_t offset = 0;
-    while (offset < frames.size()) {
-      TD_ASSIGN_OR_RETURN(const std::optional<FrameReader::Frame> frame, frames.Read(offset));
-      if (!frame) return DropTail(frames, {number, offset});
-      v1::LogFrame message;
-      if (!message.ParseFromString(frame->message)) return Malformed("a frame has no message");
-      if (offset == 0) TD_RETURN_IF_ERROR(BeginFile(number, message));
-      if (end_ == reading_.stop_at) return absl::CancelledError();
-      if (offset > 0) TD_RETURN_IF_ERROR(Add(message, frame->payload));
-      read_.bytes += frame->end - offset;
-      end_.offset = offset = frame->end;
+    TD_RETURN_IF_ERROR(frames.Read(offset, batch));
+    for (; !batch.frames.empty(); std::swap(batch, next)) {
+      // Another thread reads and checks the next frames while these are applied.
+      std::future<absl::Status> read =
+          std::async(std::launch::async,
+                     [&, end = batch.frames.back().end] { return frames.Read(end, next); });
+      for (FrameReader::Batch::Frame& frame : batch.frames) {
+        if (!frame.message) return Malformed("a frame has no message");
+        if (offset == 0) TD_RETURN_IF_ERROR(BeginFile(number, *frame.message));
+        if (end_ == reading_.stop_at) return absl::CancelledError();
+        if (offset > 0) TD_RETURN_IF_ERROR(Add(*frame.message, batch.PayloadOf(frame)));
+        read_.bytes += frame.end - offset;
+        end_.offset = offset = frame.end;
+      }
+      TD_RETURN_IF_ERROR(read.get());
     }
-    return absl::OkStatus();
+    return offset < frames.size() ? DropTail(frames, {number, offset}) : absl::OkStatus();
   }
 
   absl::Status DropTail(FrameReader& frames, LogPlace place) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "core/base/limits.h"
 #include "proto/codec/convert_queue.h"
@@ -10,8 +11,10 @@ namespace tdserve::handlers {
 namespace {
 
 constexpr size_t kFullestReported = 32;
-// Versions only rise, so an imported one must leave room above it.
-constexpr uint64_t kMaxImportedVersion = uint64_t{1} << 62;
+// A server's later versions, and its row ids after a crash, lie above those that it has imported,
+// so these must leave room. Versions start from the clock, in microseconds.
+constexpr absl::Duration kMaxVersionAhead = absl::Hours(100 * 366 * 24);
+constexpr int64_t kMaxImportedRowId = int64_t{1} << 54;
 
 template <typename Counts>
 std::vector<std::pair<std::string, Counts>> Fullest(
@@ -80,6 +83,7 @@ absl::Status ImportTable(const v1::ExportedName& exported, absl::Span<const Tens
                          Version& version) {
   Table& table = version.content = Table(parts[0]);
   TD_RETURN_IF_ERROR(SetIdsAndBound(exported.properties(), table));
+  if (table.next_id() > kMaxImportedRowId) return Malformed("a row id is out of range");
   TD_ASSIGN_OR_RETURN(version.metadata, MetadataOf(exported.properties().metadata()));
   version.expires = ExpiryOf(exported.properties());
   version.locked = exported.locked();
@@ -132,7 +136,8 @@ absl::StatusOr<Upload<v1::ImportResponse>> Import(const Context& context,
                                                   const v1::ImportRequest& request) {
   const v1::ExportedName& exported = request.exported();
   if (request.has_source()) return Malformed("an import has no source");
-  if (exported.version() == 0 || exported.version() >= kMaxImportedVersion)
+  const int64_t max_version = absl::ToUnixMicros(context.store.Now() + kMaxVersionAhead);
+  if (exported.version() == 0 || std::cmp_greater(exported.version(), max_version))
     return Malformed("the version ", exported.version(), " is out of range");
   TD_RETURN_IF_ERROR(context.store.CheckImport(request.name()));
   const auto commit = [&context, name = request.name(),

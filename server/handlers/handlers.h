@@ -88,6 +88,8 @@ struct Context {
 // The limit of a request id, and of the header that names a caller.
 inline constexpr size_t kMaxIdBytes = 64;
 
+absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header);
+
 // kUnknownOutcome unless this server knows all that the instance has applied. An empty one passes.
 absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id);
 

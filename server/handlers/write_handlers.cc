@@ -1,6 +1,10 @@
+#include <absl/strings/numbers.h>
+
 #include "core/base/limits.h"
 #include "core/base/text.h"
 #include "core/ops/flatten.h"
+#include "proto/files/checksum.h"
+#include "proto/rpc/transport.h"
 #include "server/durability/name_properties.h"
 #include "server/handlers/messages.h"
 #include "server/runtime/rights.h"
@@ -320,6 +324,17 @@ absl::StatusOr<Deferred<v1::CheckpointResponse>> Checkpoint(
   }};
 }
 
+absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header) {
+  const size_t colon = header.rfind(':');
+  uint64_t number = 0;
+  if (header.size() > kMaxIdBytes || colon == std::string_view::npos ||
+      !absl::SimpleAtoi(header.substr(colon + 1), &number)) {
+    return Malformed(kCallerHeader, " must be NAME:NUMBER, in at most ", kMaxIdBytes,
+                     " characters");
+  }
+  return Outcomes::Caller{.name_hash = HashOf(header.substr(0, colon)), .call_number = number};
+}
+
 absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id) {
   const Checkpointer& checkpointer = context.checkpointer;
   const bool is_known = checkpointer.journal() != nullptr
@@ -342,6 +357,10 @@ absl::StatusOr<Deferred<v1::AbandonResponse>> Abandon(const Context& context,
     response.set_reply(*std::move(reply));
   } else {
     TD_RETURN_IF_ERROR(CheckKnowsWritesOf(context, request.instance_id()));
+    if (!request.caller().empty()) {
+      TD_ASSIGN_OR_RETURN(const Outcomes::Caller caller, ParseCaller(request.caller()));
+      TD_RETURN_IF_ERROR(context.outcomes.CheckNotForgotten(request.request_id(), caller));
+    }
   }
   using Reply = Deferred<v1::AbandonResponse>;
   return Reply{[journal = context.checkpointer.journal(), response](Reply::Done done) {

@@ -172,8 +172,10 @@ std::shared_ptr<void> LaneCall::WatchClient(std::function<void()> pause) {
   Store& store = runtime().store;
   lane_.set_on_tick([&store, timeout, pause = std::move(pause),
                      since = store.Now()](int64_t moved_bytes) mutable -> absl::Status {
-    if (moved_bytes > 0) since = store.Now();
-    if (store.Now() - since >= timeout)
+    const absl::Time now = store.Now();
+    if (now == since) return absl::OkStatus();  // Slowness too is judged by the server's clock.
+    if (moved_bytes > 0) since = now;
+    if (now - since >= timeout)
       return Error(Reason::kLimitExceeded, "the client was idle for ",
                    absl::FormatDuration(timeout), " (--idle-timeout)");
     return CatchErrors([&] {

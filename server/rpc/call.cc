@@ -19,17 +19,6 @@ absl::Status Overloaded() {
   return absl::UnavailableError("the server is overloaded (--max-queued-calls); try again later");
 }
 
-absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header) {
-  const size_t colon = header.rfind(':');
-  uint64_t number = 0;
-  if (header.size() > kMaxIdBytes || colon == std::string_view::npos ||
-      !absl::SimpleAtoi(header.substr(colon + 1), &number)) {
-    return Malformed(kCallerHeader, " must be NAME:NUMBER, in at most ", kMaxIdBytes,
-                     " characters");
-  }
-  return Outcomes::Caller{.name_hash = HashOf(header.substr(0, colon)), .call_number = number};
-}
-
 bool ConcernsTheOperator(const absl::Status& status) {
   return absl::IsInternal(status) || absl::IsResourceExhausted(status) ||
          absl::IsUnavailable(status) || absl::IsUnauthenticated(status) ||
@@ -77,7 +66,7 @@ absl::Status AnyCall::AdmitWrite() {
   }
   if (const std::string_view caller = exchange_.Header(kCallerHeader);
       !caller.empty() && !request_id_.empty()) {
-    TD_ASSIGN_OR_RETURN(caller_, ParseCaller(caller));
+    TD_ASSIGN_OR_RETURN(caller_, handlers::ParseCaller(caller));
     TD_RETURN_IF_ERROR(runtime_.outcomes.CheckNotForgotten(request_id_, *caller_));
   }
   const Journal* journal = runtime_.context.checkpointer.journal();

@@ -48,7 +48,9 @@ void StreamWatch::Sweep(absl::Time now, absl::Duration idle_timeout) {
     if (!link.mu.try_lock()) continue;  // It is at work.
     const int64_t bytes = std::exchange(link.recent_bytes, 0);
     if (bytes > 0 || link.idle_since > now) link.idle_since = now;
-    if (StreamingCall* call = link.call; call != nullptr && bytes < kChunkBytes) {
+    // One that has only just begun has had no time to move anything.
+    const bool has_had_time = std::exchange(link.swept_at, now).value_or(now) != now;
+    if (StreamingCall* call = link.call; call != nullptr && has_had_time && bytes < kChunkBytes) {
       absl::Status status = CatchErrors([&] {
         call->Pause();
         return absl::OkStatus();

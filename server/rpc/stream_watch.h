@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <absl/synchronization/mutex.h>
@@ -49,6 +50,7 @@ class StreamingCall : protected ServerCall {
     StreamingCall* call ABSL_GUARDED_BY(mu) = nullptr;
     int64_t recent_bytes ABSL_GUARDED_BY(mu) = 0;
     absl::Time idle_since ABSL_GUARDED_BY(mu) = absl::InfiniteFuture();
+    std::optional<absl::Time> swept_at ABSL_GUARDED_BY(mu);
   };
 
   const std::shared_ptr<Link> link_ = std::make_shared<Link>();
@@ -58,7 +60,7 @@ class StreamingCall : protected ServerCall {
 // Thread-safe.
 class StreamWatch {
  public:
-  // A stream that has not moved a chunk since the last sweep is slow.
+  // A stream that has not moved a chunk between two sweeps is slow.
   void Sweep(absl::Time now, absl::Duration idle_timeout) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:

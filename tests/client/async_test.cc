@@ -6,6 +6,7 @@
 
 #include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include "proto/lane/socket.h"
@@ -251,6 +252,25 @@ TEST_P(Async, AStoppedTakeOfWorkIsNoDelivery) {
     }
     ASSERT_EQ(queue.Counts().value().rows, 0);
   }
+}
+
+TEST_P(Async, AStoppedFinishSaysWhetherItHasFinished) {
+  for (int round = 0; round < 50; ++round) {
+    const std::string name = absl::StrCat(round);
+    const bool has_opened = StopSometime(client().OpenQueueAsync(name, {.key = "uid"})).ok();
+    ASSERT_EQ(client().Contains(name).value(), has_opened);
+    const RemoteQueue queue = client().OpenQueue(name, {.key = "uid"}).value();
+    const bool has_finished = StopSometime(queue.FinishAsync()).ok();
+    ASSERT_EQ(queue.Append(Rows({1})).ok(), !has_finished);
+  }
+}
+
+TEST(AsyncOnAnAccelerator, ADeviceWithoutAnIndexIsTheCallersCurrentOne) {
+  const TestServer server("cpu");
+  const c10::Device second(SimDevice().type(), 1);
+  const c10::DeviceGuard guard(second);
+  const RemoteTensorDict remote = server.Put(Rows({1}));
+  EXPECT_EQ(remote.GetTensorAsync("uid", {second.type()}).Get().value().device(), second);
 }
 
 TEST(AsyncOnAnAccelerator, ACallUsesItsCallersStream) {

@@ -55,7 +55,9 @@ const std::vector<v1::ValueChunk>& Values() {
         Strings({"p", "q", "r"}),
         NonTensor::Shared(1.5),
         Value(),
-        Value(Value::List{Scalar(1)})};
+        Value(Value::List{Scalar(1)}),
+        Value(Value::List{rows}),  // As Import takes them.
+        Value(Value::List{rows, rows})};
     auto* encoded = new std::vector<v1::ValueChunk>;
     for (const Value& value : values) encoded->push_back(EncodeWhole(value).value());
     return encoded;

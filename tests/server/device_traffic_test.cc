@@ -67,7 +67,9 @@ TensorDict RaggedRollouts(int64_t rows, bool lazy) {
 
 class DeviceTraffic : public testing::Test {
  protected:
-  TestServer server_{"sim:0"};
+  // It stands still, since a stream that seems slow gives up its buffers, which costs a sync.
+  FakeClock clock_;
+  TestServer server_{"sim:0", {.clock = clock_.AsFunction()}};
 };
 
 TEST_F(DeviceTraffic, KeyOperationsAndMetadataMoveNoBytes) {

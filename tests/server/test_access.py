@@ -89,7 +89,8 @@ def test_every_call_needs_a_token_and_only_reads_pass_with_a_readers(with_tokens
     writes = (
         "Put SaveAs Delete Set Update DeleteKey SetLock Append Take SetRows UpdateRows Checkpoint "
         "EditKeys OpenQueue AppendToQueue UpdateQueue TakeWork AckWork EndWork DeleteFromQueue "
-        "RetryFailed FinishQueue OpenReplay AppendToReplay UpdatePriorities ClearReplay"
+        "RetryFailed FinishQueue OpenReplay AppendToReplay UpdatePriorities ClearReplay "
+        "Import DeleteExported"
     )
     assert denied == set(writes.split())
 

@@ -13,10 +13,10 @@
 
 namespace tdserve {
 
+namespace internal {
+
 template <typename Result>
 struct Promise;
-
-namespace internal {
 
 // What a Future shares with its call, apart from the result. Thread-safe.
 class FutureState {
@@ -64,6 +64,11 @@ class FutureState {
 //  - With its normal result, if it was too late to stop it.
 //  - With kUnknownOutcome, if it writes and the server could not say within five seconds which of
 //    the two it was.
+// So to lose no rows, follow the Cancel of a take with Get, and do not just drop its Future. A
+// sample that was stopped may still count against a replay buffer's `samples_per_insert`.
+//
+// To end a coroutine that awaits a call, stop the call and let it resume. Destroying it instead is
+// a race with the end of the call.
 //
 // A Future is for one thread at a time, but any thread may call Cancel meanwhile. One that has been
 // moved from may only be destroyed or assigned to.
@@ -81,7 +86,7 @@ class [[nodiscard]] Future {
   // Cancels the call, unless Then has been given a callback for it. It does not wait.
   ~Future() {
     if (state_ == nullptr || is_detached_) return;
-    internal::FutureState::Continuation none;  // A coroutine may be destroyed as it awaits this.
+    internal::FutureState::Continuation none;  // In place of a coroutine that is being destroyed.
     if (state_->RunOnFinish(none)) state_->Cancel();
   }
 
@@ -124,7 +129,7 @@ class [[nodiscard]] Future {
   // NOLINTEND(readability-identifier-naming)
 
  private:
-  friend struct Promise<Result>;
+  friend struct internal::Promise<Result>;
 
   struct State : internal::FutureState {
     static absl::Status Taken() {

@@ -919,12 +919,14 @@ class GetStatusResponse(_message.Message):
     def __init__(self, server_version: _Optional[str] = ..., memory: _Optional[_Iterable[_Union[GetStatusResponse.Memory, _Mapping]]] = ..., name_count: _Optional[int] = ..., result_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., waiter_count: _Optional[int] = ..., upload_count: _Optional[int] = ..., download_count: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., max_metadata_bytes: _Optional[int] = ..., largest_names: _Optional[_Iterable[_Union[GetStatusResponse.Holder, _Mapping]]] = ..., checkpoint_age_ms: _Optional[int] = ..., checkpoint_error: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., log_bytes: _Optional[int] = ..., log_error: _Optional[str] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
-    __slots__ = ("request_id", "instance_id")
+    __slots__ = ("request_id", "instance_id", "caller")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     instance_id: str
-    def __init__(self, request_id: _Optional[str] = ..., instance_id: _Optional[str] = ...) -> None: ...
+    caller: str
+    def __init__(self, request_id: _Optional[str] = ..., instance_id: _Optional[str] = ..., caller: _Optional[str] = ...) -> None: ...
 
 class AbandonResponse(_message.Message):
     __slots__ = ("reply",)
