@@ -230,7 +230,7 @@ def define_operators_kinds(cluster):
     cluster("kubectl", "wait", "--for=condition=Established", "crd", "--all")
 
 
-def test_the_charts_monitoring_sees_a_pod_come_back_at_another_address(cluster, tmp_path):
+def test_the_charts_monitoring_sees_a_pod_come_back_on_another_node(cluster, tmp_path):
     define_operators_kinds(cluster)
     monitoring = {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"team": "rl"}}
     values = {"insecure": True, "monitoring": monitoring}
@@ -262,8 +262,9 @@ def test_the_charts_monitoring_sees_a_pod_come_back_at_another_address(cluster, 
     (tmp_path / "rules.yml").write_text(json.dumps(rules["spec"]))
 
     @contextlib.contextmanager
-    def pod_at(address):
+    def pod_at(address, node):
         labels = {"__meta_kubernetes_namespace": "rl", "__meta_kubernetes_pod_name": "watched-0"}
+        labels["node"] = node
         (tmp_path / "new").write_text(json.dumps([{"targets": [address], "labels": labels}]))
         (tmp_path / "new").rename(tmp_path / "pods.json")
         with Server(f"--metrics-listen={address}"):
@@ -275,11 +276,14 @@ def test_the_charts_monitoring_sees_a_pod_come_back_at_another_address(cluster, 
         prometheus_in(tmp_path) as prometheus,
     ):
         restarted = 'ALERTS{alertname="TdserveRestarted", job="tdserve", instance="rl/watched-0"}'
-        with pod_at(first):
+        with pod_at(first, node="drained"):
             prometheus.wait_for_scrape("rl/watched-0")
             assert not prometheus.query(restarted)
-        with pod_at(second):
+        with pod_at(second, node="spare"):
             prometheus.wait_for(restarted)
+            prometheus.wait_for_none('up{node="drained"}')
+            prometheus.wait_for_scrape("rl/watched-0")
+            prometheus.wait_for_none('ALERTS{alertname="TdserveDown"}')
 
 
 def test_the_default_release_needs_no_operator_and_a_bad_budget_is_refused():

@@ -124,9 +124,7 @@ class TestDashboard:
     def test_a_query_has_data_for_its_legend_and_heeds_the_variables(self, prometheus, name):
         target = TARGETS[name]
         for values in EVERYTHING, CHOSEN:
-            query = filled_in(target["expr"], values)
-            prometheus.wait_for(query)  # A scrape that was too slow leaves a gap.
-            found = prometheus.query(query)
+            found = prometheus.wait_for(filled_in(target["expr"], values))
             assert all(math.isfinite(value) and value >= 0 for _, value in found)
             legend = target["legendFormat"].replace("{{", "{").replace("}}", "}")
             assert len({legend.format(**labels) for labels, _ in found}) == len(found)
@@ -141,9 +139,7 @@ class TestDashboard:
 
     def test_panels_show_what_the_workload_did(self, prometheus):
         def shown(name):
-            query = filled_in(TARGETS[name]["expr"], CHOSEN)
-            prometheus.wait_for(query)
-            return prometheus.query(query)
+            return prometheus.wait_for(filled_in(TARGETS[name]["expr"], CHOSEN))
 
         def value(name):
             ((_, only),) = shown(name)

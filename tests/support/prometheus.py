@@ -62,7 +62,15 @@ class Prometheus:
         return [(series["metric"], float(series["value"][1])) for series in result]
 
     def wait_for(self, expression):
-        eventually(lambda: self.query(expression))
+        """Returns the first answer that has a series. A scrape that is too slow leaves a gap."""
+        found = []
+
+        def has_series():
+            found.extend(self.query(expression))
+            return found
+
+        eventually(has_series)
+        return found
 
     def wait_for_none(self, expression):
         eventually(lambda: not self.query(expression))

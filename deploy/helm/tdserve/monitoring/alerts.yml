@@ -10,10 +10,13 @@ groups:
           0 * tdserve_start_time_seconds + 1
           unless tdserve_start_time_seconds == max_over_time(tdserve_start_time_seconds[1d] offset 15m)
 
+      # A server is its job and instance. Other labels, such as a pod's node, may change as it restarts.
       - alert: TdserveRestarted
         expr: >
           tdserve:new_process
-          and tdserve_start_time_seconds > min_over_time(tdserve_start_time_seconds[1d])
+          and tdserve_start_time_seconds
+              > on (job, instance) group_left ()
+              min by (job, instance) (min_over_time(tdserve_start_time_seconds[1d]))
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has restarted, and has lost what was not on disk; see its log"
@@ -21,7 +24,8 @@ groups:
         # A container that has stopped is no target any more, and so has no `up`.
         expr: >
           up{job="tdserve"} == 0
-          or (max_over_time(tdserve_start_time_seconds[1h]) unless tdserve_start_time_seconds)
+          or on (job, instance)
+          (max_over_time(tdserve_start_time_seconds[1h]) unless on (job, instance) tdserve_start_time_seconds)
         for: 2m
         labels: { severity: critical }
         annotations:
