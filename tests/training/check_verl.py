@@ -63,7 +63,7 @@ def train(tmp_path, cpu_server):
         overrides = [f"{name}={value}" for name, value in (SETTINGS | settings).items()]
         run(sys.executable, SUPPORT / "job.py", *overrides, cwd=tmp_path)
         with tdserve.connect(cpu_server.address) as client:
-            assert [name for name in client if name.startswith("transfer_queue/")] == []
+            assert [name for name in client if name.startswith("transfer_queue")] == []
         rows = taken("trained-*.jsonl")
         for row in rows:
             check_row(row)

@@ -228,7 +228,8 @@ def test_any_layout_of_a_batch_can_be_put():
     tq.kv_batch_put(["a", "b"], "train", fields.set("shared", NonTensorData(7, batch_size=[2])))
     data = tq.kv_batch_get(["a", "b"], "train")
     assert rows_of(data, "shared") == [7, 7]
-    for name in fields.exclude("shared").keys():  # noqa: SIM118
+    assert [row.tolist() for row in data["offset"]] == [[3, 4], [5, 6, 7, 8]]
+    for name in fields.exclude("shared", "offset").keys():  # noqa: SIM118
         assert exactly(rows_of(data, name)) == exactly(rows_of(fields, name)), name
 
 
@@ -368,13 +369,45 @@ def test_writers_of_one_key_lose_none_of_each_others_tags_or_fields():
     assert [len(data[f"f{writer}"][0]) for writer in range(4)] == [10] * 4
 
 
+def test_a_reader_sees_whole_puts_while_others_overwrite_and_clear():
+    """Each put gives all the keys, in both fields and the tag, one number and a length from it."""
+    keys = ["a", "b", "c"]
+
+    def write(first):
+        for number in range(first, 60, 2):
+            tokens = torch.full([3, 1 + number % 5], number)
+            fields = batch(3, tokens=tokens, text=stack(*[str(number)] * 3))
+            tq.kv_batch_put(keys, "p", fields, [{"number": number}] * 3)
+            if number % 7 == 0:
+                tq.kv_clear(keys, "p")
+
+    def check():
+        tags = list(tq.kv_list().get("p", {}).values())
+        assert tags == tags[:1] * 3
+        try:
+            data = tq.kv_batch_get(keys, "p")
+        except ValueError as error:
+            assert "not found" in str(error)  # noqa: PT017
+            return None
+        (number,) = set(map(int, data["text"]))
+        assert [row.tolist() for row in data["tokens"]] == [[number] * (1 + number % 5)] * 3
+        return number
+
+    with ThreadPoolExecutor(2) as pool:
+        writers = [pool.submit(write, first) for first in range(2)]
+        while not all(writer.done() for writer in writers):
+            check()
+    assert [writer.result() for writer in writers] == [None, None]
+    assert check() in (58, 59)
+
+
 def after(monkeypatch, method, action):
     """Lets another party act right after the next call of a method of Partitions."""
     original = getattr(Partitions, method)
 
-    async def followed(*arguments):
+    def followed(*arguments):
         monkeypatch.setattr(Partitions, method, original)
-        result = await original(*arguments)
+        result = original(*arguments)
         action()
         return result
 
@@ -457,6 +490,16 @@ def test_a_batch_goes_through_workers_as_in_verls_tqbridge():
     assert asyncio.run(main()) == keys
     assert tq.kv_batch_get(keys, "train")["z"].tolist() == [0, 10, 20]
     assert tq.kv_list()["train"]["c"] == {"t": 1}
+
+
+def test_a_workers_put_does_not_bring_back_a_cleared_row():
+    tq.kv_batch_put(["a", "b"], "train", tags=[{"t": 1}] * 2)
+    rows = tq.get_client().kv_retrieve_meta(["a", "b"], "train")
+    tq.kv_clear("a", "train")
+    with pytest.raises(ValueError, match="1 of the 2 rows are no longer in partition 'train'"):
+        tq.get_client().put(batch(2, x=torch.arange(2)), rows)
+    assert tq.kv_list() == {"train": {"b": {"t": 1}}}
+    assert tq.kv_batch_get("b", "train")["x"].tolist() == [1]
 
 
 def test_what_verl_does_not_use_is_refused_by_name():
@@ -574,6 +617,22 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(tmp_path):
     assert list(tq.kv_list()["train"]) == ["a", "b"]
 
 
+def test_no_damaged_byte_makes_a_load_lose_rows(tmp_path):
+    tq.kv_put("a", "train", {"x": torch.arange(2)}, {"t": 1})
+    tq.save_checkpoint(tmp_path)
+    saved, file = everything(), tmp_path / "partitions.zip"
+    whole = file.read_bytes()
+    for at in range(0, len(whole), 3):
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        try:
+            tq.load_checkpoint(tmp_path)  # Some bytes, such as those of dates, do not matter.
+        except ValueError as error:
+            assert "is damaged" in str(error)  # noqa: PT017
+        else:
+            assert everything() == saved
+    assert everything() == saved
+
+
 # Runs, and their settings.
 
 
@@ -596,13 +655,26 @@ def test_only_the_process_that_began_a_run_deletes_it():
 def test_a_run_does_not_begin_on_the_keys_of_another(monkeypatch):
     monkeypatch.setenv(NAMESPACE, "it's mine")
     tq.kv_put("a", "train", tag={})
-    with pytest.raises(RuntimeError, match="has another run's keys") as refusal:
+    with pytest.raises(RuntimeError, match="belongs to another run") as refusal:
         tq.init({})
     tq.close()
     assert tq.kv_list() == {"train": {"a": {}}}
     run(*shlex.split(str(refusal.value).rpartition("with: ")[2]))
     tq.init({})
     assert tq.kv_put("b", "train", tag={}).keys == ["b"]  # Although the queue is a new one.
+
+
+def test_a_run_does_not_begin_while_another_has_yet_to_write():
+    """The other process stands for a job that is killed while it loads its models."""
+    run(sys.executable, "-c", "import tdserve.transfer_queue as tq; tq.init({})")
+    for _ in range(2):  # The refused process does not own the run, so its close removes nothing.
+        with pytest.raises(RuntimeError, match="belongs to another run") as refusal:
+            tq.init({})
+        tq.close()
+    run(*shlex.split(str(refusal.value).rpartition("with: ")[2]))
+    for _ in range(2):
+        assert tq.init({}) == {}
+        tq.close()
 
 
 def test_a_namespace_cannot_lie_inside_another(monkeypatch):
@@ -642,9 +714,8 @@ def test_every_public_name_has_a_true_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     public = {"tq": tq} | {name: getattr(tq, name) for name in tq.__all__}
     for owner in filter(inspect.isclass, list(public.values())):
-        names = [
-            name for name in vars(owner) if name[0] != "_" and name not in owner.__annotations__
-        ]
+        attributes = inspect.get_annotations(owner)
+        names = [name for name in vars(owner) if name[0] != "_" and name not in attributes]
         public |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in names}
     for name, value in public.items():
         monkeypatch.setenv(NAMESPACE, f"run{next(RUNS)}")

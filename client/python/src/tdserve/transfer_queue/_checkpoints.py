@@ -21,13 +21,12 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tdserve._codec import _non_tensor
 from tdserve.transfer_queue import _session
 from tdserve.transfer_queue._fields import PackedField
 from tdserve.transfer_queue._partitions import Partitions
-from tdserve.transfer_queue._session import run_blocking
 from tdserve.transfer_queue._values import Packer, tensor_of, value_of
 
 _FILE = "partitions.zip"
@@ -58,7 +57,7 @@ def save_checkpoint(
         >>> tq.save_checkpoint("step_10", metadata={"global_steps": 10})
     """
     json.dumps(metadata)  # Fails before the long part.
-    partitions = _session.blocking()
+    partitions = _session.partitions()
     folder = Path(checkpoint_dir)
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{_FILE}.{uuid.uuid4().hex}.tmp"
@@ -67,21 +66,31 @@ def save_checkpoint(
             with zipfile.ZipFile(file, "w") as archive:
                 saved = [
                     _save_partition(partitions, partition, archive, number)
-                    for number, partition in enumerate(run_blocking(partitions.names()))
+                    for number, partition in enumerate(partitions.names())
                 ]
                 manifest = {"version": _VERSION, "metadata": metadata or {}, "partitions": saved}
                 archive.writestr(_MANIFEST, json.dumps(manifest))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(folder / _FILE)
+        _sync_folder(folder)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """verl takes a missing checkpoint for an empty one, so the rename must outlast a crash."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _save_partition(
     partitions: Partitions, partition: str, archive: zipfile.ZipFile, number: int
 ) -> dict[str, Any]:
-    tags = run_blocking(partitions.tags(partition)) or {}
+    tags = partitions.tags(partition) or {}
     batches: list[dict[str, list[str]]] = []
     for keys, fields in _batches_of(partitions, partition, list(tags)):
         for index, field in enumerate(fields.values()):
@@ -103,11 +112,11 @@ def _batches_of(
     pending = [keys[at : at + _KEYS_PER_BATCH] for at in range(0, len(keys), _KEYS_PER_BATCH)]
     while pending:
         alike = defaultdict(list)
-        for key, names in run_blocking(partitions.field_names(partition, pending.pop())).items():
+        for key, names in partitions.field_names(partition, pending.pop()).items():
             alike[names].append(key)
         for names, group in alike.items():
             try:
-                fields = run_blocking(partitions.read(partition, group, names))
+                fields = partitions.read(partition, group, names)
             except KeyError:  # One has just been cleared, so look at them again.
                 pending.append(group)
             else:
@@ -116,6 +125,9 @@ def _batches_of(
 
 def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
     """Replaces all partitions with those that `save_checkpoint` saved. Nobody may write meanwhile.
+
+    It takes many commits. If one fails, as for lack of memory, the partitions are incomplete until
+    a load succeeds.
 
     Raises:
         FileNotFoundError: The folder has no such checkpoint. TransferQueue's own cannot be read.
@@ -134,26 +146,27 @@ def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(
             f"there is no {path}; a checkpoint that TransferQueue itself saved cannot be loaded"
         )
-    manifest = _checked_manifest(path)
-    partitions = _session.blocking()
-    run_blocking(partitions.delete_all())
-    with zipfile.ZipFile(path) as archive:
-        for number, saved in enumerate(manifest["partitions"]):
-            _load_partition(partitions, saved, archive, number)
+    with path.open("rb") as file:  # Once, so that what is loaded is what was checked.
+        manifest = _checked_manifest(file)
+        partitions = _session.partitions()
+        partitions.delete_all()
+        with zipfile.ZipFile(file) as archive:
+            for number, saved in enumerate(manifest["partitions"]):
+                _load_partition(partitions, saved, archive, number)
 
 
-def _checked_manifest(path: Path) -> Any:
+def _checked_manifest(file: BinaryIO) -> Any:
     """Reads the whole file, so that damage shows before anything is deleted."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             if (member := archive.testzip()) is not None:
                 raise ValueError(f"{member} fails its checksum")
             manifest = json.loads(archive.read(_MANIFEST))
         version = manifest["version"]
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+    except Exception as error:  # A damaged header can make zipfile raise nearly any kind.
+        raise ValueError(f"{file.name} is damaged: {error}") from error
     if version != _VERSION:
-        raise ValueError(f"{path} has the format {version}; upgrade tdserve")
+        raise ValueError(f"{file.name} has the format {version}; upgrade tdserve")
     return manifest
 
 
@@ -163,11 +176,11 @@ def _load_partition(
     rows = _non_tensor.decode(archive.read(f"{number}/tags"))
     tags = {key: value_of(outline, tensor_of(b"")) for key, outline in rows}
     if tags:  # First and all at once, which restores the order of the keys.
-        run_blocking(partitions.write(saved["id"], list(tags), {}, list(tags.values())))
+        partitions.write(saved["id"], list(tags), {}, list(tags.values()))
     for position, batch in enumerate(saved["batches"]):
         fields = {}
         for index, name in enumerate(batch["fields"]):
             stem = f"{number}/{position}/{index}"
             outlines, offsets = _non_tensor.decode(archive.read(f"{stem}.outlines"))
             fields[name] = PackedField(outlines, tensor_of(archive.read(f"{stem}.bytes")), offsets)
-        run_blocking(partitions.write(saved["id"], batch["keys"], fields, None))
+        partitions.write(saved["id"], batch["keys"], fields, None)

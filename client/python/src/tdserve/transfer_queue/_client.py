@@ -9,7 +9,6 @@ from tensordict import TensorDict, TensorDictBase
 from tdserve.transfer_queue import _operations, _session
 from tdserve.transfer_queue._meta import BatchMeta
 from tdserve.transfer_queue._partitions import Partitions
-from tdserve.transfer_queue._session import run_blocking
 
 
 class TransferQueueClient:
@@ -35,7 +34,7 @@ class TransferQueueClient:
             >>> tq.get_client().kv_retrieve_meta(["a", "b"], "train", create=True).size
             2
         """
-        return run_blocking(_retrieve(_session.blocking(), keys, partition_id, create))
+        return _retrieve(_session.partitions(), keys, partition_id, create)
 
     async def async_kv_retrieve_meta(
         self, keys: Iterable[str] | str, partition_id: str, create: bool = False
@@ -46,7 +45,7 @@ class TransferQueueClient:
             >>> asyncio.run(tq.get_client().async_kv_retrieve_meta("a", "train", create=True)).size
             1
         """
-        return await _retrieve(_session.awaitable(), keys, partition_id, create)
+        return await _session.run_async(_retrieve, keys, partition_id, create)
 
     def kv_retrieve_keys(self, global_indexes: Iterable[str] | str, partition_id: str) -> list[str]:
         """Returns the keys that the `global_indexes` of a `BatchMeta` stand for. Makes no call.
@@ -77,7 +76,7 @@ class TransferQueueClient:
             >>> tq.get_client().get_data(tq.BatchMeta()).batch_size
             torch.Size([0])
         """
-        return run_blocking(_get(_session.blocking(), metadata))
+        return _get(_session.partitions(), metadata)
 
     async def async_get_data(self, metadata: BatchMeta) -> TensorDict:
         """As `get_data`, without blocking the event loop.
@@ -86,7 +85,7 @@ class TransferQueueClient:
             >>> asyncio.run(tq.get_client().async_get_data(tq.BatchMeta())).batch_size
             torch.Size([0])
         """
-        return await _get(_session.awaitable(), metadata)
+        return await _session.run_async(_get, metadata)
 
     def put(
         self, data: TensorDictBase, metadata: BatchMeta | None = None, **others: Any
@@ -96,12 +95,15 @@ class TransferQueueClient:
         It writes no tags. Rows without keys, which TransferQueue makes if it is given a
         `partition_id` in place of `metadata`, are not supported.
 
+        Raises:
+            ValueError: Some rows have been cleared. They stay so, and the others are written.
+
         Example:
             >>> rows = tq.get_client().kv_retrieve_meta(["a"], "train", create=True)
             >>> tq.get_client().put(TensorDict({"reward": torch.ones(1)}, [1]), rows).field_names
             ['reward']
         """
-        return run_blocking(_put(_session.blocking(), data, metadata, others))
+        return _put(_session.partitions(), data, metadata, others)
 
     async def async_put(
         self, data: TensorDictBase, metadata: BatchMeta | None = None, **others: Any
@@ -114,7 +116,7 @@ class TransferQueueClient:
             >>> asyncio.run(tq.get_client().async_put(data, rows)).field_names
             ['reward']
         """
-        return await _put(_session.awaitable(), data, metadata, others)
+        return await _session.run_async(_put, data, metadata, others)
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
@@ -135,32 +137,35 @@ def get_client() -> TransferQueueClient:
     return TransferQueueClient()
 
 
-async def _retrieve(
+def _retrieve(
     partitions: Partitions, keys: Iterable[str] | str, partition: str, create: bool
 ) -> BatchMeta:
     keys = _operations.listed("key", keys)
     if create and keys:
-        await partitions.write(partition, keys, {}, None)
-    tags, names = await _operations.describe(partitions, keys, partition)
+        partitions.write(partition, keys, {}, None)
+    tags, names = _operations.describe(partitions, keys, partition)
     return BatchMeta(keys, [partition] * len(keys), field_names=names, custom_meta=tags)
 
 
-async def _get(partitions: Partitions, meta: BatchMeta) -> TensorDict:
+def _get(partitions: Partitions, meta: BatchMeta) -> TensorDict:
     if not meta or not meta.field_names:
         return TensorDict(batch_size=[0])
-    return await _operations.read(
-        partitions, meta.global_indexes, _partition_of(meta), meta.field_names
-    )
+    return _operations.read(partitions, meta.global_indexes, _partition_of(meta), meta.field_names)
 
 
-async def _put(
+def _put(
     partitions: Partitions, data: TensorDictBase, meta: BatchMeta | None, others: dict[str, Any]
 ) -> BatchMeta:
     if meta is None or any(value is not None for value in others.values()):
         raise NotImplementedError("put takes only data and a BatchMeta; for new rows, kv_batch_put")
     partition = _partition_of(meta)
-    fields = await _operations.pack_batch(partitions, data, len(meta))
-    await partitions.write(partition, meta.global_indexes, fields, None)
+    fields = _operations.pack_batch(data, len(meta))
+    # A cleared row must not come back: without its tag, verl would never clear it again.
+    if gone := partitions.write_to_present(partition, meta.global_indexes, fields):
+        raise ValueError(
+            f"{gone} of the {len(meta)} rows are no longer in partition {partition!r}; "
+            "only the others were written"
+        )
     return dataclasses.replace(meta, field_names=[*meta.field_names, *fields])
 
 

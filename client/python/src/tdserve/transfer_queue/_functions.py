@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tdserve.transfer_queue import _operations
 from tdserve.transfer_queue._meta import KVBatchMeta
-from tdserve.transfer_queue._session import awaitable, blocking, run_blocking
+from tdserve.transfer_queue._session import partitions, run_async
 
 
 def kv_put(
@@ -30,7 +30,7 @@ def kv_put(
         >>> tq.kv_put("a", "train", {"input_ids": torch.tensor([1, 2])}, {"score": 0.5}).fields
         ['input_ids']
     """
-    return run_blocking(_operations.put(blocking(), key, partition_id, fields, tag, data_parser))
+    return _operations.put(partitions(), key, partition_id, fields, tag, data_parser)
 
 
 def kv_batch_put(
@@ -61,9 +61,7 @@ def kv_batch_put(
         >>> tq.kv_batch_put(["b"], "train", tags=[{"done": True}]).tags
         [{'step': 2, 'done': True}]
     """
-    return run_blocking(
-        _operations.batch_put(blocking(), keys, partition_id, fields, tags, data_parser)
-    )
+    return _operations.batch_put(partitions(), keys, partition_id, fields, tags, data_parser)
 
 
 def kv_batch_get(
@@ -86,7 +84,7 @@ def kv_batch_get(
         >>> tq.kv_batch_get(["a"], "train", ["reward", "values"]).to_dict()
         {'reward': tensor([1])}
     """
-    return run_blocking(_operations.batch_get(blocking(), keys, partition_id, select_fields))
+    return _operations.batch_get(partitions(), keys, partition_id, select_fields)
 
 
 def kv_batch_get_by_meta(
@@ -98,7 +96,7 @@ def kv_batch_get_by_meta(
         >>> tq.kv_batch_get_by_meta(tq.kv_put("a", "train", {"reward": torch.tensor(1)}))["reward"]
         tensor([1])
     """
-    return run_blocking(_operations.batch_get_by_meta(blocking(), meta, select_fields))
+    return _operations.batch_get_by_meta(partitions(), meta, select_fields)
 
 
 def kv_list(partition_id: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
@@ -111,7 +109,7 @@ def kv_list(partition_id: str | None = None) -> dict[str, dict[str, dict[str, An
         >>> tq.kv_list()
         {'train': {'a': {'status': 'pending'}}}
     """
-    return run_blocking(_operations.list_tags(blocking(), partition_id))
+    return _operations.list_tags(partitions(), partition_id)
 
 
 def kv_clear(keys: Iterable[str] | str, partition_id: str) -> None:
@@ -123,7 +121,7 @@ def kv_clear(keys: Iterable[str] | str, partition_id: str) -> None:
         >>> tq.kv_list()
         {'train': {}}
     """
-    run_blocking(_operations.clear(blocking(), keys, partition_id))
+    _operations.clear(partitions(), keys, partition_id)
 
 
 async def async_kv_put(
@@ -139,7 +137,7 @@ async def async_kv_put(
         >>> asyncio.run(tq.async_kv_put("a", "train", tag={"status": "running"})).keys
         ['a']
     """
-    return await _operations.put(awaitable(), key, partition_id, fields, tag, data_parser)
+    return await run_async(_operations.put, key, partition_id, fields, tag, data_parser)
 
 
 async def async_kv_batch_put(
@@ -155,7 +153,7 @@ async def async_kv_batch_put(
         >>> asyncio.run(tq.async_kv_batch_put(["a", "b"], "train", tags=[{}, {}])).size
         2
     """
-    return await _operations.batch_put(awaitable(), keys, partition_id, fields, tags, data_parser)
+    return await run_async(_operations.batch_put, keys, partition_id, fields, tags, data_parser)
 
 
 async def async_kv_batch_get(
@@ -168,7 +166,7 @@ async def async_kv_batch_get(
         >>> asyncio.run(tq.async_kv_batch_get("a", "train"))["reward"]
         tensor([1])
     """
-    return await _operations.batch_get(awaitable(), keys, partition_id, select_fields)
+    return await run_async(_operations.batch_get, keys, partition_id, select_fields)
 
 
 async def async_kv_batch_get_by_meta(
@@ -181,7 +179,7 @@ async def async_kv_batch_get_by_meta(
         >>> asyncio.run(tq.async_kv_batch_get_by_meta(meta))["reward"]
         tensor([1])
     """
-    return await _operations.batch_get_by_meta(awaitable(), meta, select_fields)
+    return await run_async(_operations.batch_get_by_meta, meta, select_fields)
 
 
 async def async_kv_list(partition_id: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
@@ -191,7 +189,7 @@ async def async_kv_list(partition_id: str | None = None) -> dict[str, dict[str, 
         >>> asyncio.run(tq.async_kv_list())
         {}
     """
-    return await _operations.list_tags(awaitable(), partition_id)
+    return await run_async(_operations.list_tags, partition_id)
 
 
 async def async_kv_clear(keys: Iterable[str] | str, partition_id: str) -> None:
@@ -200,4 +198,4 @@ async def async_kv_clear(keys: Iterable[str] | str, partition_id: str) -> None:
     Example:
         >>> asyncio.run(tq.async_kv_clear("a", "train"))
     """
-    await _operations.clear(awaitable(), keys, partition_id)
+    await run_async(_operations.clear, keys, partition_id)

@@ -28,7 +28,7 @@ def _some_keys(keys: Iterable[str] | str) -> list[str]:
     return keys
 
 
-async def put(
+def put(
     partitions: Partitions,
     key: str,
     partition: str,
@@ -38,7 +38,7 @@ async def put(
 ) -> KVBatchMeta:
     tags = None if tag is None else [tag]
     if fields is None or isinstance(fields, TensorDictBase):
-        return await batch_put(partitions, [key], partition, fields, tags, data_parser)
+        return batch_put(partitions, [key], partition, fields, tags, data_parser)
     if not isinstance(fields, Mapping):
         raise ValueError(f"fields is a dict or a TensorDict, got a {type(fields).__name__}")
     keys = _checked_for_put([key], tags, data_parser)
@@ -47,13 +47,11 @@ async def put(
             raise ValueError(
                 f"field {name!r} is a nested tensor, which is a batch: use kv_batch_put"
             )
-    packed = await partitions.compute(
-        lambda: {name: pack_field(name, [value], 1) for name, value in fields.items()}
-    )
-    return await _write(partitions, keys, partition, packed, tags)
+    packed = {name: pack_field(name, [value], 1) for name, value in fields.items()}
+    return _write(partitions, keys, partition, packed, tags)
 
 
-async def batch_put(
+def batch_put(
     partitions: Partitions,
     keys: Iterable[str],
     partition: str,
@@ -64,18 +62,16 @@ async def batch_put(
     if fields is None and tags is None:
         raise ValueError("there is nothing to put: give fields, tags or both")
     keys = _checked_for_put(keys, tags, data_parser)
-    packed = {} if fields is None else await pack_batch(partitions, fields, len(keys))
-    return await _write(partitions, keys, partition, packed, tags)
+    packed = {} if fields is None else pack_batch(fields, len(keys))
+    return _write(partitions, keys, partition, packed, tags)
 
 
-async def pack_batch(
-    partitions: Partitions, fields: TensorDictBase, count: int
-) -> dict[str, PackedField]:
+def pack_batch(fields: TensorDictBase, count: int) -> dict[str, PackedField]:
     if not isinstance(fields, TensorDictBase):
         raise TypeError(f"the fields of a batch are a TensorDict, got a {type(fields).__name__}")
     if fields.batch_size[:1] != (count,):
         raise ValueError(f"{count} keys, but fields has the batch size {list(fields.batch_size)}")
-    return await partitions.compute(pack, fields)
+    return pack(fields)
 
 
 def _checked_for_put(
@@ -97,23 +93,23 @@ def _checked_for_put(
     return keys
 
 
-async def _write(
+def _write(
     partitions: Partitions,
     keys: list[str],
     partition: str,
     fields: Mapping[str, PackedField],
     tags: Sequence[Tag] | None,
 ) -> KVBatchMeta:
-    await partitions.write(partition, keys, fields, tags)
-    stored, names = await partitions.describe(partition, keys)
+    partitions.write(partition, keys, fields, tags)
+    stored, names = partitions.describe(partition, keys)
     # A key may be gone again: verl's trainer clears a prompt as soon as its tag says "finished".
     # The put has succeeded all the same, so such a key is described by what was written.
     written = zip(keys, tags or [{}] * len(keys), strict=True)
     now = [stored.get(key, dict(tag)) for key, tag in written]
-    return await partitions.compute(KVBatchMeta, keys, now, partition, sorted({*names, *fields}))
+    return KVBatchMeta(keys, now, partition, sorted({*names, *fields}))
 
 
-async def batch_get(
+def batch_get(
     partitions: Partitions,
     keys: Iterable[str] | str,
     partition: str,
@@ -123,25 +119,25 @@ async def batch_get(
     wanted = None if select_fields is None else listed("field's name", select_fields)
     if wanted and all(wanted):
         try:
-            fields = await partitions.read(partition, keys, wanted)
+            fields = partitions.read(partition, keys, wanted)
         except KeyError:
             pass  # verl also asks for fields that only some algorithms write, and expects the rest.
         else:
-            return await partitions.compute(unpack, fields, len(keys))
-    _, common = await describe(partitions, keys, partition)
+            return unpack(fields, len(keys))
+    _, common = describe(partitions, keys, partition)
     names = [name for name in common if wanted is None or name in wanted]
     if not names:
         which = "no field" if wanted is None else f"none of the fields {wanted}"
         raise ValueError(f"{which} is ready in all these keys of partition {partition!r}")
-    return await read(partitions, keys, partition, names)
+    return read(partitions, keys, partition, names)
 
 
-async def describe(
+def describe(
     partitions: Partitions, keys: Iterable[str] | str, partition: str
 ) -> tuple[list[Tag], list[str]]:
     """Returns each key's tag, and the fields that all have. Raises ValueError for an absent key."""
     keys = _some_keys(keys)
-    tags, names = await partitions.describe(partition, keys)
+    tags, names = partitions.describe(partition, keys)
     if absent := [key for key in keys if key not in tags]:
         raise ValueError(
             f"{len(absent)} of the keys were not found in partition {partition!r}, "
@@ -150,33 +146,33 @@ async def describe(
     return [tags[key] for key in keys], names
 
 
-async def read(
+def read(
     partitions: Partitions, keys: list[str], partition: str, names: Sequence[str]
 ) -> TensorDict:
     try:
-        fields = await partitions.read(partition, keys, names)
+        fields = partitions.read(partition, keys, names)
     except KeyError as error:
         raise ValueError(f"a key was not found in partition {partition!r}: {error}") from None
-    return await partitions.compute(unpack, fields, len(keys))
+    return unpack(fields, len(keys))
 
 
-async def batch_get_by_meta(
+def batch_get_by_meta(
     partitions: Partitions, meta: KVBatchMeta, select_fields: Iterable[str] | str | None
 ) -> TensorDict:
     if meta.partition_id is None:
         raise ValueError("the KVBatchMeta has no partition_id")
     if select_fields is None:
-        return await batch_get(partitions, meta.keys, meta.partition_id, meta.fields)
+        return batch_get(partitions, meta.keys, meta.partition_id, meta.fields)
     wanted = listed("field's name", select_fields)
     if unknown := [name for name in wanted if name not in (meta.fields or ())]:
         raise ValueError(f"{unknown} are not among the KVBatchMeta's fields, {meta.fields}")
-    return await batch_get(partitions, meta.keys, meta.partition_id, wanted)
+    return batch_get(partitions, meta.keys, meta.partition_id, wanted)
 
 
-async def list_tags(partitions: Partitions, partition: str | None) -> dict[str, dict[str, Tag]]:
-    names = await partitions.names() if partition is None else [partition]
-    return {name: tags for name in names if (tags := await partitions.tags(name)) is not None}
+def list_tags(partitions: Partitions, partition: str | None) -> dict[str, dict[str, Tag]]:
+    names = partitions.names() if partition is None else [partition]
+    return {name: tags for name in names if (tags := partitions.tags(name)) is not None}
 
 
-async def clear(partitions: Partitions, keys: Iterable[str] | str, partition: str) -> None:
-    await partitions.delete(partition, listed("key", keys))
+def clear(partitions: Partitions, keys: Iterable[str] | str, partition: str) -> None:
+    partitions.delete(partition, listed("key", keys))

@@ -9,24 +9,22 @@ A row has these columns:
 
 Selecting "tags" or "fields" fails for a row that has no column under it, so every row also has one
 with the empty name under each.
-
-Each operation is described once, as a coroutine, and works on either kind of client. On a blocking
-one it never suspends, so it needs no event loop; see `_session.run_blocking`.
 """
 
-import asyncio
 import contextlib
-import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, lazy_stack
 
+from tdserve._client import Client
 from tdserve._codec._stacks import singles, stack_of
 from tdserve._errors import NameNotFoundError
+from tdserve._handles._remote import RemoteTensorDict
 from tdserve._queues._conditions import col
+from tdserve._queues._queue import Queue
 from tdserve.transfer_queue._fields import PackedField
 from tdserve.transfer_queue._values import Packer, value_of
 
@@ -38,39 +36,29 @@ _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 # A lone None in a write stands for no column, so a tag that is None is written as this.
 _NONE = {"~": "none"}
 
-_Result = TypeVar("_Result")
-
 
 class Partitions:
-    """Reads and writes through `client`, from `tdserve.connect` or `tdserve.aio.connect`.
+    """Reads and writes through `client`.
 
     Many threads or tasks may use it. Its only state is a cache of handles, which refer to queues by
     name and so stay valid when another process deletes a queue and makes it again.
     """
 
-    def __init__(self, client: Any, namespace: str, *, is_async: bool) -> None:
+    def __init__(self, client: Client, namespace: str) -> None:
         self.client = client
         self.namespace = namespace
-        self._is_async = is_async
-        self._queues: dict[str, Any] = {}
-
-    async def compute(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Calls a function that takes time for each row or byte, away from any event loop."""
-        if self._is_async:
-            return await asyncio.to_thread(function, *arguments)
-        return function(*arguments)
+        self._queues: dict[str, Queue] = {}
 
     def name_of(self, partition: str) -> str:
         if not isinstance(partition, str):
             raise TypeError(f"partition_id is a string, got {partition!r}")
         return f"{self.namespace}/{partition}"
 
-    async def names(self) -> list[str]:
+    def names(self) -> list[str]:
         prefix = self.name_of("")
-        stored = await _resolved(self.client.list())
-        return [name.removeprefix(prefix) for name in stored if name.startswith(prefix)]
+        return [name.removeprefix(prefix) for name in self.client if name.startswith(prefix)]
 
-    async def write(
+    def write(
         self,
         partition: str,
         keys: list[str],
@@ -78,101 +66,95 @@ class Partitions:
         tags: Sequence[Tag] | None,
     ) -> None:
         """Creates or changes the rows in one commit, so a tag never shows before its fields."""
-        columns = await self.compute(_columns_of, len(keys), fields, tags)
+        columns = _columns_of(len(keys), fields, tags)
         try:
-            await _resolved((await self._queue(partition)).update(keys, columns, create=True))
+            self._queue(partition).update(keys, columns, create=True)
         except NameNotFoundError:
-            queue = await self._open(partition, key=_KEY, consumers=[])
-            await _resolved(queue.update(keys, columns, create=True))
+            self._open(partition, key=_KEY, consumers=[]).update(keys, columns, create=True)
 
-    async def read(
-        self, partition: str, keys: list[str], names: Sequence[str]
-    ) -> dict[str, PackedField]:
-        """Raises KeyError unless all the rows are there, and have all these fields."""
+    def write_to_present(
+        self, partition: str, keys: list[str], fields: Mapping[str, PackedField]
+    ) -> int:
+        """As `write`, but skips the keys that are absent, and returns how many those are."""
+        columns = _columns_of(len(keys), fields, None)
+        try:
+            return self._queue(partition).update(keys, columns).skipped_count
+        except NameNotFoundError:
+            return len(keys)
+
+    def read(self, partition: str, keys: list[str], names: Sequence[str]) -> dict[str, PackedField]:
+        """Reads at one moment. Raises KeyError unless all the rows are there with these fields."""
         select = [(group, name) for name in names for group in (_FIELDS, _BYTES)]
-        rows = await _fetched((await self._queue(partition)).rows(keys, select=select))
-        return await self.compute(
-            lambda: {
-                name: PackedField.of_columns(rows.get((_FIELDS, name)), rows.get((_BYTES, name)))
-                for name in names
-            }
-        )
+        rows = _fetched(self._queue(partition).rows(keys, select=select))
+        return {
+            name: PackedField.of_columns(rows.get((_FIELDS, name)), rows.get((_BYTES, name)))
+            for name in names
+        }
 
-    async def describe(self, partition: str, keys: list[str]) -> tuple[dict[str, Tag], list[str]]:
+    def describe(self, partition: str, keys: list[str]) -> tuple[dict[str, Tag], list[str]]:
         """Returns the tags of the keys that are there, and the fields that all of those have."""
         try:
-            result = await self._present_rows(partition, keys, [_TAGS, _FIELDS])
+            result = self._present_rows(partition, keys, [_TAGS, _FIELDS])
         except NameNotFoundError:
             return {}, []
         try:
-            paths = await _listed(result.keys(include_nested=True))
-            tags = await _resolved(result.exclude(_FIELDS).fetch())
+            paths: list[Any] = list(result.keys(include_nested=True))
+            tags = result.exclude(_FIELDS).fetch()
         finally:
-            await _resolved(result.release())
+            result.release()
         names = [path[1] for path in paths if isinstance(path, tuple) and path[0] == _FIELDS]
-        return await self.compute(_tags_by_key, tags), sorted(set(names) - {_PLACEHOLDER})
+        return _tags_by_key(tags), sorted(set(names) - {_PLACEHOLDER})
 
-    async def field_names(self, partition: str, keys: list[str]) -> dict[str, tuple[str, ...]]:
+    def field_names(self, partition: str, keys: list[str]) -> dict[str, tuple[str, ...]]:
         """Returns the fields of each of the keys that are there."""
-        rows = await _fetched(self._present_rows(partition, keys, [_FIELDS]))
+        rows = _fetched(self._present_rows(partition, keys, [_FIELDS]))
         return {key: tuple(fields) for key, fields in _by_key(rows, _FIELDS).items()}
 
-    async def tags(self, partition: str) -> dict[str, Tag] | None:
+    def tags(self, partition: str) -> dict[str, Tag] | None:
         """Returns every row's tags as of one moment, oldest first, or None for no partition."""
         try:
-            rows = await _fetched((await self._queue(partition)).rows(select=[_TAGS]))
+            rows = _fetched(self._queue(partition).rows(select=[_TAGS]))
         except NameNotFoundError:
             return None
-        return await self.compute(_tags_by_key, rows)
+        return _tags_by_key(rows)
 
-    async def count(self, partition: str) -> int:
+    def count(self, partition: str) -> int:
         try:
-            return int((await _resolved((await self._queue(partition)).counts())).rows)
+            return self._queue(partition).counts().rows
         except NameNotFoundError:
             return 0
 
-    async def delete(self, partition: str, keys: list[str]) -> None:
+    def delete(self, partition: str, keys: list[str]) -> None:
         with contextlib.suppress(NameNotFoundError):
-            await _resolved((await self._queue(partition)).delete(keys))
+            self._queue(partition).delete(keys)
 
-    async def delete_all(self) -> None:
-        for partition in await self.names():
+    def delete_all(self) -> None:
+        for partition in self.names():
             with contextlib.suppress(NameNotFoundError):
-                await _resolved(self.client.delete(self.name_of(partition)))
+                self.client.delete(self.name_of(partition))
 
-    async def _present_rows(self, partition: str, keys: list[str], select: list[str]) -> Any:
-        queue = await self._queue(partition)
+    def _present_rows(self, partition: str, keys: list[str], select: list[str]) -> RemoteTensorDict:
+        queue = self._queue(partition)
         try:
-            return await _resolved(queue.rows(keys, select=select))
+            return queue.rows(keys, select=select)
         except KeyError:  # This way skips absent keys, but makes the server test every row.
-            return await _resolved(queue.where(col(_KEY).isin(keys), select=select))
+            return queue.where(col(_KEY).isin(keys), select=select)
 
-    async def _queue(self, partition: str) -> Any:
+    def _queue(self, partition: str) -> Queue:
         """Never creates one, so that a read leaves no trace and needs only a read-only token."""
-        return self._queues.get(self.name_of(partition)) or await self._open(partition)
+        return self._queues.get(self.name_of(partition)) or self._open(partition)
 
-    async def _open(self, partition: str, **settings: Any) -> Any:
+    def _open(self, partition: str, **settings: Any) -> Queue:
         name = self.name_of(partition)
-        self._queues[name] = await _resolved(self.client.queue(name, **settings))
+        self._queues[name] = self.client.queue(name, **settings)
         return self._queues[name]
 
 
-async def _resolved(outcome: Any) -> Any:
-    """Returns what a call gives, whichever kind of client made it."""
-    return await outcome if inspect.isawaitable(outcome) else outcome
-
-
-async def _listed(items: Any) -> list[Any]:
-    items = await _resolved(items)
-    return [item async for item in items] if hasattr(items, "__aiter__") else list(items)
-
-
-async def _fetched(call: Any) -> Any:
-    result = await _resolved(call)
+def _fetched(result: RemoteTensorDict) -> Any:
     try:
-        return await _resolved(result.fetch())
+        return result.fetch()
     finally:
-        await _resolved(result.release())
+        result.release()
 
 
 def _columns_of(

@@ -2,20 +2,22 @@
 
 TransferQueue's processes find each other through Ray, and its data lives as long as the job. Here
 they find the server through environment variables, and the server outlives the job. So the process
-that passes a configuration to `init`, which in verl is the trainer alone, owns the run: it checks
-that no other run's keys are there, and deletes its own in `close`.
+that passes a configuration to `init`, which in verl is the trainer alone, owns the run: it claims
+the namespace, which no other run may be using, and deletes all of it in `close`.
 """
 
+import asyncio
+import contextlib
 import dataclasses
-import importlib
 import os
 import shlex
 import threading
 import warnings
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tdserve._client import connect
+from tdserve._errors import NameNotFoundError, VersionConflictError
 from tdserve.transfer_queue._partitions import Partitions
 
 _NAMESPACE_VARIABLE = "TDSERVE_TRANSFER_QUEUE_NAMESPACE"
@@ -27,12 +29,11 @@ _Config = TypeVar("_Config", bound=Mapping[str, Any] | None)
 
 @dataclasses.dataclass
 class _Session:
-    blocking: Partitions
-    awaitable: Partitions | None = None
+    partitions: Partitions
     owner_pid: int | None = None  # A forked child does not own its parent's run.
 
 
-_lock = threading.Lock()  # Guards the making of sessions and clients. No call is made under it.
+_lock = threading.Lock()  # Guards the making of a session. No call is made under it.
 _current: _Session | None = None
 
 
@@ -53,31 +54,16 @@ def _session() -> _Session:
                 raise ValueError(
                     f'{_NAMESPACE_VARIABLE} cannot have a "/" or start with "~", got {namespace!r}'
                 )
-            _current = _Session(Partitions(connect(), namespace, is_async=False))
+            _current = _Session(Partitions(connect(), namespace))
         return _current
 
 
-def blocking() -> Partitions:
-    return _session().blocking
+def partitions() -> Partitions:
+    return _session().partitions
 
 
-def awaitable() -> Partitions:
-    session = _session()
-    with _lock:
-        if session.awaitable is None:
-            client = importlib.import_module("tdserve.aio").connect(session.blocking.client.address)
-            session.awaitable = Partitions(client, session.blocking.namespace, is_async=True)
-        return session.awaitable
-
-
-def run_blocking(operation: Coroutine[Any, Any, _Result]) -> _Result:
-    """Runs an operation on `blocking()`. It uses no event loop, so it also works inside one."""
-    try:
-        operation.send(None)
-    except StopIteration as stop:
-        result: _Result = stop.value
-        return result
-    raise AssertionError("an operation on a blocking client never suspends")
+async def run_async(operation: Callable[..., _Result], *arguments: Any) -> _Result:
+    return await asyncio.to_thread(operation, partitions(), *arguments)
 
 
 def init(conf: _Config | None = None) -> _Config | None:
@@ -91,7 +77,7 @@ def init(conf: _Config | None = None) -> _Config | None:
         conf: TransferQueue's configuration. Its settings are for parts that do not exist here.
 
     Raises:
-        RuntimeError: There is a `conf`, and the namespace has keys, which this run would train on.
+        RuntimeError: There is a `conf`, and the namespace has keys, or a run that has not closed.
 
     Example:
         >>> tq.init({"enable": True})
@@ -100,24 +86,40 @@ def init(conf: _Config | None = None) -> _Config | None:
     session = _session()
     if conf is None or session.owner_pid == os.getpid():
         return conf
-    partitions = session.blocking
-    used = [
-        name for name in run_blocking(partitions.names()) if run_blocking(partitions.count(name))
-    ]
-    if used:
-        command = shlex.join(["tdctl", "rm", *map(partitions.name_of, used)])
-        raise RuntimeError(
-            f"the namespace {partitions.namespace!r} at {partitions.client.address} has another "
-            f"run's keys. Set {_NAMESPACE_VARIABLE} to a name for this run or, if that one has "
-            f"ended, remove them with: {command}"
-        )
     if (conf.get("metrics") or {}).get("enabled"):
         warnings.warn(
             "transfer_queue.metrics has no effect; start tdserve with --metrics-listen",
             stacklevel=2,
         )
+    _claim(session.partitions)
     session.owner_pid = os.getpid()
     return conf
+
+
+def _claim(partitions: Partitions) -> None:
+    """Keys alone do not show another run, which has none while it loads its models."""
+    names, claim = partitions.names(), _claim_name(partitions)
+    if not any(map(partitions.count, names)):
+        with contextlib.suppress(VersionConflictError):
+            partitions.client.put(claim, {}, expected_version=0)
+            return
+    stored = [claim] if claim in partitions.client else []
+    command = shlex.join(["tdctl", "rm", "--", *stored, *map(partitions.name_of, names)])
+    raise RuntimeError(
+        f"the namespace {partitions.namespace!r} at {partitions.client.address} belongs to another "
+        f"run. Set {_NAMESPACE_VARIABLE} to a name for this run or, if that one has ended, remove "
+        f"it with: {command}"
+    )
+
+
+def _claim_name(partitions: Partitions) -> str:
+    return f"{partitions.namespace}.run"  # It has no "/", so it is no namespace's partition.
+
+
+def _end_run(partitions: Partitions) -> None:
+    partitions.delete_all()
+    with contextlib.suppress(NameNotFoundError):
+        partitions.client.delete(_claim_name(partitions))
 
 
 def close() -> None:
@@ -137,9 +139,9 @@ def close() -> None:
         return
     try:
         if session.owner_pid == os.getpid():
-            run_blocking(session.blocking.delete_all())
+            _end_run(session.partitions)
     finally:
-        session.blocking.client.close()
+        session.partitions.client.close()
 
 
 def get_metrics_endpoint() -> None:
