@@ -80,6 +80,8 @@ def check_row(row):
     assert row["position_ids"] == [list(range(len(tokens)))] * 4
     experts = [[[index, 1]] * 3] * len(response) + [[[0, 0]] * 3] * len(prompt)
     assert row["routed_experts"] == experts
+    assert row["teacher_ids"] == [[token, token + 1] for token in tokens]
+    assert row["teacher_logprobs"] == [[token / -8, (token + 1) / -8] for token in tokens]
     assert row["extra_info"] == {"index": index, "difficulty": index / 2, "hint": None}
     assert sum(row["rm_scores"]) == task.reward_of(index, session)
     assert row["old_log_probs"] == [token / -128 for token in before_responses(row)]
@@ -168,6 +170,34 @@ def test_the_async_trainer_resumes_with_the_prompts_that_were_in_flight(train):
     assert len(indices) == 6 * BATCH
     # The first run drew 13 prompts. All but the failed one are trained on, by one run or the other.
     assert indices[:12] == [0, 1, *range(3, 13)]
+
+
+def test_the_separate_async_trainer_waits_for_enough_groups(train):
+    rows, metrics = train(
+        {
+            "trainer.v1.trainer_mode": "separate_async",
+            "trainer.v1.separate_async.parameter_sync_step": 2,
+            "trainer.v1.separate_async.hybrid_rollout.enable_switch": True,
+            "actor_rollout_ref.rollout.nnodes": 1,
+            "actor_rollout_ref.rollout.checkpoint_engine.backend": "nccl",
+            "+test.hanging": [1],
+            "+test.failing": [2],
+        }
+    )
+    indices = whole_groups(rows)
+    assert len(indices) == 3 * BATCH
+    assert not {1, 2} & set(indices)
+    assert total(metrics, "training/rollout_failure/evicted_samples") == 1
+    assert all("separate_async/decision/sampleable_count" in step for step in metrics.values())
+
+
+def test_the_replay_buffer_drops_stale_groups_and_samples_the_oldest_others():
+    assert run(sys.executable, SUPPORT / "staleness.py").stdout.splitlines()[-4:] == [
+        "refilled 2",
+        "sampled ['p3_0_0', 'p3_1_0', 'p4_0_0', 'p4_1_0']",
+        "responses [[3], [3, 3], [4], [4, 4]]",
+        "prompts left ['p5']",
+    ]
 
 
 def test_cached_rollouts_take_the_place_of_generation(train):

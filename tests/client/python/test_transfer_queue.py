@@ -28,7 +28,14 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 import tdserve
 import tdserve.transfer_queue as tq
 from tdserve.transfer_queue._partitions import Partitions
-from tests.support.processes import TIMEOUT, WITH_METRICS, Server, code_blocks, run
+from tests.support.processes import (
+    TIMEOUT,
+    WITH_METRICS,
+    Server,
+    code_blocks,
+    eventually_equal,
+    run,
+)
 
 NAMESPACE = "TDSERVE_TRANSFER_QUEUE_NAMESPACE"
 KV_FUNCTIONS = [name for name in tq.__all__ if name.startswith("kv_")]
@@ -258,6 +265,9 @@ VALUES = [
     np.array([{"a": np.int8(1)}, None]),
     np.datetime64("2020-01-02"),
     datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+    datetime.date(2020, 1, 2),
+    datetime.time(3, 4),
+    1j,
     decimal.Decimal("1.10"),
     torch.tensor([True]),
     torch.tensor(1.5, dtype=torch.float64),
@@ -352,6 +362,30 @@ def test_a_list_downloads_no_fields(monkeypatch):
         tq.kv_put("a", "train", {"tokens": torch.zeros(1 << 18), "text": "x" * (1 << 20)}, {"t": 1})
         assert tq.kv_list() == {"train": {"a": {"t": 1}}}
         assert 0 < measured.sent_bytes() < 10_000
+
+
+def test_calls_leave_nothing_on_the_server(kv, monkeypatch):
+    with Server("--device=cpu") as own, tdserve.connect(own.address) as client:
+        monkeypatch.setenv("TDSERVE_ADDRESS", own.address)
+        kv.kv_put("a", "train", {"x": torch.ones(3)}, {"t": 1})
+        kv.kv_batch_get("a", "train", ["x", "absent"])
+        kv.kv_list()
+        with pytest.raises(ValueError, match="not found"):
+            kv.kv_batch_get(["a", "b"], "train")
+        eventually_equal(lambda: client.status().result_count, 0)
+
+
+def test_partitions_are_spread_over_several_servers(kv, cpu_server, monkeypatch):
+    with Server("--device=cpu") as second, tdserve.connect(second.address) as client:
+        monkeypatch.setenv("TDSERVE_ADDRESS", f"{cpu_server.address},{second.address}")
+        tq.init({})
+        for number in range(32):
+            kv.kv_put("a", f"p{number}", {"x": number}, {"t": number})
+        assert 1 < len(client.list()) < 32
+        assert kv.kv_list() == {f"p{number}": {"a": {"t": number}} for number in range(32)}
+        assert [kv.kv_batch_get("a", f"p{number}")["x"][0] for number in range(32)] == [*range(32)]
+        tq.close()
+        assert client.list() == []
 
 
 # Many writers.
@@ -577,6 +611,20 @@ def test_a_checkpoint_replaces_all_partitions_with_what_they_held(tmp_path, monk
     tq.load_checkpoint(str(tmp_path / "new" / "step"))
     assert everything() == saved
     assert [file.name for file in tmp_path.rglob("*.*")] == ["partitions.zip"]
+
+
+@pytest.mark.parametrize(("place", "deepest"), [("fields", 29), ("tag", 30)])
+def test_the_deepest_value_that_can_be_put_can_be_saved(tmp_path, place, deepest):
+    value = 1
+    for _ in range(deepest):
+        value = {"inner": value}
+    with pytest.raises(TypeError, match=r"'x'.* cannot nest more than"):
+        tq.kv_put("a", "train", **{place: {"x": [value]}})
+    tq.kv_put("a", "train", **{place: {"x": value}})
+    saved = everything()
+    tq.save_checkpoint(tmp_path)
+    tq.load_checkpoint(tmp_path)
+    assert everything() == saved
 
 
 def test_a_key_that_is_cleared_during_a_save_is_left_out(tmp_path, monkeypatch):

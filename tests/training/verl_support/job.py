@@ -32,6 +32,7 @@ from verl.single_controller.base.decorator import (
 )
 from verl.single_controller.ray.base import func_generator
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ, PPOTrainer
+from verl.trainer.ppo.v1.trainer_separate_async import HybridEngineMode, PPOTrainerSeparateAsync
 from verl.utils import tensordict_utils
 
 ON_EACH_RANK = make_nd_compute_dataproto_dispatch_fn(mesh_name="actor")
@@ -58,6 +59,7 @@ class Agents(AgentLoopWorkerTQ):
                 await asyncio.Event().wait()
         response, step = task.response_of(index, session), row["global_steps"]
         reward = task.reward_of(index, session)
+        likeliest = torch.tensor([[token, token + 1] for token in task.prompt_of(index) + response])
         output = AgentLoopOutput(
             prompt_ids=task.prompt_of(index),
             response_ids=response,
@@ -71,6 +73,8 @@ class Agents(AgentLoopWorkerTQ):
                 "reward_extra_info": {"acc": reward},
                 "min_global_steps": step,
                 "max_global_steps": step,
+                "teacher_ids": likeliest.int(),  # As for distillation.
+                "teacher_logprobs": likeliest / -8,
             },
         )
         outputs = [output.model_copy(deep=True) for _ in range(task.outputs_of(index, session))]
@@ -157,6 +161,7 @@ class Models(WorkerGroup):
         self._bind_worker_method(Model, func_generator)
         self._dispatch_info["actor"] = DATA_RANKS
         self.save_checkpoint = self.load_checkpoint = Mock()
+        self.save_model_to_cpu = self.restore_model_from_cpu = self.clear_cpu_model = Mock()
 
     def execute_all(self, method, *arguments):
         return [
@@ -197,6 +202,16 @@ def set_up(trainer):
     trainer._load_checkpoint()
 
 
+def set_up_separate_rollouts(trainer):
+    """In place of `PPOTrainerSeparateAsync._setup`."""
+    set_up(trainer)
+    trainer.standalone_server_manager = Mock()
+    trainer.standalone_checkpoint_manager = Mock(update_weights=lambda step: {})
+    trainer.add_replicas_to_balancer = trainer.remove_replicas_from_balancer = Mock()
+    trainer.clear_sticky_cache = Mock()
+    trainer.current_mode = HybridEngineMode.ROLLOUT
+
+
 if __name__ == "__main__":
     folder = Path(verl.trainer.__file__).with_name("config")
     with hydra.initialize_config_dir(str(folder), version_base=None):
@@ -205,4 +220,5 @@ if __name__ == "__main__":
     models = Models()
     agents = [without_ray.Actor(Agents, config) for _ in range(2)]
     PPOTrainer._setup = set_up
+    PPOTrainerSeparateAsync._setup = set_up_separate_rollouts
     verl.trainer.main_ppo.TaskRunnerV1().run(config)

@@ -6,11 +6,12 @@ when the server starts.
 The file is a ZIP archive, for its checksums. "manifest.json" lists the partitions and their
 batches, each of which is some keys that have the same fields. For the partition numbered P:
 
-    P/tags          the keys and their tags, oldest first
-    P/B/F.outlines  the outlines and offsets of field number F in batch number B; see `_fields`
+    P/tags          for each key, oldest first: the key, a list of its tags' names, and each value
+    P/B/F.outlines  the offsets and outlines of field number F in batch number B; see `_fields`
     P/B/F.bytes     its bytes
 
-Tags and outlines are `NonTensorList` messages. Nothing is pickled.
+Tags and outlines are `NonTensorList` messages, in which each value is an item of its own: nested
+any deeper, one that a put had accepted could pass the limit on nesting. Nothing is pickled.
 """
 
 import json
@@ -26,7 +27,7 @@ from typing import Any, BinaryIO
 from tdserve._codec import _non_tensor
 from tdserve.transfer_queue import _session
 from tdserve.transfer_queue._fields import PackedField
-from tdserve.transfer_queue._partitions import Partitions
+from tdserve.transfer_queue._partitions import Partitions, Tag
 from tdserve.transfer_queue._values import Packer, tensor_of, value_of
 
 _FILE = "partitions.zip"
@@ -96,14 +97,26 @@ def _save_partition(
         for index, field in enumerate(fields.values()):
             stem = f"{number}/{len(batches)}/{index}"
             archive.writestr(
-                f"{stem}.outlines", _non_tensor.encode([field.outlines, field.offsets])
+                f"{stem}.outlines", _non_tensor.encode([field.offsets, *field.outlines])
             )
             archive.writestr(f"{stem}.bytes", field.data.numpy().tobytes())
         batches.append({"keys": keys, "fields": list(fields)})
     saved = {key for batch in batches for key in batch["keys"]}
-    rows = ([key, Packer(sys.maxsize).outline_of(tags[key])] for key in tags if key in saved)
-    archive.writestr(f"{number}/tags", _non_tensor.encode(rows))
+    items = _items_of({key: tag for key, tag in tags.items() if key in saved})
+    archive.writestr(f"{number}/tags", _non_tensor.encode(items))
     return {"id": partition, "batches": batches}
+
+
+def _items_of(tags: dict[str, Tag]) -> Iterator[Any]:
+    for key, tag in tags.items():
+        yield from (key, list(tag))
+        yield from map(Packer(sys.maxsize).outline_of, tag.values())
+
+
+def _tags_of(items: Iterator[Any]) -> dict[str, Tag]:
+    """Undoes `_items_of`."""
+    no_bytes = tensor_of(b"")
+    return {key: {name: value_of(next(items), no_bytes) for name in next(items)} for key in items}
 
 
 def _batches_of(
@@ -173,14 +186,13 @@ def _checked_manifest(file: BinaryIO) -> Any:
 def _load_partition(
     partitions: Partitions, saved: dict[str, Any], archive: zipfile.ZipFile, number: int
 ) -> None:
-    rows = _non_tensor.decode(archive.read(f"{number}/tags"))
-    tags = {key: value_of(outline, tensor_of(b"")) for key, outline in rows}
+    tags = _tags_of(iter(_non_tensor.decode(archive.read(f"{number}/tags"))))
     if tags:  # First and all at once, which restores the order of the keys.
         partitions.write(saved["id"], list(tags), {}, list(tags.values()))
     for position, batch in enumerate(saved["batches"]):
         fields = {}
         for index, name in enumerate(batch["fields"]):
             stem = f"{number}/{position}/{index}"
-            outlines, offsets = _non_tensor.decode(archive.read(f"{stem}.outlines"))
+            offsets, *outlines = _non_tensor.decode(archive.read(f"{stem}.outlines"))
             fields[name] = PackedField(outlines, tensor_of(archive.read(f"{stem}.bytes")), offsets)
         partitions.write(saved["id"], batch["keys"], fields, None)
