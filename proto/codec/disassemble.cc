@@ -204,7 +204,7 @@ class Disassembler {
   template <typename T>
   absl::Status AddItems(absl::Span<const T> items) {
     const int parent = Last();
-    const bool tied_outside = std::exchange(ties_, false);
+    const bool tied_outside = ties_;
     while (!items.empty()) {
       const size_t longest = std::min<size_t>(
           items.size(), kMaxVaryingSizes / std::max<int64_t>(1, MaxRank(items.front())));
@@ -212,6 +212,8 @@ class Disassembler {
       while (run.size() < longest && Alike(items.front(), items[run.size()])) {
         run.push_back(&items[run.size()]);
       }
+      // Only what is not repeated can be tied, and a stack's members are not meant to be.
+      ties_ = tied_outside && std::is_same_v<T, Value> && run.size() == 1;
       NewChild(parent).set_repeat(run.size() > 1 ? run.size() : 0);
       TD_RETURN_IF_ERROR(Add(run));
       items.remove_prefix(run.size());

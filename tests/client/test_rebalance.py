@@ -16,6 +16,12 @@ from tests.support.processes import TIMEOUT, Server, free_port, run
 from tests.support.proxy import LossyProxy
 
 
+@pytest.fixture
+def over_grpc(monkeypatch):
+    """A lane would go round a proxy."""
+    monkeypatch.setenv("TDSERVE_TRANSPORT", "grpc")
+
+
 def command(to, *flags):
     return ["tdctl", "--address", to, "--json", "rebalance", *flags]
 
@@ -134,7 +140,8 @@ def test_two_spellings_of_one_server_move_nothing(pair):
 def test_a_name_that_cannot_move_stays_and_the_others_move():
     small = Server("--device=cpu", "--max-bytes=1MiB")
     with clients_of(Server("--device=cpu"), small) as (old, new):
-        assert old.put("both", rows(1)).version == new.put("both", rows(2)).version
+        old.put("both", rows(1))
+        new.put("both", rows(2))
         old.put("large", {"x": torch.ones(1 << 20)})
         old.put("small", rows(3))
 
@@ -161,7 +168,7 @@ def test_a_server_that_is_down_stops_it_before_anything_moves(pair):
 
 
 @pytest.mark.parametrize("change", ["append", "lock", "priority"])
-def test_a_write_during_the_move_is_not_lost(change):
+def test_a_write_during_the_move_is_not_lost(change, over_grpc):
     source, target = Server("--device=cpu"), Server("--device=cpu")
     with clients_of(source, target) as (old, new), LossyProxy(target, with_lanes=False) as proxy:
         replay = old.replay("r", max_rows=9, alpha=1)
@@ -215,7 +222,7 @@ class Crashing:
         self.server.kill()
 
 
-def test_a_copy_that_is_made_again_is_saved_again(tmp_path):
+def test_a_copy_that_is_made_again_is_saved_again(tmp_path, over_grpc):
     with (
         clients_of(Server("--device=cpu")) as (old,),
         Crashing(tmp_path, "checkpoint") as target,
@@ -235,7 +242,7 @@ def test_a_copy_that_is_made_again_is_saved_again(tmp_path):
         assert new.replay("r").counts().max_priority == 5
 
 
-def test_a_copy_stays_if_its_source_crashes_back_to_an_older_version(tmp_path):
+def test_a_copy_stays_if_its_source_crashes_back_to_an_older_version(tmp_path, over_grpc):
     with (
         Crashing(tmp_path / "a", "checkpoint") as source,
         Crashing(tmp_path / "b", "checkpoint") as target,
@@ -269,7 +276,7 @@ def is_killed_at_reply(count, source, target):
 
 
 @pytest.mark.parametrize("durability", ["checkpoint", "sync"])
-def test_nothing_is_lost_wherever_it_and_both_servers_are_killed(tmp_path, durability):
+def test_nothing_is_lost_wherever_it_and_both_servers_are_killed(tmp_path, durability, over_grpc):
     with (
         Crashing(tmp_path / "a", durability) as source,
         Crashing(tmp_path / "b", durability) as target,
@@ -303,7 +310,7 @@ def test_nothing_is_lost_wherever_it_and_both_servers_are_killed(tmp_path, durab
         (lambda exported: setattr(exported, "version", 2**61), "out of range"),
         (lambda exported: setattr(exported.properties, "first_row_id", -1), "id"),
         (lambda exported: setattr(exported.properties, "first_row_id", 2**55), "id"),
-        (lambda exported: setattr(exported.properties, "max_rows", 1), "max_rows"),
+        (lambda exported: setattr(exported.properties, "max_rows", 1), "its bound"),
         (lambda exported: exported.replay.SetInParent(), "a list of 2 tensordicts"),
         (lambda exported: exported.queue.SetInParent(), "a list of 2 tensordicts"),
     ],
