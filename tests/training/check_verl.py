@@ -66,13 +66,13 @@ def train(tmp_path, cpu_server):
             assert [name for name in client if name.startswith("transfer_queue")] == []
         rows = taken("trained-*.jsonl")
         for row in rows:
-            check_row(row)
+            check_row(row, is_bypassed=settings.get("algorithm.rollout_correction.bypass_mode"))
         return rows, {line["step"]: line["data"] for line in taken("metrics.jsonl")}
 
     return run_job
 
 
-def check_row(row):
+def check_row(row, is_bypassed):
     index, session = row["index"], row["session_id"]
     prompt, response = task.prompt_of(index), task.response_of(index, session)
     tokens = prompt + response
@@ -84,7 +84,8 @@ def check_row(row):
     assert row["teacher_logprobs"] == [[token / -8, (token + 1) / -8] for token in tokens]
     assert row["extra_info"] == {"index": index, "difficulty": index / 2, "hint": None}
     assert sum(row["rm_scores"]) == task.reward_of(index, session)
-    assert row["old_log_probs"] == [token / -128 for token in before_responses(row)]
+    recomputed = [token / -128 for token in before_responses(row)]
+    assert row["old_log_probs"] == ([-1.0] * len(response) if is_bypassed else recomputed)
     assert len(row["advantages"]) == len(response)
 
 
@@ -180,6 +181,9 @@ def test_the_separate_async_trainer_waits_for_enough_groups(train):
             "trainer.v1.separate_async.hybrid_rollout.enable_switch": True,
             "actor_rollout_ref.rollout.nnodes": 1,
             "actor_rollout_ref.rollout.checkpoint_engine.backend": "nccl",
+            "actor_rollout_ref.model.mtp.enable": True,
+            "actor_rollout_ref.model.mtp.enable_rollout": True,
+            "algorithm.rollout_correction.bypass_mode": True,
             "+test.hanging": [1],
             "+test.failing": [2],
         }

@@ -55,7 +55,7 @@ class Agents(AgentLoopWorkerTQ):
         if not trajectory["validate"]:
             if index in test.failing:
                 raise RuntimeError("this rollout fails on purpose")
-            if index in test.hanging:
+            if index in test.hanging and session == 1:  # So the other's trajectory is there.
                 await asyncio.Event().wait()
         response, step = task.response_of(index, session), row["global_steps"]
         reward = task.reward_of(index, session)
