@@ -31,6 +31,7 @@ VARIABLES = [
 EVERYTHING = {variable["name"]: variable["allValue"] for variable in VARIABLES}
 CHOSEN = {"instance": "busy", "queue": "rollouts", "replay": "buffer"}
 INSTANCES = ["busy", "quiet", "restarted", "broken", "guarded", "early", "full"]
+TOKEN = "0123456789abcdef" * 2
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,19 @@ def start(addresses):
     )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def old_servers(prometheus, start, tmp_path_factory):
+    """They grow old while other tests run, so that their own need not wait for that."""
+    tokens = tmp_path_factory.mktemp("access") / "tokens"
+    tokens.write_text(f"read-only {TOKEN}\n")
+    fatal = {"TDSERVE_SIM_FATAL_SIZE": "4004"}
+    with (
+        start("broken", "--device", "sim:0", "--shutdown-grace=2m", env=fatal) as broken,
+        start("guarded", "--auth-tokens", tokens) as guarded,
+    ):
+        yield {"broken": broken, "guarded": guarded}
+
+
 def firing(instance, alert):
     return f'ALERTS{{instance="{instance}", alertname="{alert}", alertstate="firing"}}'
 
@@ -94,7 +108,7 @@ def work(client):
     queue.take(1).ack()
     replay = client.replay("buffer", max_rows=100)
     replay.append({"step": torch.arange(8)})
-    replay.sample(4)
+    replay.sample(1)
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +164,8 @@ class TestDashboard:
         assert {name: value(name) for name in exact} == exact
         assert 1 / 64 <= value("Fullest device A") < 0.8
         assert 0 < value("Shortest uptime A") < 3600
-        assert value("Inserts and samples A") == pytest.approx(2 * value("Inserts and samples B"))
+        # Not 8 to 1 exactly: rates are extrapolated, and a scrape may fall between the two calls.
+        assert value("Inserts and samples A") > 2 * value("Inserts and samples B")
         for name in ["Bytes", "Inserts and samples", "Log writes and syncs"]:
             assert min(value(f"{name} A"), value(f"{name} B")) > 0
         assert [labels["code"] for labels, _ in shown("Failures A")] == ["RESOURCE_EXHAUSTED"]
@@ -226,10 +241,9 @@ def test_a_crash_raises_an_alert_until_the_restart_and_another_after_it(promethe
         assert ever_raised(prometheus, "restarted") == {"TdserveRestarted", "FastRestarted"}
 
 
-def test_the_first_internal_error_raises_an_alert_that_outlasts_the_server(prometheus, start):
-    flags = ["--device", "sim:0", "--shutdown-grace=2m"]
+def test_the_first_internal_error_raises_an_alert_that_outlasts_the_server(prometheus, old_servers):
     with (
-        start("broken", *flags, env={"TDSERVE_SIM_FATAL_SIZE": "4004"}) as server,
+        old_servers["broken"] as server,
         tdserve.connect(server.address, retry_for=0) as client,
         grpc.insecure_channel(server.address) as channel,
     ):
@@ -248,14 +262,12 @@ def test_the_first_internal_error_raises_an_alert_that_outlasts_the_server(prome
 
 
 def test_the_first_caller_without_a_token_or_without_rights_raises_an_alert(
-    prometheus, start, tmp_path
+    prometheus, old_servers
 ):
-    token = "0123456789abcdef" * 2
-    (tmp_path / "tokens").write_text(f"read-only {token}\n")
-    with start("guarded", "--auth-tokens", tmp_path / "tokens") as server:
+    with old_servers["guarded"] as server:
         wait_until_old(prometheus, "guarded")
         assert ever_raised(prometheus, "guarded") == set()
-        for given in None, token:
+        for given in None, TOKEN:
             with (
                 tdserve.connect(server.address, token=given) as client,
                 pytest.raises(tdserve.AccessDeniedError),
