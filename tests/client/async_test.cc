@@ -281,7 +281,9 @@ TEST(AsyncOnAnAccelerator, ACallUsesItsCallersStream) {
   std::vector<c10::Stream> seen;
   const CallOptions call{
       .on_progress = [&](int64_t, int64_t) { seen.push_back(backend.getStream(SimDevice())); }};
-  const TensorDict td = Rows({1, 2}).To(SimDevice()).value();
+  // The tensor is empty, since the simulated device computes only on its default stream.
+  const TensorDict td =
+      Dict({{"x", at::empty({0}, SimDevice())}, {"s", NonTensor::Shared("text")}});
   ASSERT_OK(server.client().PutAsync("td", td, {.call = call}).Get());
   EXPECT_SAME(server.client()["td"].FetchAsync({SimDevice(), call}).Get(), td);
   EXPECT_THAT(seen, testing::AllOf(testing::SizeIs(testing::Ge(2)), testing::Each(side)));
