@@ -19,6 +19,12 @@ def pytest_addoption(parser):
         help="the servers' device, such as cuda:0; may be repeated (default: cpu and sim:0)",
     )
     parser.addoption(
+        "--client",
+        choices=["blocking", "aio"],
+        default="blocking",
+        help="aio makes the calls of tests/client/python with tdserve.aio (default: blocking)",
+    )
+    parser.addoption(
         "--scale",
         type=Fraction,
         default=Fraction(1, 512),
@@ -26,8 +32,14 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if config.getoption("client") == "aio":
+        config.pluginmanager.import_plugin("tests.support.over_aio")
+
+
 def devices_of(config):
-    return config.getoption("device") or ["cpu", "sim:0"]
+    is_aio = config.getoption("client") == "aio"  # The server's device is nothing to a client.
+    return config.getoption("device") or (["cpu"] if is_aio else ["cpu", "sim:0"])
 
 
 def pytest_generate_tests(metafunc):

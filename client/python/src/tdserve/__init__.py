@@ -92,11 +92,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tdserve import aio as aio
     from tdserve import dcp as dcp
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """Imports `tdserve.dcp` on first use, because that takes a second."""
-        if name != "dcp":
+        """Imports these on first use: `dcp` takes a second, and only `aio` needs greenlet."""
+        if name not in ("aio", "dcp"):
             raise AttributeError(f"module 'tdserve' has no attribute {name!r}")
-        return importlib.import_module("tdserve.dcp")
+        return importlib.import_module(f"tdserve.{name}")

@@ -24,6 +24,7 @@ from tdserve._proto import replay as replay_pb
 from tdserve._proto import service as pb
 from tdserve._queues._queue import Queue, open_queue
 from tdserve._replay import Replay, open_replay
+from tdserve._scheduling import uninterrupted
 from tdserve._status import Checkpointed, ServerStatus, status_of
 from tdserve._transport._connection import Connection, Settings, to_ms
 from tdserve._transport._credentials import Credentials, File
@@ -396,7 +397,8 @@ class Client(WeightsCalls):
         request = pb.DeleteRequest(name=name, expected_version=plain(expected_version))
         reply = self._connection_of(name).unary(request, pb.DeleteResponse)
         if reply.weights_version:
-            Catalog(self._connections, name).remove_after_delete(reply.weights_version)
+            with uninterrupted():  # Nothing lists the parts any more.
+                Catalog(self._connections, name).remove_after_delete(reply.weights_version)
 
     def status(self, *, with_holders: bool = False) -> ServerStatus:
         """Returns the server's memory use, and its counts of names, results and calls.

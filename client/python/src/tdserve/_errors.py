@@ -224,7 +224,7 @@ _BY_CODE: dict[int, type[Exception]] = {
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> Exception:
     trailers: Any = error.trailing_metadata() or ()
-    reason = dict(trailers).get("tdserve-reason", "")
+    reason = dict(tuple(trailers)).get("tdserve-reason", "")
     return from_status(error.code().value[0], reason, error.details() or "", address)
 
 

@@ -211,6 +211,7 @@ class Replay(RemoteTensorDict):
 
     def batches(
         self,
+        /,
         size: int,
         *,
         prefetch: int = 2,

@@ -11,9 +11,11 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 from tdserve._codec import _non_tensor, _stacks
 from tdserve._codec._buffers import Buffer, allocate
 from tdserve._codec._dtypes import DTYPES
+from tdserve._codec._effort import is_slow_to_build
 from tdserve._codec._reply import PayloadApart, Reply, next_message
 from tdserve._errors import Error
 from tdserve._proto import value as pb
+from tdserve._scheduling import offload, offloaded_if
 
 TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
 
@@ -99,6 +101,11 @@ class Builder:
         self._jagged = JaggedMaker()
         self._children = children_by_parent(entries)
 
+    def _is_slow(self, *_: object) -> bool:
+        is_for_device = self._device is not None and self._device.type != "cpu"
+        return is_for_device or is_slow_to_build(self._entries)
+
+    @offloaded_if(_is_slow)
     def build(self, root: int = 0) -> Any:
         return self._column(root, 1)[0]
 
@@ -199,7 +206,7 @@ def receive_value(
         on_first(first)
     tensor = _lone_tensor(first.value, messages) if isinstance(messages, PayloadApart) else None
     if tensor is not None:
-        return lambda: tensor if device is None else tensor.to(device)
+        return lambda: tensor if device is None else offload(lambda: tensor.to(device))
     reply = Reply(first.value, messages, response_type)
     return Builder(reply.entries, Received.all_of(reply), device).build
 

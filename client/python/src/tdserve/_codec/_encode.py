@@ -15,6 +15,7 @@ from tensordict import (
 
 from tdserve._codec import _framing, _non_tensor, _stacks
 from tdserve._codec._dtypes import DTYPES, number_of
+from tdserve._codec._effort import is_slow_to_send
 from tdserve._codec._inputs import Path, at_key
 from tdserve._codec._staging import (
     Piece,
@@ -26,6 +27,7 @@ from tdserve._codec._staging import (
 )
 from tdserve._codec._tensorclasses import unwrap
 from tdserve._proto import value as pb
+from tdserve._scheduling import offloaded_if
 
 __all__ = ["DTYPES", "Encoded"]
 
@@ -40,6 +42,7 @@ _ZEROS = memoryview(bytes(16))
 class Encoded:
     """A value's entries and payload. The payload refers to the tensors, wherever they lie."""
 
+    @offloaded_if(is_slow_to_send)
     def __init__(self, value: Any, path: Path = ()) -> None:
         self._entries: list[pb.Entry] = []
         self._pieces: list[Piece] = []

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from tdserve._codec._decode import Builder, Received, children_by_parent
+from tdserve._codec._effort import is_slow_to_build
 from tdserve._codec._inputs import key_of
 from tdserve._codec._outline import outline_of
 from tdserve._codec._reply import Reply, next_message
@@ -16,6 +18,7 @@ from tdserve._codec._targets import Fit, Place, Plan, Target
 from tdserve._errors import VersionConflictError
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
+from tdserve._scheduling import offload, offloaded_if
 
 _TENSOR_KINDS = (value_pb.KIND_TENSOR, value_pb.KIND_JAGGED_TENSOR)
 _NON_TENSOR_KINDS = (value_pb.KIND_NON_TENSOR_DATA, value_pb.KIND_NON_TENSOR_STACK)
@@ -57,13 +60,12 @@ class Filler:
             return False
         # Padded content is the first item of a list, and the lengths are the second.
         root = int(reply.entries[0].kind == value_pb.KIND_LIST)
-        self._plan = Plan.of(
-            self._out, outline_of(reply.entries, root, self._row_offsets), self._fit
-        )
+        self._plan = self._plan_for(reply.entries, root)
         self._check_overwrites_earlier_attempts(self._plan.targets)
         self._receive(reply, root, self._plan.targets)
         return True
 
+    @offloaded_if(lambda filler: filler._values)
     def finish(self) -> Any:
         """Sets all that is no tensor in `out`. Returns the lengths of a padded fetch, or None."""
         for step in self._plan.last_steps:
@@ -79,6 +81,10 @@ class Filler:
             if self._written:
                 error.args = ("; ".join([*map(str, error.args), _PARTLY_WRITTEN]),)
             raise
+
+    @offloaded_if(lambda _, entries, __: is_slow_to_build(entries))
+    def _plan_for(self, entries: Sequence[value_pb.Entry], root: int) -> Plan:
+        return Plan.of(self._out, outline_of(entries, root, self._row_offsets), self._fit)
 
     def _note_row_offsets(self, reply: Reply, version: int) -> bool:
         """Returns whether the reply can still be read from its start."""
@@ -124,7 +130,7 @@ class Filler:
         scatter.finish()
         reply.finish()
         self._values = {
-            index: received.values(reply.entries[index])
+            index: offload(partial(received.values, reply.entries[index]))
             for index in content - tensors
             if reply.entries[index].kind in _NON_TENSOR_KINDS
         }

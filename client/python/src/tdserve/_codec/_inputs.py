@@ -33,10 +33,12 @@ from tensordict import (
 
 from tdserve._codec import _stacks
 from tdserve._codec._arrays import VALUE_KINDS, tensor_of_array
+from tdserve._codec._effort import is_slow_to_send
 from tdserve._codec._lists import entry_of_items, first_item, tensor_of_numbers, with_all_digits
 from tdserve._codec._tensorclasses import has_fields, unwrap
 from tdserve._proto import service
 from tdserve._proto import value as pb
+from tdserve._scheduling import offloaded_if
 
 NestedKey: TypeAlias = str | tuple["NestedKey", ...]
 Path: TypeAlias = tuple[str, ...]
@@ -82,12 +84,14 @@ def at_key(path: Path, problem: object) -> str:
     return f"key {key_of(path)!r}: {problem}" if path else str(problem)
 
 
+@offloaded_if(is_slow_to_send)
 def as_entry(value: Any, path: Path = ()) -> Any:
     """Converts a value that is to lie at `path`."""
     entry = _convert(value, path, {})
     return _assemble(entry, torch.Size(), path) if isinstance(entry, dict) else entry
 
 
+@offloaded_if(is_slow_to_send)
 def as_tensordict(data: Any, batch_size: Iterable[int] | int | None = None) -> TensorDictBase:
     root = _convert_root(data, {})
     if isinstance(root, dict):
@@ -119,6 +123,7 @@ def _convert_rows(data: Any, *, for_append: bool) -> tuple[TensorDictBase, _Infe
     return root, inferred
 
 
+@offloaded_if(is_slow_to_send)
 def rows_for_server(
     data: Any, *, for_append: bool
 ) -> tuple[TensorDictBase, list[service.Inferred]]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ from tdserve._codec._staging import (
     wait_for_devices,
 )
 from tdserve._codec._targets import Target
+from tdserve._scheduling import offload, offloaded_if
 
 # Consecutive elements of a row-major block, as a range in each dimension.
 _Box: TypeAlias = tuple[range, ...]
@@ -57,6 +59,7 @@ class Scatter:
                 self._waiting.append((start, box, targets))
                 offset += size
 
+    @offloaded_if(lambda scatter: scatter._waiting or scatter._device_windows)
     def finish(self) -> None:
         """Returns once the tensors can be read from any thread or stream."""
         self._flush()
@@ -69,7 +72,7 @@ class Scatter:
         block = torch.empty(source.block_shape, dtype=source.dtype, device="cpu")
         self._reply.read_into(source.offset, bytes_of(block))
         for target in targets:
-            _copy(block, tuple(map(range, block.shape)), target)
+            offload(partial(_copy, block, tuple(map(range, block.shape)), target))
 
     def _reserve(self, size: int) -> int:
         if not len(self._window):
@@ -80,6 +83,7 @@ class Scatter:
         self._used_bytes += size + -size % _ALIGNMENT
         return start
 
+    @offloaded_if(lambda scatter: scatter._waiting)
     def _flush(self) -> None:
         if not self._waiting:
             return

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from tdserve._scheduling import offloaded_if
+
 # Part of a payload: bytes on the host, or a tensor that is on a device or not row-major.
 Piece: TypeAlias = memoryview | torch.Tensor
 
@@ -133,10 +135,7 @@ def _transfer(window: list[Piece]) -> Iterator[memoryview]:
             # Only a last stride of 1 can be viewed as bytes, and reshape leaves a lone element's.
             flat = _plain(piece).as_strided([piece.numel()], [1])
             by_device.setdefault(piece.device, []).append(flat.view(torch.uint8))
-    unsent = {
-        device: bytes_of((parts[0] if len(parts) == 1 else torch.cat(parts)).cpu())
-        for device, parts in by_device.items()
-    }
+    unsent = {device: _copy_to_host(parts) for device, parts in by_device.items()}
     for piece in window:
         if isinstance(piece, memoryview):
             yield piece
@@ -147,6 +146,12 @@ def _transfer(window: list[Piece]) -> Iterator[memoryview]:
             unsent[piece.device] = unsent[piece.device][piece.nbytes :]
 
 
+@offloaded_if(bool)
+def _copy_to_host(parts: list[torch.Tensor]) -> memoryview:
+    return bytes_of((parts[0] if len(parts) == 1 else torch.cat(parts)).cpu())
+
+
+@offloaded_if(lambda tensor: tensor.nbytes > WINDOW_BYTES // 16)
 def _row_major_copy(tensor: torch.Tensor) -> memoryview:
     # glibc seldom reuses torch's aligned blocks here, which would raise the peak by many windows.
     copy = np.empty(tensor.nbytes, np.uint8)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tdserve._handles._metadata import Metadata
 from tdserve._handles._padding import PaddingValue, optional_padding, padding_of
 from tdserve._handles._prefetch import prefetched
 from tdserve._proto import service as pb
+from tdserve._scheduling import offload
 
 NO_DEFAULT: Any = object()
 
@@ -167,7 +169,7 @@ class Downloads(Metadata):
             >>> client.put("policy", {"bias": torch.ones(2)}).to("cpu", torch.float64)["bias"]
             tensor([1., 1.], dtype=torch.float64)
         """
-        return self.fetch().to(*args, **kwargs)
+        return offload(partial(self.fetch().to, *args, **kwargs))
 
     def cpu(self) -> Any:
         """Downloads everything to the host, as `to("cpu")` does.
@@ -265,6 +267,7 @@ class Downloads(Metadata):
 
     def batches(
         self,
+        /,
         size: int,
         *,
         shuffle: bool = False,

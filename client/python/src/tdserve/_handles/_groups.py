@@ -12,6 +12,7 @@ from tdserve._codec._decode import JaggedMaker
 from tdserve._codec._outputs import row_range
 from tdserve._handles._handle import Device
 from tdserve._handles._padding import PaddingValue
+from tdserve._scheduling import offloaded_if
 
 if TYPE_CHECKING:
     from tdserve._handles._remote import RemoteTensorDict
@@ -122,6 +123,7 @@ class Groups(Sequence["RemoteTensorDict"]):
         lengths.batch_size = rows.batch_size[:1]
         return self._cut(rows), self._cut(lengths)
 
+    @offloaded_if(lambda *_: True)  # It visits every entry of every group.
     def _cut(self, rows: TensorDictBase) -> tuple[TensorDictBase, ...]:
         cuts = pairwise(self.offsets.tolist())
         return tuple(row_range(rows, start, stop, JaggedMaker()) for start, stop in cuts)

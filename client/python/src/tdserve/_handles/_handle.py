@@ -56,7 +56,7 @@ class Handle:
         return Handle(self.connection, pb.View(name=name))
 
     def to_result(self, result: pb.Result) -> "Handle":
-        return Handle(self.connection, pb.View(name=result.name), Lease(self.connection, result))
+        return Handle(self.connection, pb.View(name=result.name), self.connection.lease(result))
 
     def then(self, *steps: pb.Step) -> "Handle":
         view = pb.View(name=self.name, steps=[*self.target.steps, *steps])

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from tdserve import _scheduling
+
 _T = TypeVar("_T")
 
 NOT_YET: Any = object()  # What a source that waits yields now and then, so that it can be stopped.
@@ -18,7 +20,10 @@ def prefetched(source: Iterator[_T], ahead: int) -> Iterator[_T]:
     if not 0 <= operator.index(ahead) <= _MAX_AHEAD:
         raise ValueError(f"prefetch must be from 0 to {_MAX_AHEAD}, got {ahead}")
     items = (item for item in source if item is not NOT_YET)
-    return _on_a_thread(source, ahead) if ahead else items
+    if not ahead:
+        return items
+    scheduler = _scheduling.current.get()
+    return _on_a_thread(source, ahead) if scheduler is None else scheduler.prefetch(items, ahead)
 
 
 def _on_a_thread(source: Iterator[_T], ahead: int) -> Iterator[_T]:

@@ -16,6 +16,7 @@ from tdserve._handles._downloads import Downloads
 from tdserve._handles._groups import Groups
 from tdserve._handles._handle import Device, Handle
 from tdserve._proto import service as pb
+from tdserve._scheduling import uninterrupted
 from tdserve._transport._connection import to_ms
 
 if TYPE_CHECKING:
@@ -266,7 +267,8 @@ class Results(Downloads):
         def keep(first: pb.GroupByResponse) -> None:
             results[:] = map(self._handle.to_result, (first.rows, first.indices))
 
-        values, offsets = self._handle.download(request, pb.GroupByResponse, None, keep)
+        with uninterrupted():  # Only the reply tells which results the server has made.
+            values, offsets = self._handle.download(request, pb.GroupByResponse, None, keep)
         rows, indices = map(cast("type[RemoteTensorDict]", self._plain_type), results)
         if isinstance(values, NonTensorStack):
             values = [_hashable(value) for value in values.tolist()]

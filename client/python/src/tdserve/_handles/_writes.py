@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from tdserve._handles._rows import Rows
 from tdserve._handles._views import Views
 from tdserve._proto import service as pb
 from tdserve._proto import value as value_pb
+from tdserve._scheduling import offload, uninterrupted
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -86,6 +88,7 @@ class Writes(Downloads, Views, Rows):
 
     def update(
         self,
+        /,
         input_dict_or_td: Any = None,
         clone: bool = False,
         inplace: bool = False,
@@ -194,7 +197,8 @@ class Writes(Downloads, Views, Rows):
             if default is NO_DEFAULT or isinstance(error, NameNotFoundError):
                 raise
             return default
-        return removed.get(path)
+        with uninterrupted(math.inf):  # This is the only copy.
+            return removed.get(path)
 
     def _remove(self, key: NestedKey) -> Self:
         """Removes an entry in one write, and returns a result that holds it."""
@@ -289,4 +293,4 @@ def _fitted(values: Any, stored: Sequence[pb.EntryInfo], batch_dims: int) -> Any
         if all(layouts.get(path, layout) == layout for path, layout in own.items()):
             return values
         values = values.fetch()  # The server does not cast.
-    return fitted_to(layouts, values, batch_dims)
+    return offload(lambda: fitted_to(layouts, values, batch_dims))

@@ -93,13 +93,7 @@ class Channel:
                 raise Error("the client is closed")
             if self._grpc is None:
                 _forks.close_before_forks(self._close_grpc)
-                tls = self._credentials.for_channel()
-                options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(self._address))))
-                self._grpc = (
-                    grpc.insecure_channel(self._address, options)
-                    if tls is None
-                    else grpc.secure_channel(self._address, tls, options)
-                )
+                self._grpc = open_grpc(grpc, self._address, self._credentials)
             return self._grpc
 
     def call_repeatably(
@@ -187,6 +181,15 @@ class Channel:
         # Reopening the channel reads the PEM files again, which may have gone.
         with contextlib.suppress(grpc.RpcError, OSError, ValueError):
             self.call_repeatably(method, lambda: request, _BACKGROUND_TIMEOUT_SECONDS, ())
+
+
+def open_grpc(api: Any, address: str, credentials: Credentials) -> Any:
+    """Returns a channel of `api`, which is the module `grpc` or `grpc.aio`."""
+    tls = credentials.for_channel()
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address))))
+    if tls is None:
+        return api.insecure_channel(address, options)
+    return api.secure_channel(address, tls, options)
 
 
 @contextlib.contextmanager

@@ -49,6 +49,11 @@ _SETTLED_SECONDS = 6.0  # Longer than a failing connect.
 _FOREVER_SECONDS = 1e8  # gRPC takes much longer timeouts for expired ones.
 _GLANCE_SECONDS = 1.0
 _FIRST_CHUNK_BYTES = 2 << 20  # What an upload's first message holds of the value.
+# The server cannot say why: its status would wait behind the unread data.
+CANCELLED_DOWNLOAD = (
+    "the server cancelled the download, most likely because this process read none of it for the "
+    "server's --idle-timeout, as when it is suspended"
+)
 _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 _jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
 
@@ -71,7 +76,13 @@ def to_ms(seconds: float | None) -> int | None:
 
 
 class Connection:
-    """Opens its channel on first use. Thread-safe, and pickled as its settings alone."""
+    """Opens its channel on first use. Thread-safe, and pickled as its settings alone.
+
+    It blocks only in its lanes, in `_sleep` and in the methods named `_grpc_*`. `tdserve.aio` has a
+    subclass that replaces those.
+    """
+
+    _lane_pool_type = LanePool
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -84,12 +95,13 @@ class Connection:
         self._lock = threading.Lock()
         self._channel: Channel | None = None
         settings = self.settings
-        self._lanes = LanePool(settings.address, settings.transport, settings.credentials.uses_tls)
+        uses_tls = settings.credentials.uses_tls
+        self._lanes = self._lane_pool_type(settings.address, settings.transport, uses_tls)
         self._instance_id = ""
         self._idle_callers: list[tuple[str, int]] = []  # Each name with its next number.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.settings,)
+        return type(self), (self.settings,)
 
     def __del__(self) -> None:
         if self._channel is not None:
@@ -111,6 +123,9 @@ class Connection:
                 self._channel = Channel(self.settings.address, self.settings.credentials)
             return self._channel
 
+    def lease(self, result: pb.Result) -> "Lease":
+        return Lease(self, result)
+
     def transport(self) -> str:
         """Opens a lane to find out, if none is open."""
         lane = self.retry(lambda _, timeout: self._take_lane(timeout), writes=False)
@@ -124,6 +139,7 @@ class Connection:
         return self.retry(
             lambda headers, timeout: self.attempt_unary(data, response_type, headers, timeout),
             writes=METHODS[method_of(response_type)].rules.applies_once,
+            response_type=response_type,
         )
 
     def wait(
@@ -147,6 +163,7 @@ class Connection:
             lambda headers, _: self._call_patiently(with_time_left, response_type, headers),
             writes=True,
             waits=True,
+            response_type=response_type,
         )
 
     def checkpoint(self) -> pb.CheckpointResponse:
@@ -174,15 +191,10 @@ class Connection:
                 if waits:
                     return self._call_patiently(lambda: message, response_type, headers)
                 return self.attempt_unary(message, response_type, headers, timeout)
-            channel = self.channel()
-            with self._watching() as watched, _raising_here(messages) as requests:
-                method = channel.opened().stream_unary(_path(response_type))
-                noted = (_noting_until_sent if waits else _noting)(requests, watched)
-                call = method.future(noted, _for_grpc(timeout), channel.headers + headers)
-                watched.cancel = call.cancel
-                return response_type.FromString(call.result())
+            reply = self._grpc_upload(_path(response_type), messages, headers, timeout, waits)
+            return response_type.FromString(reply)
 
-        return self.retry(attempt, writes=True, waits=waits)
+        return self.retry(attempt, writes=True, waits=waits, response_type=response_type)
 
     def stream(
         self, request: Message, response_type: type[Message], read: Callable[[Iterator[bytes]], _T]
@@ -222,28 +234,21 @@ class Connection:
             with on_lane:
                 on_lane.send(method_of(response_type), (), request)
                 return read(on_lane)
-        channel = self.channel()
-        with self._watching() as watched:
-            watched.is_held_back = waits
-            method = channel.opened().unary_stream(_path(response_type))
-            call = method(request, _for_grpc(timeout), channel.headers)
-            watched.cancel = call.cancel
-            try:
-                with reading(call) as messages:
-                    return read(_noting(messages, watched))
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.CANCELLED or watched.timed_out or self._closed:
-                    raise
-                # The server cannot say why: its status would wait behind the unread data.
-                raise Error(
-                    "the server cancelled the download, most likely because this process read "
-                    "none of it for the server's --idle-timeout, as when it is suspended"
-                ) from None
+        return self._grpc_download(_path(response_type), request, read, timeout, waits)
 
     def retry(
-        self, attempt: Callable[[Headers, float], _T], *, writes: bool, waits: bool = False
+        self,
+        attempt: Callable[[Headers, float], _T],
+        *,
+        writes: bool,
+        waits: bool = False,
+        response_type: type[Message] | None = None,
     ) -> _T:
-        """Each attempt gets its headers and the seconds that are left."""
+        """Each attempt gets its headers and the seconds that are left.
+
+        `response_type` says that an attempt returns the bare response. A call that is cancelled can
+        then ask the server for that.
+        """
         if not writes:
             return self._retry_as("", attempt, waits)
         # A caller makes one call at a time, which lets the server refuse a retry however late.
@@ -279,7 +284,7 @@ class Connection:
                 if not is_first:
                     raise
                 headers = ()  # The server restarted before this call began: nothing was applied.
-                time.sleep(backoff)
+                self._sleep(backoff)
             except UnavailableError:
                 self._instance_id = ""
                 now = time.monotonic()
@@ -288,7 +293,7 @@ class Connection:
                     give_up = now + self.settings.retry_for
                 if now >= give_up or now + backoff >= deadline:
                     raise
-                time.sleep(backoff * _jitter.uniform(0.5, 1))
+                self._sleep(backoff * _jitter.uniform(0.5, 1))
                 # This process may have been suspended, and the server may have forgotten since.
                 if time.monotonic() > give_up + 2 * _MAX_BACKOFF_SECONDS:
                     raise
@@ -314,11 +319,8 @@ class Connection:
             with on_lane:
                 on_lane.send(method_of(response_type), headers, request)
                 return response_type.FromString(on_lane.only_message())
-        channel = self.channel()
         try:
-            with _forks.Call():
-                method = channel.opened().unary_unary(_path(response_type))
-                reply = method(request, _for_grpc(timeout), channel.headers + headers)
+            reply = self._grpc_unary(_path(response_type), request, headers, timeout)
             return response_type.FromString(reply)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
@@ -331,7 +333,7 @@ class Connection:
                 on_lane.send(method_of(response_type), headers, request())
                 return response_type.FromString(on_lane.only_message())
         try:
-            reply = self.channel().call_repeatably(method_of(response_type), request, None, headers)
+            reply = self._grpc_wait(method_of(response_type), request, headers)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.settings.address) from None
         return response_type.FromString(reply)
@@ -348,12 +350,10 @@ class Connection:
 
     def _take_lane(self, timeout: float) -> Lane | None:
         def ask() -> pb.OpenLaneResponse:
-            channel = self.channel()
-            limit = _for_grpc(min(timeout, self.settings.idle_timeout))
+            limit = min(timeout, self.settings.idle_timeout)
             try:
-                with _forks.Call():
-                    method = channel.opened().unary_unary(_path(pb.OpenLaneResponse))
-                    return pb.OpenLaneResponse.FromString(method(b"", limit, channel.headers))
+                reply = self._grpc_unary(_path(pb.OpenLaneResponse), b"", (), limit)
+                return pb.OpenLaneResponse.FromString(reply)
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # Release 0.1 has no lanes.
                     return pb.OpenLaneResponse()
@@ -362,6 +362,54 @@ class Connection:
         if self._closed:
             raise Error("the client is closed")
         return self._lanes.take(ask, timeout)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def _grpc_unary(self, path: str, request: bytes, headers: Headers, timeout: float) -> bytes:
+        """Raises gRPC's own errors, as `_grpc_wait` does."""
+        channel = self.channel()
+        with _forks.Call():
+            method = channel.opened().unary_unary(path)
+            reply: bytes = method(request, for_grpc(timeout), channel.headers + headers)
+        return reply
+
+    def _grpc_wait(self, method: str, request: Callable[[], bytes], headers: Headers) -> bytes:
+        return self.channel().call_repeatably(method, request, None, headers)
+
+    def _grpc_upload(
+        self, path: str, messages: Iterator[bytes], headers: Headers, timeout: float, waits: bool
+    ) -> bytes:
+        channel = self.channel()
+        with self._watching() as watched, _raising_here(messages) as requests:
+            method = channel.opened().stream_unary(path)
+            noted = (_noting_until_sent if waits else _noting)(requests, watched)
+            call = method.future(noted, for_grpc(timeout), channel.headers + headers)
+            watched.cancel = call.cancel
+            reply: bytes = call.result()
+            return reply
+
+    def _grpc_download(
+        self,
+        path: str,
+        request: bytes,
+        read: Callable[[Iterator[bytes]], _T],
+        timeout: float,
+        waits: bool,
+    ) -> _T:
+        channel = self.channel()
+        with self._watching() as watched:
+            watched.is_held_back = waits
+            method = channel.opened().unary_stream(path)
+            call = method(request, for_grpc(timeout), channel.headers)
+            watched.cancel = call.cancel
+            try:
+                with reading(call) as messages:
+                    return read(_noting(messages, watched))
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.CANCELLED or watched.timed_out or self._closed:
+                    raise
+                raise Error(CANCELLED_DOWNLOAD) from None
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Watched]:
@@ -416,7 +464,7 @@ def _path(response_type: type[Message]) -> str:
     return METHODS[method_of(response_type)].path
 
 
-def _for_grpc(timeout: float) -> float | None:
+def for_grpc(timeout: float) -> float | None:
     return None if timeout > _FOREVER_SECONDS else timeout
 
 

@@ -43,9 +43,13 @@ class _Stage(enum.IntEnum):
 
 
 class Call:
-    """A `with` block that uses gRPC. A fork waits for it or, if it `is_repeatable`, cancels it."""
+    """A `with` block that uses gRPC. A fork waits for it or, if it `is_repeatable`, cancels it.
 
-    def __init__(self, *, is_repeatable: bool = False) -> None:
+    Neither works for one that `is_awaited`, since the fork may be holding up its event loop.
+    """
+
+    def __init__(self, *, is_repeatable: bool = False, is_awaited: bool = False) -> None:
+        self.is_awaited = is_awaited
         self.is_repeatable = is_repeatable
         self.cancel: Callable[[], object] = lambda: None
         self.was_cancelled_by_fork = False
@@ -107,6 +111,8 @@ class _Gate:
         """Returns what prevented it, if anything."""
         if self.is_grpc_running and not _THREADS.exists():
             return "on this system gRPC cannot be stopped for a fork"
+        if any(call.is_awaited for call in list(self._calls)):
+            return "a call of tdserve.aio was under way in the parent"
         if not _becomes_true(lambda: all(call.is_repeatable for call in list(self._calls))):
             return f"a call in another thread of the parent went on for {_STAGE_SECONDS:g} seconds"
         with self._changed:

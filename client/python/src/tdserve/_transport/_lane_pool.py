@@ -90,10 +90,7 @@ class LanePool:
         if seconds <= 0:
             raise BrokenLane("the call has no time left")
         deadline = time.monotonic() + seconds
-        if kind == "shared":
-            lane = Lane(_dial_path(offer.shared_path, seconds))
-        else:
-            lane = Lane(self._dial_port(offer.direct_port, seconds))
+        lane = Lane(self._connect(kind, offer, seconds))
         _all_lanes.add(lane)
         self._open.add(lane)
 
@@ -105,6 +102,11 @@ class LanePool:
         if lane.greet(offer.ticket) != offer.countersign.encode():
             raise BrokenLane("something else answers there")
         return lane
+
+    def _connect(self, kind: str, offer: pb.OpenLaneResponse, seconds: float) -> socket.socket:
+        if kind == "shared":
+            return _dial_path(offer.shared_path, seconds)
+        return self._dial_port(offer.direct_port, seconds)
 
     def _dial_port(self, port: int, seconds: float) -> socket.socket:
         host = self._address.rpartition(":")[0]

@@ -11,6 +11,7 @@ from tdserve._errors import (
     UnavailableError,
     UnknownOutcomeError,
 )
+from tdserve._scheduling import uninterrupted
 from tdserve._transport._channel import Headers
 from tdserve._transport._connection import Connection, method_of
 from tdserve._transport._lane import LAST_MESSAGE, BrokenLane, frame
@@ -95,6 +96,10 @@ class _Round:
 
     def attempt(self, headers: Headers, timeout: float) -> None:
         """Makes the calls that have no outcome yet."""
+        with uninterrupted():  # Only their replies tell which have applied.
+            self._attempt(headers, timeout)
+
+    def _attempt(self, headers: Headers, timeout: float) -> None:
         self._is_retry, self._last_headers = headers == self._last_headers, headers
         left = [
             (call, _headers_at(position, headers) if call.writes else ())

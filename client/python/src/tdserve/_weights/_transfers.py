@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import NonTensorData, TensorDict
 
+from tdserve import _scheduling
 from tdserve._codec._encode import Encoded
 from tdserve._codec._inputs import key_message
 from tdserve._codec._staging import identity_of, is_wrapper, wait_for_devices
@@ -225,7 +226,8 @@ def _run_by_server(calls: Mapping[Connection, Sequence[Callable[[], object]]]) -
 
     # Or all ranks would start at the same servers. This leaves the caller's seeded generator alone.
     shuffled = SystemRandom().sample(list(calls.values()), len(calls))
-    if len(calls) == 1 or any(connection.transport() == "grpc" for connection in calls):
+    is_awaited = _scheduling.current.get() is not None  # Other threads would miss a cancellation.
+    if len(calls) == 1 or is_awaited or any(own.transport() == "grpc" for own in calls):
         for own in shuffled:  # Without a thread, so that Ctrl-C ends it at once.
             run(own)
         return

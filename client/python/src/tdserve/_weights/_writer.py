@@ -18,6 +18,7 @@ from torch.futures import Future
 
 from tdserve._errors import VersionConflictError
 from tdserve._proto import service as pb
+from tdserve._scheduling import uninterrupted
 from tdserve._transport._connection import to_ms
 from tdserve._weights._calls import WeightsCalls
 from tdserve._weights._catalog import Catalog
@@ -153,7 +154,8 @@ class Writer(StorageWriter):
                 "nothing was published: this writer was closed, or has begun another save since"
             )
         try:
-            version = draft.commit(layout, tensor_bytes, self._keep)
+            with uninterrupted():  # Half a commit leaves parts that never expire.
+                version = draft.commit(layout, tensor_bytes, self._keep)
         finally:
             self._on_drop.detach()
             self.close()
