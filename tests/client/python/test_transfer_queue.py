@@ -463,14 +463,15 @@ def test_a_clear_between_look_up_and_fetch_is_an_error_and_not_a_short_batch(kv,
         kv.kv_batch_get(["a", "b"], "train")
 
 
-def test_async_calls_leave_the_loop_free_while_the_server_is_stopped(cpu_server):
+def test_async_calls_hold_neither_the_loop_nor_threads_while_the_server_is_stopped(cpu_server):
     async def main():
         await tq.async_kv_put("a", "train", {"x": 1})
         client = tq.get_client()
         rows = client.kv_retrieve_meta("a", "train")  # A blocking call works inside a loop too.
+        threads = threading.active_count()
         with cpu_server.frozen():
             calls = asyncio.gather(
-                *(tq.async_kv_put(f"k{i}", "other", {"x": i}) for i in range(8)),
+                *(tq.async_kv_put(f"k{i}", "other", tag={"x": i}) for i in range(100)),
                 tq.async_kv_batch_get("a", "train"),
                 tq.async_kv_list(),
                 tq.async_kv_clear("b", "train"),
@@ -480,10 +481,40 @@ def test_async_calls_leave_the_loop_free_while_the_server_is_stopped(cpu_server)
             )
             done, _ = await asyncio.wait([calls], timeout=0.2)
             assert not done
+            assert threading.active_count() <= threads + 4  # For packing, releases and gRPC.
         await calls
 
     asyncio.run(main())
-    assert len(tq.kv_list()["other"]) == 8
+    assert len(tq.kv_list()["other"]) == 100
+
+
+def test_a_cancelled_put_is_whole_or_absent(monkeypatch):
+    """Each put is cancelled a few more turns of the loop after its start, until one ends first."""
+    keys = [str(row) for row in range(70)]  # So many that their tags are packed in a thread.
+
+    async def has_ended(turns):
+        fields = batch(70, x=torch.full([70, 9], turns))
+        put = asyncio.create_task(tq.async_kv_batch_put(keys, "p", fields, [{"t": turns}] * 70))
+        for _ in range(turns):
+            await asyncio.sleep(0.0002)
+        put.cancel()
+        await asyncio.wait([put])
+        return not put.cancelled() and put.result().keys == keys
+
+    async def main():
+        turns = 0
+        while not await has_ended(turns):
+            turns += 1 + turns // 4
+            assert len(seen := list((await tq.async_kv_list()).get("p", {}).values())) in (0, 70)
+            assert seen == seen[:1] * 70
+        return turns
+
+    with Server("--device=cpu") as own, tdserve.connect(own.address) as client:
+        monkeypatch.setenv("TDSERVE_ADDRESS", own.address)
+        assert asyncio.run(main()) > 0
+        eventually_equal(lambda: client.status().result_count, 0)
+        (number,) = tq.kv_batch_get(keys, "p")["x"].values().unique().tolist()
+        assert tq.kv_list() == {"p": {key: {"t": number} for key in keys}}
 
 
 def test_event_loops_in_several_threads_share_the_module():

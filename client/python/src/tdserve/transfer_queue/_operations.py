@@ -6,9 +6,10 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
+from tdserve._scheduling import offload
 from tdserve.transfer_queue._fields import PackedField, pack, pack_field, unpack
 from tdserve.transfer_queue._meta import KVBatchMeta
-from tdserve.transfer_queue._partitions import Partitions, Tag
+from tdserve.transfer_queue._partitions import Partitions, Tag, offloaded_for_many_rows
 
 
 def listed(what: str, names: Iterable[str] | str) -> list[str]:
@@ -47,7 +48,7 @@ def put(
             raise ValueError(
                 f"field {name!r} is a nested tensor, which is a batch: use kv_batch_put"
             )
-    packed = {name: pack_field(name, [value], 1) for name, value in fields.items()}
+    packed = offload(lambda: {name: pack_field(name, [one], 1) for name, one in fields.items()})
     return _write(partitions, keys, partition, packed, tags)
 
 
@@ -71,7 +72,7 @@ def pack_batch(fields: TensorDictBase, count: int) -> dict[str, PackedField]:
         raise TypeError(f"the fields of a batch are a TensorDict, got a {type(fields).__name__}")
     if fields.batch_size[:1] != (count,):
         raise ValueError(f"{count} keys, but fields has the batch size {list(fields.batch_size)}")
-    return pack(fields)
+    return offload(lambda: pack(fields))
 
 
 def _checked_for_put(
@@ -106,7 +107,12 @@ def _write(
     # The put has succeeded all the same, so such a key is described by what was written.
     written = zip(keys, tags or [{}] * len(keys), strict=True)
     now = [stored.get(key, dict(tag)) for key, tag in written]
-    return KVBatchMeta(keys, now, partition, sorted({*names, *fields}))
+    return _meta_of(keys, now, partition, sorted({*names, *fields}))
+
+
+@offloaded_for_many_rows  # It copies each tag.
+def _meta_of(keys: list[str], tags: list[Tag], partition: str, names: list[str]) -> KVBatchMeta:
+    return KVBatchMeta(keys, tags, partition, names)
 
 
 def batch_get(
@@ -123,7 +129,7 @@ def batch_get(
         except KeyError:
             pass  # verl also asks for fields that only some algorithms write, and expects the rest.
         else:
-            return unpack(fields, len(keys))
+            return offload(lambda: unpack(fields, len(keys)))
     _, common = describe(partitions, keys, partition)
     names = [name for name in common if wanted is None or name in wanted]
     if not names:
@@ -153,7 +159,7 @@ def read(
         fields = partitions.read(partition, keys, names)
     except KeyError as error:
         raise ValueError(f"a key was not found in partition {partition!r}: {error}") from None
-    return unpack(fields, len(keys))
+    return offload(lambda: unpack(fields, len(keys)))
 
 
 def batch_get_by_meta(

@@ -25,6 +25,7 @@ from tdserve._errors import NameNotFoundError
 from tdserve._handles._remote import RemoteTensorDict
 from tdserve._queues._conditions import col
 from tdserve._queues._queue import Queue
+from tdserve._scheduling import offloaded_if
 from tdserve.transfer_queue._fields import PackedField
 from tdserve.transfer_queue._values import Packer, value_of
 
@@ -35,6 +36,10 @@ _PLACEHOLDER = ""
 _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 # A lone None in a write stands for no column, so a tag that is None is written as this.
 _NONE = {"~": "none"}
+_MAX_ROWS_ON_LOOP = 64  # For fewer, a hop to a thread would cost about as much as the work.
+
+# For a function whose first argument has an item for each row.
+offloaded_for_many_rows = offloaded_if(lambda rows, *_: len(rows) > _MAX_ROWS_ON_LOOP)
 
 
 class Partitions:
@@ -66,7 +71,7 @@ class Partitions:
         tags: Sequence[Tag] | None,
     ) -> None:
         """Creates or changes the rows in one commit, so a tag never shows before its fields."""
-        columns = _columns_of(len(keys), fields, tags)
+        columns = _columns_of(keys, fields, tags)
         try:
             self._queue(partition).update(keys, columns, create=True)
         except NameNotFoundError:
@@ -76,7 +81,7 @@ class Partitions:
         self, partition: str, keys: list[str], fields: Mapping[str, PackedField]
     ) -> int:
         """As `write`, but skips the keys that are absent, and returns how many those are."""
-        columns = _columns_of(len(keys), fields, None)
+        columns = _columns_of(keys, fields, None)
         try:
             return self._queue(partition).update(keys, columns).skipped_count
         except NameNotFoundError:
@@ -157,9 +162,11 @@ def _fetched(result: RemoteTensorDict) -> Any:
         result.release()
 
 
+@offloaded_for_many_rows
 def _columns_of(
-    count: int, fields: Mapping[str, PackedField], tags: Sequence[Tag] | None
+    keys: list[str], fields: Mapping[str, PackedField], tags: Sequence[Tag] | None
 ) -> TensorDict:
+    count = len(keys)
     placeholder = {_PLACEHOLDER: NonTensorData(data=True, batch_size=[count])}
     outlines, data = dict(placeholder), {}
     for name, field in fields.items():
@@ -197,6 +204,7 @@ def _cell_of(name: str, value: Any) -> Any:
         raise TypeError(f"tag {name!r}: it holds itself, or nests too deeply") from None
 
 
+@offloaded_for_many_rows
 def _tags_by_key(rows: TensorDict) -> dict[str, Tag]:
     return {
         key: {

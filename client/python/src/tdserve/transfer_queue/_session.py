@@ -6,7 +6,6 @@ that passes a configuration to `init`, which in verl is the trainer alone, owns 
 the namespace, which no other run may be using, and deletes all of it in `close`.
 """
 
-import asyncio
 import contextlib
 import dataclasses
 import os
@@ -16,8 +15,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tdserve._client import connect
+from tdserve import aio
 from tdserve._errors import NameNotFoundError, VersionConflictError
+from tdserve.aio._runner import run
 from tdserve.transfer_queue._partitions import Partitions
 
 _NAMESPACE_VARIABLE = "TDSERVE_TRANSFER_QUEUE_NAMESPACE"
@@ -54,7 +54,8 @@ def _session() -> _Session:
                 raise ValueError(
                     f'{_NAMESPACE_VARIABLE} cannot have a "/" or start with "~", got {namespace!r}'
                 )
-            _current = _Session(Partitions(connect(), namespace))
+            # This client waits on the event loop inside `run_async`, and blocks anywhere else.
+            _current = _Session(Partitions(aio.connect()._blocking, namespace))
         return _current
 
 
@@ -63,7 +64,8 @@ def partitions() -> Partitions:
 
 
 async def run_async(operation: Callable[..., _Result], *arguments: Any) -> _Result:
-    return await asyncio.to_thread(operation, partitions(), *arguments)
+    """Runs `operation(partitions(), *arguments)`, which holds no thread while it waits."""
+    return await run(operation, partitions(), *arguments)
 
 
 def init(conf: _Config | None = None) -> _Config | None:
