@@ -19,7 +19,7 @@ services:
     environment:
       <<: *flags
       # The server tells clients this port, so it is published under the same number.
-      TDSERVE_BULK_LISTEN: 0.0.0.0:7342
+      TDSERVE_DIRECT_LISTEN: 0.0.0.0:7342
       TDSERVE_SHARED_LISTEN: unix:/run/tdserve/lanes
     ports: ["127.0.0.1:7340:7340", "127.0.0.1:7342:7342"]
     volumes: ["data:/var/lib/tdserve", "lanes:/run/tdserve"]
@@ -31,7 +31,7 @@ services:
     build: { dockerfile: deploy/Dockerfile, target: cuda }
     environment:
       <<: *flags
-      TDSERVE_BULK_LISTEN: 0.0.0.0:7352
+      TDSERVE_DIRECT_LISTEN: 0.0.0.0:7352
       TDSERVE_SHARED_LISTEN: unix:/run/tdserve/gpu-lanes
     ports: ["127.0.0.1:7350:7340", "127.0.0.1:7352:7352"]
     volumes: ["gpu-data:/var/lib/tdserve", "lanes:/run/tdserve"]

@@ -71,7 +71,7 @@ void AddFlags(CLI::App& app, tdserve::ServerOptions& options, pid_t& parent) {
       ->check(CLI::Range(0, std::numeric_limits<pid_t>::max()).description(""));
 
   app.option_defaults()->group("Transports");
-  AddFlag(app, "bulk-listen", options.bulk_listen, "For direct lanes: HOST:PORT, auto or off");
+  AddFlag(app, "direct-listen", options.direct_listen, "For direct lanes: HOST:PORT, auto or off");
   AddFlag(app, "shared-listen", options.shared_listen, "For shared lanes: unix:PATH, auto or off");
   AddFlag(app, "max-shared-bytes", options.max_shared_bytes,
           "Memory shared with clients, at 4 MiB for each lane")

@@ -27,12 +27,12 @@ absl::Status CheckAddress(std::string_view flag, std::string_view address, bool 
 absl::Status ServerOptions::Validate() const {
   const auto invalid = [](const auto&... parts) { return Error(Reason::kInvalidValue, parts...); };
   TD_RETURN_IF_ERROR(CheckAddress("--listen", listen, /*may_be_socket=*/true));
-  if (bulk_listen != "auto" && bulk_listen != "off") {
-    if (!CheckAddress("--bulk-listen", bulk_listen, /*may_be_socket=*/false).ok())
-      return invalid("--bulk-listen expects HOST:PORT, auto or off, got ", Quote(bulk_listen));
+  if (direct_listen != "auto" && direct_listen != "off") {
+    if (!CheckAddress("--direct-listen", direct_listen, /*may_be_socket=*/false).ok())
+      return invalid("--direct-listen expects HOST:PORT, auto or off, got ", Quote(direct_listen));
     if (!tls_cert.empty())
       return Error(Reason::kInvalidValue,
-                   "--bulk-listen is not encrypted, so it cannot be used with --tls-cert");
+                   "--direct-listen is not encrypted, so it cannot be used with --tls-cert");
   }
   const bool has_path = shared_listen.starts_with(kUnixScheme) && shared_listen != kUnixScheme;
   if (shared_listen != "auto" && shared_listen != "off" && !has_path)

@@ -88,10 +88,10 @@ absl::StatusOr<std::string> GetWeights(const Client& client, const Arguments& ar
   TD_ASSIGN_OR_RETURN(LoadedWeights loaded,
                       client.Load(arguments.name, {.version = arguments.weights_version}));
   if (!select.empty()) {
-    TD_ASSIGN_OR_RETURN(loaded.state, loaded.state.Select(select));
+    TD_ASSIGN_OR_RETURN(loaded.state_dict, loaded.state_dict.Select(select));
   }
-  TD_ASSIGN_OR_RETURN(loaded.state, loaded.state.Exclude(exclude));
-  return SaveAndReport(arguments, loaded.state, {{"version", absl::StrCat(loaded.version)}});
+  TD_ASSIGN_OR_RETURN(loaded.state_dict, loaded.state_dict.Exclude(exclude));
+  return SaveAndReport(arguments, loaded.state_dict, {{"version", absl::StrCat(loaded.version)}});
 }
 
 // Of a queue, it is a view of a copy of the rows, of which only the first `needed_rows` may matter.

@@ -149,6 +149,8 @@ class CommandLine {
     create.add_option("--max-rows", arguments_.max_rows, "Make appends wait past this many");
     create.add_option("--max-deliveries", arguments_.max_deliveries,
                       "Set a row aside after this many takes");
+    create.add_flag("--not-durable", arguments_.not_durable,
+                    "Keep it out of checkpoints and the log");
 
     CLI::App& failed = add("failed", ShowFailed, "Print the first rows that were set aside");
     failed.add_option("-n,--count", arguments_.head_rows, "How many rows")

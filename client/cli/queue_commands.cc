@@ -120,6 +120,7 @@ absl::StatusOr<std::string> CreateQueue(const Client& client, const Arguments& a
   TD_ASSIGN_OR_RETURN(options.key, ParseKey(arguments.key));
   if (!arguments.consumers.empty() || arguments.no_consumers)
     options.consumers = arguments.consumers;
+  if (arguments.not_durable) options.durable = false;
   TD_RETURN_IF_ERROR(client.OpenQueue(arguments.name, options).status());
   return ShowQueue(client, arguments);
 }

@@ -12,9 +12,9 @@ absl::StatusOr<BatchStream<TensorDict>> BatchesOf(const RemoteTensorDict& td, in
                                                   const BatchOptions& options) {
   if (batch_size < 1)
     return Error(Reason::kInvalidValue, "the batch size must be positive, got ", batch_size);
-  if (options.rank < 0 || options.rank >= options.size)
-    return Error(Reason::kInvalidValue, "expected 0 <= rank < size, got ", options.rank, " and ",
-                 options.size);
+  if (options.part.rank < 0 || options.part.rank >= options.part.size)
+    return Error(Reason::kInvalidValue, "expected 0 <= rank < size, got ", options.part.rank,
+                 " and ", options.part.size);
   // A snapshot of the view itself would gather all its rows.
   const Handle& handle = Handle::Of(td);
   TD_ASSIGN_OR_RETURN(const RemoteTensorDict whole,
@@ -29,12 +29,13 @@ absl::StatusOr<BatchStream<TensorDict>> BatchesOf(const RemoteTensorDict& td, in
   std::iota(order.begin(), order.end(), 0);
   if (options.shuffle_seed) std::ranges::shuffle(order, std::mt19937_64(*options.shuffle_seed));
   if (options.drop_last)
-    order.resize(std::ssize(order) / options.size / batch_size * batch_size * options.size);
-  auto source = [pinned, order = std::move(order), batch_size, options, next = options.rank](
+    order.resize(std::ssize(order) / options.part.size / batch_size * batch_size *
+                 options.part.size);
+  auto source = [pinned, order = std::move(order), batch_size, options, next = options.part.rank](
                     const std::stop_token& stop) mutable -> BatchStream<TensorDict>::Item {
     std::vector<int64_t> rows;
     for (; next < std::ssize(order) && std::ssize(rows) < batch_size;
-         next += std::min(options.size, std::ssize(order)))
+         next += std::min(options.part.size, std::ssize(order)))
       rows.push_back(order[next]);
     if (rows.empty()) return std::nullopt;
     DownloadOptions download = options.download;

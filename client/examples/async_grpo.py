@@ -54,7 +54,7 @@ def log_probabilities(model: Any, rows: Any) -> list[torch.Tensor]:
 
 
 def each_work(queue: tdserve.Queue, count: int, **query: Any) -> Iterator[tdserve.Work]:
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(tdserve.EndOfQueueError):
         while True:
             yield queue.take(count, lease=LEASE_SECONDS, **query)
 

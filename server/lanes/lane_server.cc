@@ -36,7 +36,7 @@ absl::StatusOr<int> LaneServer::ListenFor(std::string_view kind, const std::stri
       Descriptor listener,
       WithContext(Listen(address),
                   absl::StrCat("cannot listen for ", kind, " lanes (",
-                               kind == "shared" ? "--shared-listen)" : "--bulk-listen)")));
+                               kind == "shared" ? "--shared-listen)" : "--direct-listen)")));
   const Descriptor& kept = listeners_.emplace_back(std::move(listener));
   acceptors_.emplace_back([this, &kept, is_shared = kind == "shared"] { Accept(kept, is_shared); });
   const int port = PortOf(kept);
@@ -55,10 +55,10 @@ absl::Status LaneServer::Start(const ServerOptions& options) {
   };
   absl::StatusOr<int> port = 0;
   const bool suits_auto = options.tls_cert.empty() && !options.listen.starts_with(kUnixScheme);
-  if (options.bulk_listen == "auto" ? suits_auto : options.bulk_listen != "off") {
+  if (options.direct_listen == "auto" ? suits_auto : options.direct_listen != "off") {
     const std::string any_port = options.listen.substr(0, options.listen.rfind(':')) + ":0";
-    port = ListenFor("direct", options.bulk_listen == "auto" ? any_port : options.bulk_listen);
-    TD_RETURN_IF_ERROR(excuse(port.status(), options.bulk_listen));
+    port = ListenFor("direct", options.direct_listen == "auto" ? any_port : options.direct_listen);
+    TD_RETURN_IF_ERROR(excuse(port.status(), options.direct_listen));
   }
   std::string path;
   if (options.shared_listen != "off") {

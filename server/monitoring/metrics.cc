@@ -57,17 +57,18 @@ class Gauges final : public prometheus::Collectable {
       set("checkpoint_failing", "1 if the last checkpoint failed.",
           report.checkpoint_error().empty() ? 0 : 1);
     }
+    const auto count = [&](const std::string& name, const std::string& help, int64_t value,
+                           const prometheus::Labels& labels = {}) {
+      prometheus::BuildCounter()
+          .Name("tdserve_" + name)
+          .Help(help)
+          .Register(registry)
+          .Add(labels)
+          .Increment(static_cast<double>(value));
+    };
     if (const std::optional<WriteLog::State> log = monitor_.LogState()) {
       set("log_bytes", "The size of the write-ahead log.", log->bytes);
       set("log_failing", "1 if the write-ahead log refuses writes.", log->refusal.ok() ? 0 : 1);
-      const auto count = [&](const std::string& name, const std::string& help, int64_t value) {
-        prometheus::BuildCounter()
-            .Name("tdserve_" + name)
-            .Help(help)
-            .Register(registry)
-            .Add({})
-            .Increment(static_cast<double>(value));
-      };
       count("log_writes_total", "Writes that have been logged.", log->write_count);
       count("log_syncs_total", "Syncs of the write-ahead log.", log->sync_count);
     }
@@ -94,10 +95,10 @@ class Gauges final : public prometheus::Collectable {
     for (const auto& [name, counts] : monitor_.CountReplays()) {
       const prometheus::Labels labels = {{"replay", Escape(name)}};
       set("replay_rows", "Rows in a replay buffer.", counts.rows, labels);
-      set("replay_inserted_rows", "Rows appended since it was made or cleared.", counts.inserted,
-          labels);
-      set("replay_sampled_rows", "Rows drawn since it was made or cleared.", counts.sampled,
-          labels);
+      count("replay_inserted_rows_total", "Rows appended since it was made or cleared.",
+            counts.inserted, labels);
+      count("replay_sampled_rows_total", "Rows drawn since it was made or cleared.", counts.sampled,
+            labels);
       set("replay_waiting_appends", "Appends that wait for samples.", counts.waiting_appends,
           labels);
       set("replay_waiting_samples", "Samples that wait for appends.", counts.waiting_samples,

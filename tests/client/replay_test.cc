@@ -104,7 +104,7 @@ TEST_P(Replays, RanksGoOnceThroughOneVersionOfAnyHandle) {
     const RemoteTensorDict td = Put(Steps(0, 11));
     auto stream =
         BatchesOf(td.Select({"step"}), 4,
-                  {.shuffle_seed = 7, .rank = rank, .size = 2, .prefetch = static_cast<int>(rank)})
+                  {.shuffle_seed = 7, .part = {rank, 2}, .prefetch = static_cast<int>(rank)})
             .value();
     Put(Steps(100, 1));
     while (const std::optional<TensorDict> batch = stream.Next().value()) {

@@ -108,7 +108,7 @@ def test_a_secured_gpu_release_is_accepted(cluster):
     assert spec["template"]["spec"]["terminationGracePeriodSeconds"] == 600
     for probe in ["startupProbe", "readinessProbe", "livenessProbe"]:
         assert env["TDSERVE_HEALTH_LISTEN"].endswith(f":{container[probe]['grpc']['port']}")
-    assert env["TDSERVE_BULK_LISTEN"] == "off"
+    assert env["TDSERVE_DIRECT_LISTEN"] == "off"
     mounts = tuple(mount["mountPath"] + "/" for mount in container["volumeMounts"])
     assert [value.startswith(mounts) for value in env.values() if value.startswith("/")] == [
         True
@@ -132,7 +132,7 @@ def test_a_cpu_releases_settings_start_a_real_server(cluster):
     }
     container, env = container_of(install(cluster, "tdserve", values))
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    assert env["TDSERVE_BULK_LISTEN"] == f"0.0.0.0:{ports['bulk']}"
+    assert env["TDSERVE_DIRECT_LISTEN"] == f"0.0.0.0:{ports['direct']}"
     assert "nvidia.com/gpu" not in container["resources"]["limits"]
     on_loopback = {
         name: "127.0.0.1:0" if name.endswith("LISTEN") else value for name, value in env.items()

@@ -33,7 +33,7 @@ def test_clients_can_reach_the_lanes():
     everything = services("--profile=*")
     (shared,) = [volume["target"] for volume in everything["grpo"]["volumes"]]
     for server in everything["tdserve"], everything["tdserve-gpu"]:
-        port = server["environment"]["TDSERVE_BULK_LISTEN"].rpartition(":")[2]
+        port = server["environment"]["TDSERVE_DIRECT_LISTEN"].rpartition(":")[2]
         assert (port, int(port)) in [(p["published"], p["target"]) for p in server["ports"]]
         assert server["environment"]["TDSERVE_SHARED_LISTEN"].startswith(f"unix:{shared}/")
         assert ("lanes", shared) in [(v["source"], v["target"]) for v in server["volumes"]]

@@ -50,8 +50,8 @@ def test_a_tiny_dev_shm_changes_nothing():
     [("true", "direct"), ("ip rule add sport 7342 blackhole", "grpc")],
     ids=["open", "packets dropped"],
 )
-def test_another_host_uses_the_bulk_port_unless_it_is_blocked(set_up, expected):
-    flags = '--listen "$TDSERVE_BENCH_HOST:0" --bulk-listen "$TDSERVE_BENCH_HOST:7342"'
+def test_another_host_uses_the_direct_port_unless_it_is_blocked(set_up, expected):
+    flags = '--listen "$TDSERVE_BENCH_HOST:0" --direct-listen "$TDSERVE_BENCH_HOST:7342"'
     flags += " --device=cpu --insecure"  # Only the first host can reach the second.
     enter = 'nsenter --net="$TDSERVE_BENCH_NETWORK"'
     server = ["sh", "-ec", f"{enter} {set_up}; exec {enter} tdserve {flags}"]

@@ -72,7 +72,7 @@ class Run:
         self._address = f"127.0.0.1:{free_port()}"
         self._flags = [
             *("--device=cpu", f"--data-dir={folder}", f"--durability={durability}"),
-            *(f"--bulk-listen=127.0.0.1:{free_port()}", "--max-log-bytes=4MiB"),
+            *(f"--direct-listen=127.0.0.1:{free_port()}", "--max-log-bytes=4MiB"),
             "--checkpoint-interval=200ms",
         ]
 

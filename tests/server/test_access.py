@@ -144,8 +144,8 @@ def test_with_tls_no_lane_crosses_the_network(files, monkeypatch):
     with Server(*tls_flags(files)) as server:
         assert "direct lanes" not in server.log()
         assert tdserve.connect(server.address, ca_file=files / "ca.pem").transport == "shared"
-    flags = [*tls_flags(files), "--listen=127.0.0.1:0", "--bulk-listen=127.0.0.1:0"]
-    assert "--bulk-listen is not encrypted" in run("tdserve", *flags, check=False).stderr
+    flags = [*tls_flags(files), "--listen=127.0.0.1:0", "--direct-listen=127.0.0.1:0"]
+    assert "--direct-listen is not encrypted" in run("tdserve", *flags, check=False).stderr
 
 
 def test_mutual_tls_needs_a_signed_certificate_except_for_health(files, monkeypatch):

@@ -256,7 +256,7 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, device):
         assert model["betas"] == (0.9, 0.99)
         assert client["model"].metadata == {"format": "pt"}
         empty = client.queue("empty").counts()
-        assert (empty.rows, empty.consumers, empty.finished, empty.key) == (
+        assert (empty.rows, empty.consumers, empty.is_finished, empty.key) == (
             0,
             {},
             True,
@@ -270,9 +270,9 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, device):
         assert_same(rows["image"][0]["pixels"], torch.ones(2, 2))
         assert rows["image"][1:] == [None, None]
         assert queue.where(tdserve.col("reward") > 0)["reward"].tolist() == [0.75]
-        assert queue.failed("reward")["uid"] == ["c"]
+        assert queue.failed(consumer="reward")["uid"] == ["c"]
         queue.take(1, consumer="reward", timeout=0).release()  # It had been given out once before.
-        assert queue.failed("reward")["uid"] == ["c", "d"]
+        assert queue.failed(consumer="reward")["uid"] == ["c", "d"]
         assert queue.counts().consumers["train"].pending == 3
 
         replay = client.replay(

@@ -101,7 +101,7 @@ def transport_to(address, **options):
         ([], "shared"),
         (["--max-shared-bytes=0"], "shared"),
         (["--shared-listen=off"], "direct"),
-        (["--shared-listen=off", "--bulk-listen=off"], "grpc"),
+        (["--shared-listen=off", "--direct-listen=off"], "grpc"),
     ],
 )
 def test_a_client_takes_the_fastest_way_that_there_is(flags, expected):
@@ -112,14 +112,14 @@ def test_a_client_takes_the_fastest_way_that_there_is(flags, expected):
 @each_lane
 def test_a_client_that_insists_says_what_is_missing(kind):
     with (
-        Server("--device=cpu", "--shared-listen=off", "--bulk-listen=off") as server,
+        Server("--device=cpu", "--shared-listen=off", "--direct-listen=off") as server,
         pytest.raises(tdserve.UnavailableError, match=f"{kind} lane.*the server offers none"),
     ):
         transport_to(server.address, transport=kind, retry_for=0)
 
 
 @pytest.mark.parametrize(
-    "flag", ["--shared-listen=unix:", "--shared-listen=x", "--bulk-listen=OFF"]
+    "flag", ["--shared-listen=unix:", "--shared-listen=x", "--direct-listen=OFF"]
 )
 def test_a_bad_address_for_lanes_stops_the_start(flag):
     refused = run("tdserve", "--listen=127.0.0.1:0", flag, check=False)

@@ -80,8 +80,8 @@ def test_a_folder_of_format_version_3_opens_whole(tmp_path, device):
         assert (client["taken"].metadata, client["taken"].device.type) == ({"format": "pt"}, "cpu")
         assert plain(client["rescued"].fetch()) == plain(rows(2, 3))
         queue = client.queue("q")
-        assert (queue.rows()["id"].tolist(), queue.counts().finished) == ([2, 3, 9], True)
-        assert [queue.failed(consumer)["id"].tolist() for consumer in "ab"] == [[2], [3]]
+        assert (queue.rows()["id"].tolist(), queue.counts().is_finished) == ([2, 3, 9], True)
+        assert [queue.failed(consumer=consumer)["id"].tolist() for consumer in "ab"] == [[2], [3]]
         replay = client.replay("r")
         assert (replay.counts().sampled, replay.counts().max_priority) == (5, 5)
         assert (replay["id"].tolist(), replay.row_ids) == ([1, 2, 2, 2], range(3, 7))

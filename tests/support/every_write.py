@@ -66,7 +66,7 @@ def queue_writes(client):
     eventually(lambda: queue.counts().consumers["a"].failed == 1)
     yield queue.delete([0])  # No reply vouches for the end of a lease, until the next write's.
     yield queue.take(2, consumer="b").reject()
-    yield queue.retry([2], "b")
+    yield queue.retry([2], consumer="b")
     yield queue.delete(col("id") == 4)
     yield queue.finish()
 
@@ -115,11 +115,11 @@ def _state_of(client, name):
         queue = client.queue(name)
         counts = queue.counts()
         progress = {
-            consumer: (own.pending + own.leased, plain(queue.failed(consumer).fetch()))
+            consumer: (own.pending + own.leased, plain(queue.failed(consumer=consumer).fetch()))
             for consumer, own in counts.consumers.items()
         }
         each_row = [plain(queue.rows([key]).fetch()) for key in _keys_of(queue)]
-        return each_row, progress, counts.finished
+        return each_row, progress, counts.is_finished
     state = [info.version, info.locked, info.first_row_id, info.max_rows, info.device]
     state += [info.HasField("expires_in_ms"), remote.metadata, plain(remote.fetch())]
     if info.is_replay and len(remote):

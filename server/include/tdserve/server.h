@@ -73,7 +73,7 @@ struct ServerOptions {
 
   // Where direct lanes connect: HOST:PORT, "off", or "auto" for a free port on the host of
   // `listen`. They are not encrypted, so with TLS "auto" means "off", and an address is refused.
-  std::string bulk_listen = "auto";
+  std::string direct_listen = "auto";
   // Where shared lanes connect: unix:PATH, "off", or "auto" for a random name in the abstract
   // namespace, which reaches the processes of this network namespace.
   std::string shared_listen = "auto";

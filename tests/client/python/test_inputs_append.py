@@ -83,7 +83,16 @@ def test_a_lone_number_or_string_counts_for_each_row(appended):
         appended({"reward": torch.zeros(2), "loss": torch.tensor(1.0)})
 
 
-def test_a_tensordicts_shared_value_stays_shared_while_all_rows_have_it(appended):
+@pytest.mark.parametrize(("keep_shared", "expected"), [(False, ["a", "a"]), (True, "a")])
+def test_a_tensordicts_one_value_is_a_column_unless_it_is_to_stay_shared(
+    client, keep_shared, expected
+):
+    name = uuid.uuid4().hex
+    client.append(name, TensorDict(uid="a", batch_size=[2]), keep_shared=keep_shared)
+    assert client[name]["uid"] == expected
+
+
+def test_a_tensorclasss_shared_value_stays_shared_while_all_rows_have_it(appended):
     batch = Step(torch.ones(2), batch_size=[2])
     remote = appended(batch, batch)
     assert_same(remote.get("error"), NonTensorData(data=None, batch_size=[4]))

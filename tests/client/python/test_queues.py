@@ -89,7 +89,7 @@ def test_a_pipeline_of_threads_delivers_every_group_once_and_whole(open_queue):
             try:
                 with queue.take(count, **query) as work:
                     handle(work)
-            except EOFError:
+            except tdserve.EndOfQueueError:
                 return
 
     def score(work):
@@ -272,7 +272,7 @@ BAD_INPUT = [
     (KeyError, '"obs"', lambda q: q.update(["a"], {"obs": {"under": [1]}})),
     (ValueError, '"uid"', lambda q: q.update(["a"], {"uid": ["z"]})),
     (ValueError, 'no consumer "typo".*"default"', lambda q: q.take(1, consumer="typo")),
-    (ValueError, 'no consumer "typo"', lambda q: q.failed("typo")),
+    (ValueError, 'no consumer "typo"', lambda q: q.failed(consumer="typo")),
     (TypeError, '"obs"', lambda q: q.take(1, where=col("obs") > 0)),
     (TypeError, '"tokens"', lambda q: q.delete(col("tokens") == 3)),
     (TypeError, '"tokens"', lambda q: q.take(1, group_by="tokens", group_size=1)),
@@ -348,6 +348,9 @@ def test_tdctl_and_the_metrics_say_why_a_pipeline_is_stuck():
     ):
         consumers = ["--consumer=reward", "--consumer=train"]
         server.tdctl("queue", "create", "rollouts", "--key=uid", *consumers, "--max-rows=8")
+        server.tdctl("queue", "create", "scratch", "--key=uid", "--not-durable")
+        assert (client["rollouts"].is_durable, client["scratch"].is_durable) == (True, False)
+        client.delete("scratch")
         queue = client.queue("rollouts")
         queue.append({"uid": [*range(8)], "prompt": [0, 0, 1, 1, 2, 2, 3, 3]})
         queue.take(3, consumer="reward").ack({"reward": 1.0})

@@ -237,7 +237,7 @@ def test_priorities_episodes_and_counts_survive_a_crash(tmp_path, device):
             assert replay.update_priorities([*lost.ids, 3], [9, 0]).skipped_count == 1
             assert replay.sample(1, slice_len=3)["step"].tolist() == [[2, 4, 5]]
             assert client.replay("empty").append({"x": [1]}).row_count == 1
-            assert restarted.metrics()['tdserve_replay_inserted_rows{replay="buffer"}'] == 6
+            assert restarted.metrics()['tdserve_replay_inserted_rows_total{replay="buffer"}'] == 6
             assert "6 appended, 4003 drawn" in restarted.tdctl("show", "buffer").stdout
             assert (
                 json.loads(restarted.tdctl("--json", "show", "buffer").stdout)["replay"]["alpha"]

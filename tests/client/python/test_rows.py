@@ -108,7 +108,7 @@ def test_a_write_whose_reply_was_lost_applies_once(device, socket_file, transpor
 def test_a_retry_that_meets_a_restarted_server_reports_an_unknown_outcome(transport):
     servers = [Server("--device", "cpu")]
     address = servers[0].address
-    flags = ["--shutdown-grace=0s", "--bulk-listen", servers[0].side_address("direct lanes")]
+    flags = ["--shutdown-grace=0s", "--direct-listen", servers[0].side_address("direct lanes")]
 
     def restart():
         servers[-1].stop()

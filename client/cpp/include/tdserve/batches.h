@@ -79,11 +79,15 @@ class BatchStream {
 
 // For BatchesOf.
 struct BatchOptions {
+  // A share of the rows: every `size`th, from `rank` on.
+  struct Part {
+    int64_t rank = 0;
+    int64_t size = 1;
+  };
+
   // If set, the rows come in a random order, which this decides.
   std::optional<uint64_t> shuffle_seed;
-  // Only this share of the rows: every `size`th, from `rank` on. All ranks need the same seed.
-  int64_t rank = 0;
-  int64_t size = 1;
+  Part part;  // All ranks need the same seed.
   // Leave out the last rows, so that every rank has as many batches, all of them whole.
   bool drop_last = false;
   int prefetch = 2;

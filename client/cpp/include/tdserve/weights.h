@@ -34,7 +34,7 @@ struct LoadedWeights {
   uint64_t version = 0;
   // Whole tensors, however they were sharded. Nested keys are joined with ".", and tied tensors
   // share their storage.
-  TensorDict state;
+  TensorDict state_dict;
 };
 
 }  // namespace tdserve

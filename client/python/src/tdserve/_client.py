@@ -15,6 +15,7 @@ from tdserve._codec._inputs import (
     key_message,
     plain,
 )
+from tdserve._codec._tensorclasses import has_fields
 from tdserve._errors import Error, NameNotFoundError
 from tdserve._handles._handle import Handle
 from tdserve._handles._metadata import source_of
@@ -167,6 +168,7 @@ class Client(WeightsCalls):
         *,
         max_rows: int | None = None,
         expected_version: int | None = None,
+        keep_shared: bool = False,
     ) -> Appended:
         """Adds rows, or the members of a lazy stack, and creates `name` if it does not exist.
 
@@ -178,6 +180,8 @@ class Client(WeightsCalls):
                 string in it counts for each row.
             max_rows: Drop the oldest rows past this many, now and in later appends.
             expected_version: As for `put`.
+            keep_shared: Let a `NonTensorData` stay one value for as long as all rows have it, as a
+                tensorclass's fields always do. Otherwise it is read back as a column.
 
         Raises:
             RuntimeError: The rows do not match the stored ones, or the name is locked.
@@ -195,7 +199,7 @@ class Client(WeightsCalls):
             name=name,
             max_rows=plain(max_rows),
             expected_version=plain(expected_version),
-            keep_shared=True,
+            keep_shared=bool(keep_shared) or has_fields(data),
         )
         return append_rows(connection, request, data, pb.AppendResponse)
 

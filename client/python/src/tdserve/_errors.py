@@ -64,6 +64,20 @@ class LeaseLostError(Error):
     """
 
 
+class EndOfQueueError(Error, EOFError):
+    """The queue is finished, and no row that is left could become ready for this consumer.
+
+    Example:
+        >>> queue = client.queue("jobs", key="id")
+        >>> queue.finish()
+        >>> try:
+        ...     queue.take(1)
+        ... except tdserve.EndOfQueueError:
+        ...     print("done")
+        done
+    """
+
+
 class ReadOnlyError(Error):
     """A write went through a view. Write to the name, or to a snapshot of the view.
 
@@ -210,7 +224,7 @@ _BY_REASON: dict[str, type[Exception]] = {
     "CHECKPOINT_FAILED": CheckpointError,
     "LOG_FAILED": LogError,
     "LEASE_LOST": LeaseLostError,
-    "END_OF_QUEUE": EOFError,
+    "END_OF_QUEUE": EndOfQueueError,
     "READ_ONLY": ReadOnlyError,
     "VERSION_CONFLICT": VersionConflictError,
 }

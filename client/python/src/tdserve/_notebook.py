@@ -101,7 +101,7 @@ def _queue(connection: Connection, name: str) -> str:
     bound = f" of {settings.max_rows:,}" if settings.HasField("max_rows") else ""
     facts = [f"{counts.rows:,}{bound} rows", f"key {_path(settings.key.parts)}"]
     facts.append(f"{_size(sum(own.held_bytes for own in counts.columns))} held")
-    if counts.finished:
+    if counts.is_finished:
         facts.append("finished")
 
     columns = [

@@ -11,6 +11,7 @@ from tdserve._appends import Appended, appended, encode_rows
 from tdserve._codec._decode import receive_value
 from tdserve._codec._encode import Encoded
 from tdserve._codec._inputs import NestedKey, as_entry, as_tensordict, key_message, path_of, plain
+from tdserve._codec._tensorclasses import has_fields
 from tdserve._errors import Error, ResourceExhaustedError
 from tdserve._handles._downloads import NO_DEFAULT
 from tdserve._handles._handle import Handle
@@ -184,6 +185,7 @@ class Pipeline:
         *,
         max_rows: int | None = None,
         expected_version: int | None = None,
+        keep_shared: bool = False,
     ) -> PendingCall[Appended]:
         """Adds rows to `name`, as `Client.append` does.
 
@@ -198,7 +200,7 @@ class Pipeline:
             name=name,
             max_rows=plain(max_rows),
             expected_version=plain(expected_version),
-            keep_shared=True,
+            keep_shared=bool(keep_shared) or has_fields(data),
         )
         value, count = encode_rows(request, data)
         read = partial(appended, count=count)

@@ -11,5 +11,5 @@ spec:
     {{- include "tdserve.selector" . | nindent 4 }}
   ports:
     - { name: grpc, port: 7340, targetPort: grpc }
-    - { name: bulk, port: 7342, targetPort: bulk }
+    - { name: direct, port: 7342, targetPort: direct }
     - { name: metrics, port: 9340, targetPort: metrics }

@@ -21,7 +21,7 @@
 {{- $_ := set $flags "tls-key" "/etc/tdserve/tls/tls.key" }}
 {{- end }}
 {{- /* Direct lanes are not encrypted. */}}
-{{- $_ := set $flags "bulk-listen" (ternary "0.0.0.0:7342" "off" (empty .Values.tls.secret)) }}
+{{- $_ := set $flags "direct-listen" (ternary "0.0.0.0:7342" "off" (empty .Values.tls.secret)) }}
 {{- if .Values.tls.verifyClients }}
 {{- $_ := set $flags "tls-client-ca" "/etc/tdserve/tls/ca.crt" }}
 {{- end }}
@@ -77,7 +77,7 @@ spec:
           ports:
             - { name: grpc, containerPort: 7340 }
             - { name: health, containerPort: 7341 }
-            - { name: bulk, containerPort: 7342 }
+            - { name: direct, containerPort: 7342 }
             - { name: metrics, containerPort: 9340 }
           startupProbe:
             grpc: { port: 7341 }

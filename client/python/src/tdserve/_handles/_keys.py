@@ -107,7 +107,7 @@ class KeysView(AbstractSet[NestedKey]):
     def __eq__(self, other: object) -> bool:
         return set(self) == set(other) if isinstance(other, AbstractSet) else NotImplemented
 
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = object.__hash__  # The keys may change, and so cannot decide it.
 
     def __le__(self, other: AbstractSet[Any]) -> bool:
         return set(self) <= set(other) if isinstance(other, AbstractSet) else NotImplemented

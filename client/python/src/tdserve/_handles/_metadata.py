@@ -188,6 +188,38 @@ class Metadata:
         return info.durable or not info.HasField("durable")
 
     @property
+    def is_queue(self) -> bool:
+        """Whether the name is a queue, which `Client.queue` opens.
+
+        Example:
+            >>> queue = client.queue("jobs", key="id")
+            >>> client["jobs"].is_queue
+            True
+        """
+        return self._handle.stat().is_queue
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether the name is a replay buffer, which `Client.replay` opens.
+
+        Example:
+            >>> client.replay("buffer", max_rows=10).is_replay
+            True
+        """
+        return self._handle.stat().is_replay
+
+    @property
+    def is_weights(self) -> bool:
+        """Whether the name holds published weights, which `Client.load` reads.
+
+        Example:
+            >>> version = client.publish("policy", {"w": torch.ones(2)})
+            >>> client["policy"].is_weights
+            True
+        """
+        return self._handle.stat().is_weights
+
+    @property
     def metadata(self) -> dict[str, str]:
         """The text that the name was put with, such as a file's header. A result has none.
 

@@ -52,7 +52,7 @@ class QueueCounts:
         rows: How many rows it has.
         consumers: Where each consumer stands.
         columns: How many rows have each column that it has ever had.
-        finished: Whether `finish` has been called.
+        is_finished: Whether `finish` has been called.
         waiting_appends: How many writes wait for room.
         key: The column that tells its rows apart.
         max_rows: Its bound, or None.
@@ -68,7 +68,7 @@ class QueueCounts:
     rows: int
     consumers: dict[str, ConsumerCounts]
     columns: dict[NestedKey, int]
-    finished: bool
+    is_finished: bool
     waiting_appends: int
     key: NestedKey
     max_rows: int | None
@@ -81,7 +81,7 @@ def counts_of(reply: pb.CountQueueResponse) -> QueueCounts:
         rows=reply.rows,
         consumers={own.name: _consumer_counts_of(own) for own in reply.consumers},
         columns={key_of(own.entry.key.parts): own.entry.shape[0] for own in reply.columns},
-        finished=reply.finished,
+        is_finished=reply.finished,
         waiting_appends=reply.waiting_appends,
         key=key_of(settings.key.parts),
         max_rows=settings.max_rows if settings.HasField("max_rows") else None,

@@ -139,7 +139,7 @@ class Queue:
         Raises:
             DeadlineExceededError: `timeout` has passed. It is a TimeoutError that says what was
                 missing.
-            EOFError: The queue is finished, and no row that is left could become ready.
+            EndOfQueueError: The queue is finished, and no row that is left could become ready.
             TypeError: `where` or `group_by` names a column that has no number or string per row.
             ValueError: An argument is out of range, or lacks another that it needs.
 
@@ -215,8 +215,8 @@ class Queue:
 
     def failed(
         self,
-        consumer: str | None = None,
         *,
+        consumer: str | None = None,
         select: Iterable[NestedKey] | None = None,
         limit: int | None = None,
     ) -> RemoteTensorDict:
@@ -231,7 +231,7 @@ class Queue:
         """
         return self._read(pb.ReadQueueRequest(failed_by=consumer or ""), select, limit)
 
-    def retry(self, keys: Any = None, consumer: str | None = None) -> int:
+    def retry(self, keys: Any = None, *, consumer: str | None = None) -> int:
         """Offers a consumer those of these rows again that have failed, or all. Returns how many.
 
         Example:
@@ -277,7 +277,7 @@ class Queue:
         return counts_of(self._connection.unary(request, pb.CountQueueResponse))
 
     def finish(self) -> None:
-        """Refuses all further rows. Takers drain what is left, and then get EOFError.
+        """Refuses all further rows. Takers drain what is left, and then get EndOfQueueError.
 
         Columns can still be added. It cannot be undone.
 

@@ -115,6 +115,9 @@ class RemoteTensorDict(AsyncContext, of=_Remote):
     device = Awaited[torch.device](_Remote.device)
     is_locked = Awaited[bool](_Remote.is_locked)
     is_durable = Awaited[bool](_Remote.is_durable)
+    is_queue = Awaited[bool](_Remote.is_queue)
+    is_replay = Awaited[bool](_Remote.is_replay)
+    is_weights = Awaited[bool](_Remote.is_weights)
     metadata = Awaited[dict[str, str]](_Remote.metadata)
     row_ids = Awaited[range](_Remote.row_ids)
 
