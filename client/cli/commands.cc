@@ -140,7 +140,9 @@ std::string FormatList(const Arguments& arguments, const std::vector<TensorDictI
   if (has_bounds) table[0].insert(table[0].end(), {"MAX_ROWS", "EXPIRES_IN"});
   for (const TensorDictInfo& info : infos) {
     json.push_back(ToJson(info));
-    const std::string batch = FormatShape(info.batch_size) + (info.is_queue ? " queue" : "");
+    const std::string batch = FormatShape(info.batch_size) + (info.is_queue    ? " queue"
+                                                              : info.is_replay ? " replay"
+                                                                               : "");
     table.push_back({Escape(info.name), info.is_weights ? "weights" : batch,
                      FormatBytes(info.tensor_bytes), Escape(info.device),
                      absl::StrCat(info.version)});

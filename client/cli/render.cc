@@ -129,7 +129,8 @@ Json ToJson(const TensorDictInfo& info) {
   return {{"name", info.name},
           {"server", info.server},
           {"version", info.version},
-          {"kind", info.is_queue ? "queue"
+          {"kind", info.is_queue    ? "queue"
+                   : info.is_replay ? "replay"
                    : info.is_weights
                        ? "weights"
                        : KindToken(info.is_lazy_stack ? Kind::kLazyStack : Kind::kTensorDict)},

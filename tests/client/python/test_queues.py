@@ -387,3 +387,16 @@ train     8        3      1       0       0       0       5 lack reward; 1 are i
             "are integers" in server.tdctl("queue", "delete", "rollouts", "x", check=False).stderr
         )
         assert printed("queue", "finish", "rollouts")["finished"]
+
+
+def test_a_column_that_is_assigned_to_work_is_refused_and_its_rows_come_back(client):
+    queue = client.queue("assigned to", key="uid")
+    queue.append({"uid": [1, 2]})
+    with pytest.raises(tdserve.ReadOnlyError, match=r"ack\(values\)"), queue.take(2) as work:
+        work["reward"] = torch.ones(2)
+    work = queue.take(2, timeout=0)
+    assert work.snapshot().set("reward", torch.ones(2))["uid"].tolist() == [1, 2]
+    work.ack()
+    with pytest.raises(tdserve.LeaseLostError, match="already been acknowledged"):
+        work.ack()
+    client.delete("assigned to")

@@ -32,6 +32,7 @@ class Handle:
     connection: Connection
     target: pb.View
     lease: Lease | None = None  # None for a name.
+    why_read_only: str | None = None  # For a target that the server itself would let change.
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.lease is not None:
@@ -63,6 +64,8 @@ class Handle:
         return Handle(self.connection, view, self.lease)
 
     def writable_name(self) -> str:
+        if self.why_read_only is not None:
+            raise ReadOnlyError(self.why_read_only)
         if self.view.steps:
             raise ReadOnlyError("a view is read-only; write to the name, or to a snapshot")
         return self.view.name

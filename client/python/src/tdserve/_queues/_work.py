@@ -1,6 +1,7 @@
 """Leased rows."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,7 +20,7 @@ class Work(RemoteTensorDict):
 
     The client renews the lease for as long as this, or a view of it, lives. Leaving a `with` block
     acknowledges the rows, unless the lease was ended inside it; an exception calls `release`
-    instead. Dropping it gives the rows back too. Writing to it does not change the queue.
+    instead. Dropping it gives the rows back too. It is read-only: `ack` writes columns.
 
     A read raises LeaseLostError if the lease was not renewed in time.
 
@@ -34,7 +35,9 @@ class Work(RemoteTensorDict):
     """
 
     def __init__(self, handle: Handle, queue: str) -> None:
-        super().__init__(handle)
+        # The rows are a copy, so a write would be lost with it, and they would still be acknowledged.
+        why = "work is read-only; pass new columns to ack(values), or change a snapshot() of it"
+        super().__init__(dataclasses.replace(handle, why_read_only=why))
         self._queue = queue
         self._has_ended = False
 
@@ -119,6 +122,8 @@ class Work(RemoteTensorDict):
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
+        if self._has_ended:
+            raise LeaseLostError("this work has already been acknowledged, given back or lost")
         try:
             yield
         except LeaseLostError:
