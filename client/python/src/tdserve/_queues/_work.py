@@ -35,7 +35,7 @@ class Work(RemoteTensorDict):
     """
 
     def __init__(self, handle: Handle, queue: str) -> None:
-        # The rows are a copy, so a write would be lost with it, and they would still be acknowledged.
+        # The rows are a copy, so a write would be lost, and they would still be acknowledged.
         why = "work is read-only; pass new columns to ack(values), or change a snapshot() of it"
         super().__init__(dataclasses.replace(handle, why_read_only=why))
         self._queue = queue
