@@ -29,6 +29,7 @@ IN_PYTHON = {
     "py-tiny": "small_calls.tiny",
     "py-tail": "small_calls.tail",
     "py-clients": "small_calls.clients",
+    "py-loop": "event_loop.measure",
 }
 ALL = ["transfer", *IN_PYTHON, "redis", "tiny", "group", "sample", "padded", "clients"]
 ALL += ["keys", "buffers", "row_writes", "ragged", "writers", "waiters", "queues", "large", "hosts"]

@@ -3,6 +3,7 @@
 Each call is made on the async object, by its public name, and awaited on a loop in another thread.
 """
 
+import abc
 import asyncio
 import collections.abc
 import functools
@@ -65,7 +66,14 @@ def _async(value):
     return value.aio if isinstance(value, _Adapter) else value
 
 
-class _Adapter:
+class _AdapterType(abc.ABCMeta):
+    def __getattr__(cls, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(getattr(aio, cls.__name__), name)
+
+
+class _Adapter(metaclass=_AdapterType):
     def __init__(self, form):
         self.aio = form
 

@@ -2,17 +2,25 @@
 
 from tests.support import blocking_aio
 
+_ELSEWHERE = "it makes its calls in other processes, which have no adapter"
+
 # The tests that cannot apply, by the start of their names.
 LEFT_OUT = {
     "test_aio": "they use the async client themselves",
-    "test_device_tensors.py": "its calls are made in other processes",
-    "test_forks.py": "its calls are made in other processes",
+    "test_device_tensors.py": _ELSEWHERE,
+    "test_fetch_into.py::test_it_fills_every_layout_on_every_device": _ELSEWHERE,
+    "test_fetch_into.py::test_small_leaves_reach_a_device_together": _ELSEWHERE,
+    "test_forks.py": _ELSEWHERE,
+    "test_local_server.py": "it tests how a server is started",
     "test_notebook.py": "an async handle shows nothing that needs a call",
     "test_packaging.py": "it tests the package, and no client",
-    "test_peak_memory.py": "its calls are made in other processes",
+    "test_peak_memory.py": _ELSEWHERE,
+    "test_processes.py": _ELSEWHERE,
+    "test_rows.py::test_memory_returns_after_clients_are_killed": _ELSEWHERE,
     "test_torchrl.py": "TorchRL's interfaces block",
     "test_transfer_queue.py": "it tests its own async forms",
-    "test_weights_ranks.py": "its calls are made in other processes",
+    "test_weights.py::test_a_publisher_killed": _ELSEWHERE,
+    "test_weights_ranks.py": _ELSEWHERE,
 }
 
 

@@ -241,6 +241,8 @@ def test_a_download_that_is_cut_before_any_write_changes_nothing(proxy, publish,
     with tdserve.connect(proxy.address, retry_for=0) as lossy:
         assert "cut" in lossy
         proxy.lose_when = lambda: True
+        # The first loss may be that of a late ping, after which gRPC would connect again.
+        proxy.after_loss = lambda: setattr(proxy, "lose_when", lambda: True)
         with pytest.raises(tdserve.UnavailableError) as failure:
             lossy["cut"].fetch(out=out)
     assert "partly" not in str(failure.value)

@@ -464,8 +464,9 @@ class Client(WeightsCalls):
             Traceback (most recent call last):
             tdserve._errors.Error: the client is closed
         """
-        for connection in self._connections.values() if self._owns else ():
-            connection.close()
+        with uninterrupted(math.inf):  # Each server's part ends within seconds.
+            for connection in self._connections.values() if self._owns else ():
+                connection.close()
 
     def __enter__(self) -> "Client":
         return self

@@ -1,5 +1,6 @@
 """`publish` and `load`: torch's own planning, with every check made before a byte moves."""
 
+import asyncio
 import contextlib
 import dataclasses
 import io
@@ -24,6 +25,7 @@ from torch.distributed.tensor import DTensor
 
 from tdserve._codec._inputs import at_key
 from tdserve._codec._targets import Fit
+from tdserve._errors import Error
 from tdserve._weights._checks import check_can_send, checked_target
 from tdserve._weights._reader import Reader
 from tdserve._weights._writer import Writer
@@ -133,6 +135,8 @@ def _raising_the_cause() -> Iterator[None]:
         cause: BaseException = wrapped
         while isinstance(cause, CheckpointException):
             cause = cause.failures[min(cause.failures)][0]
+        if isinstance(cause, asyncio.CancelledError):  # The other ranks' tasks are not cancelled.
+            cause = Error("; ".join(filter(None, ["a rank has cancelled its call", *cause.args])))
         raise cause from wrapped
 
 

@@ -14,7 +14,6 @@ from tdserve.aio._forms import (
     awaitable,
     immediate,
     iterated,
-    offloaded,
     refused,
 )
 from tdserve.aio._handles import RemoteTensorDict, Replay
@@ -77,7 +76,7 @@ class Client(AsyncContext, of=_Client):
     delete = awaitable(_Client.delete)
     status = awaitable(_Client.status)
     checkpoint = awaitable(_Client.checkpoint)
-    close = awaitable(offloaded(_Client.close))
+    close = awaitable(_Client.close)
 
     # torch plans these for long, and blocks while the ranks agree.
     publish = awaitable(_Client.publish, needs_thread=True)

@@ -54,8 +54,8 @@ class LoopConnection(Connection):
 
     def close(self) -> None:
         self._closed = True
-        self._loop_channels.close()
-        super().close()
+        self._loop_channels.close()  # Here, since gRPC then takes its socket off this loop.
+        _scheduling.offload(super().close)  # It waits until the results have been released.
 
     def lease(self, result: pb.Result) -> Lease:
         lease = super().lease(result)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Typ
 
 from tdserve import _scheduling
 from tdserve.aio._connection import NoCalls
-from tdserve.aio._runner import END, Runner, run, the_runner
+from tdserve.aio._runner import END, Runner, run
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -188,11 +188,6 @@ def refused(operation: str, instead: str) -> Callable[..., NoReturn]:
 
     form.__doc__ = f"Raises TypeError. Use `{instead}`."
     return form
-
-
-def offloaded(method: Callable[[Any], None]) -> Callable[[Any], None]:
-    """For a method that blocks, and makes no call on the loop."""
-    return functools.wraps(method)(lambda own: the_runner().offload(partial(method, own)))
 
 
 class Returning(Generic[_T]):

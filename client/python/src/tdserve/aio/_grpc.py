@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -149,6 +150,19 @@ class LoopChannels:
             while self._channels:
                 _close(self._channels.popitem()[1])
             _forks.note_closed(self._close_channels)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops two harmless errors of gRPC's, which all loops share one socket to hear from.
+
+    Another loop may have been quicker to read that, or an event may be for a loop that has closed.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_harmless = isinstance(error, BlockingIOError) or str(error) == "Event loop is closed"
+    return not (is_harmless and "PollerCompletionQueue._handle_events" in str(record.msg))
+
+
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
 def _close(channel: Any) -> None:
