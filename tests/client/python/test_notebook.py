@@ -253,6 +253,12 @@ def test_a_wide_queue_is_cut(client):
     assert Page(queue).keys[_notebook.MAX_ENTRIES :] == ["… 5 more"]
 
 
+def test_many_consumers_are_cut(client, monkeypatch):
+    monkeypatch.setattr(_notebook, "MAX_ENTRIES", 2)
+    queue = client.queue("crowded", key="id", consumers=list("abcde"))
+    assert [row[0] for row in Page(queue).tables[-1][1:]] == ["a", "b", "… 3 more"]
+
+
 @pytest.mark.usefixtures("transport")
 def test_a_replay_buffer_also_shows_its_counts(client):
     replay = client.replay("buffer", max_rows=4)

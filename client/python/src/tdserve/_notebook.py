@@ -28,6 +28,7 @@ MAX_MEASURED_ENTRIES = 16
 _MEASURING_SECONDS = 1.0
 
 _ENTRY_TITLES = ["key", "shape", "type", "bytes"]
+_CONSUMER_TITLES = ["consumer", "pending", "leased", "failed"]
 
 
 @dataclass
@@ -101,7 +102,7 @@ def _queue(connection: Connection, name: str) -> str:
     bound = f" of {settings.max_rows:,}" if settings.HasField("max_rows") else ""
     facts = [f"{counts.rows:,}{bound} rows", f"key {_path(settings.key.parts)}"]
     facts.append(f"{_size(sum(own.held_bytes for own in counts.columns))} held")
-    if counts.is_finished:
+    if counts.finished:
         facts.append("finished")
 
     columns = [
@@ -113,17 +114,20 @@ def _queue(connection: Connection, name: str) -> str:
         ]
         for own in counts.columns[:MAX_ENTRIES]
     ]
-    if len(counts.columns) > MAX_ENTRIES:
-        columns.append([f"… {len(counts.columns) - MAX_ENTRIES:,} more", "", "", ""])
     consumers = [
         [_code(own.name), f"{own.pending:,}", f"{own.leased:,}", f"{own.failed:,}"]
-        for own in counts.consumers
+        for own in counts.consumers[:MAX_ENTRIES]
     ]
     return (
         _facts(facts)
-        + _table(_ENTRY_TITLES, columns)
-        + _table(["consumer", "pending", "leased", "failed"], consumers)
+        + _table(_ENTRY_TITLES, columns + _row_for_rest(len(counts.columns)))
+        + _table(_CONSUMER_TITLES, consumers + _row_for_rest(len(counts.consumers)))
     )
+
+
+def _row_for_rest(count: int) -> list[list[str]]:
+    """Returns the row, if one is needed, that ends a table which was cut from `count` rows."""
+    return [[f"… {count - MAX_ENTRIES:,} more", "", "", ""]] if count > MAX_ENTRIES else []
 
 
 def _tree_of(entries: Iterable[pb.EntryInfo]) -> list[_Node]:
