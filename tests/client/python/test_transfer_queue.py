@@ -4,11 +4,13 @@ tests/training/check_verl.py runs verl itself.
 """
 
 import asyncio
+import contextlib
 import datetime
 import decimal
 import doctest
 import inspect
 import itertools
+import json
 import os
 import pickle
 import random
@@ -23,10 +25,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, lazy_stack
 
 import tdserve
 import tdserve.transfer_queue as tq
+from tdserve._codec import _non_tensor
+from tdserve.transfer_queue import _session
 from tdserve.transfer_queue._partitions import Partitions
 from tests.support.processes import (
     TIMEOUT,
@@ -238,6 +242,42 @@ def test_any_layout_of_a_batch_can_be_put():
     assert [row.tolist() for row in data["offset"]] == [[3, 4], [5, 6, 7, 8]]
     for name in fields.exclude("shared", "offset").keys():  # noqa: SIM118
         assert exactly(rows_of(data, name)) == exactly(rows_of(fields, name)), name
+
+
+def test_the_rows_of_a_lazy_batch_keep_their_own_dtypes_and_shapes():
+    rows = [
+        {"n": torch.tensor(2**40 + 1), "ids": torch.arange(1), "text": "a"},
+        {"n": torch.tensor(0.5), "ids": torch.arange(2), "text": "b"},
+    ]
+    tq.kv_batch_put(["a", "b"], "train", lazy_stack([TensorDict(row) for row in rows]))
+    data = tq.kv_batch_get(["a", "b"], "train")
+    for name in rows[0]:
+        assert exactly(rows_of(data, name)) == exactly([row[name] for row in rows])
+
+
+def test_a_lazy_batch_whose_rows_differ_in_fields_is_refused():
+    with pytest.raises(ValueError, match=r"only some of the rows have the fields \['y'\]"):
+        tq.kv_batch_put(["a", "b"], "p", lazy_stack([TensorDict(x=1), TensorDict(x=1, y=2)]))
+    assert tq.kv_list() == {}
+
+
+def test_a_tensordict_in_a_value_keeps_its_names_and_its_members():
+    members = [batch(1, x=torch.tensor([2**40 + 1])), batch(1, x=torch.ones(1), y=torch.ones(1))]
+    named = TensorDict({"x": torch.ones(2)}, [2], names=["time"])
+    values = {"lazy": lazy_stack(members, 1), "named": named}
+    values["lazy"].names = ["time", "agent"]
+    tq.kv_put("a", "train", values, values)
+    data = tq.kv_batch_get("a", "train")
+    for found in tq.kv_list()["train"]["a"], {name: data[name][0] for name in values}:
+        assert (found["named"].names, found["lazy"].names) == (["time"], ["time", "agent"])
+        assert exactly(found["lazy"].unbind(1)) == exactly(tuple(members))
+
+
+def test_tensordicts_of_different_batch_sizes_can_be_read_together():
+    rows = [TensorDict(x=torch.ones(2)), batch(3, x=torch.ones(3))]
+    for key, row in zip("ab", rows, strict=True):
+        tq.kv_put(key, "train", {"inner": row})
+    assert exactly(rows_of(tq.kv_batch_get(["a", "b"], "train"), "inner")) == exactly(rows)
 
 
 VALUES = [
@@ -567,6 +607,14 @@ def test_a_workers_put_does_not_bring_back_a_cleared_row():
     assert tq.kv_batch_get("b", "train")["x"].tolist() == [1]
 
 
+def test_the_client_refuses_to_write_a_key_twice():
+    with pytest.raises(ValueError, match="'a' is given 2 times"):
+        tq.get_client().kv_retrieve_meta(["a", "a"], "train", create=True)
+    with pytest.raises(ValueError, match="'a' is given 2 times"):
+        tq.get_client().put(batch(2, x=torch.ones(2)), tq.BatchMeta(["a", "a"], ["train"] * 2))
+    assert tq.kv_list() == {}
+
+
 def test_what_verl_does_not_use_is_refused_by_name():
     with pytest.raises(AttributeError, match="no 'StreamingDataset': it has only"):
         _ = tq.StreamingDataset
@@ -667,6 +715,19 @@ def test_a_key_that_is_cleared_during_a_save_is_left_out(tmp_path, monkeypatch):
     assert tq.kv_batch_get("b", "train")["x"].tolist() == [1]
 
 
+@pytest.mark.parametrize("others", [[], ["q"]])
+def test_a_clear_during_a_save_does_not_split_a_group(tmp_path, monkeypatch, others):
+    for prompt in ["p", *others]:
+        tq.kv_put(prompt, "train", {"prompt": prompt}, {"status": "finished"})
+        tq.kv_put(f"{prompt}_0", "train", {"response": prompt})
+    after(monkeypatch, "read", lambda: tq.kv_clear(["p", "p_0"], "train"))
+    tq.save_checkpoint(tmp_path)
+    left = everything()
+    assert len(left) == 2 * len(others)
+    tq.load_checkpoint(tmp_path)
+    assert everything() == left
+
+
 def test_a_failed_save_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     tq.kv_put("a", "train", {"x": 1})
     tq.save_checkpoint(tmp_path)
@@ -694,6 +755,48 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="has the format 2"):
         tq.load_checkpoint(tmp_path)
     assert list(tq.kv_list()["train"]) == ["a", "b"]
+
+
+def manifest_of(partition="train", keys=("a",), fields=("x",)):
+    batches = [{"keys": keys, "fields": fields}] if keys else []
+    return json.dumps({"version": 1, "partitions": [{"id": partition, "batches": batches}]})
+
+
+@pytest.mark.parametrize(
+    ("member", "content"),
+    [
+        ("0/tags", None),
+        ("0/tags", _non_tensor.encode(["a", ["t"]])),
+        ("0/tags", _non_tensor.encode(["a", [""], 1])),
+        ("0/0/0.bytes", None),
+        ("0/0/0.bytes", b"abc"),
+        ("0/0/0.outlines", _non_tensor.encode([[0, 8, 16], "int64", "int64"])),
+        ("manifest.json", '{"version": 1}'),
+        ("manifest.json", manifest_of(partition=1)),
+        ("manifest.json", manifest_of(keys=[])),
+        ("manifest.json", manifest_of(fields=[""])),
+    ],
+)
+def test_a_sound_archive_whose_parts_do_not_fit_changes_nothing(tmp_path, member, content):
+    tq.kv_put("a", "train", {"x": torch.arange(2)}, {"t": 1})
+    tq.save_checkpoint(tmp_path)
+    with zipfile.ZipFile(tmp_path / "partitions.zip") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()} | {member: content}
+    with zipfile.ZipFile(tmp_path / "partitions.zip", "w") as archive:
+        for name in filter(members.get, members):
+            archive.writestr(name, members[name])
+    tq.kv_put("b", "train", tag={})
+    before = everything()
+    with pytest.raises(ValueError, match="is damaged"):
+        tq.load_checkpoint(tmp_path)
+    assert everything() == before
+
+
+def test_a_compressed_checkpoint_is_not_expanded(tmp_path):
+    with zipfile.ZipFile(tmp_path / "partitions.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("manifest.json", '{"version": 1, "partitions": []}' + " " * 10**6)
+    with pytest.raises(ValueError, match=r"manifest\.json is compressed"):
+        tq.load_checkpoint(tmp_path)
 
 
 def test_no_damaged_byte_makes_a_load_lose_rows(tmp_path):
@@ -754,6 +857,66 @@ def test_a_run_does_not_begin_while_another_has_yet_to_write():
     for _ in range(2):
         assert tq.init({}) == {}
         tq.close()
+
+
+@pytest.fixture
+def process(monkeypatch):
+    """Switches between the module's states in several processes, each known by a name."""
+    sessions, current = {}, None
+
+    def switch_to(name):
+        nonlocal current
+        sessions[current], current = _session._current, name
+        _session._current = sessions.pop(name, None)
+
+    yield switch_to
+    for name in list(sessions):
+        tq.close()
+        switch_to(name)
+
+
+def test_a_replaced_run_does_not_delete_its_successor(process):
+    process("hung trainer")
+    tq.init({})
+    run("tdctl", "rm", f"{os.environ[NAMESPACE]}.run")
+    process("new trainer")
+    tq.init({})
+    tq.kv_put("a", "train", tag={})
+    process("hung trainer")
+    tq.close()
+    assert tq.kv_list() == {"train": {"a": {}}}
+    tq.kv_clear("a", "train")
+    with pytest.raises(RuntimeError, match="belongs to another run"):
+        tq.init({})
+
+
+def test_a_rollout_that_ends_after_its_run_does_not_block_the_next(kv, process):
+    process("trainer")
+    tq.init({})
+    tq.kv_put("p", "train", tag={"status": "pending"})
+    process("agent")
+    kv.kv_put("p", "train", tag={"status": "running"})
+    process("trainer")
+    tq.close()
+    process("agent")
+    with pytest.raises(RuntimeError, match="has ended"):
+        kv.kv_put("p", "train", tag={"status": "finished"})
+    process("trainer")
+    assert tq.init({}) == tq.kv_list() == {}
+
+
+def test_a_run_that_has_filled_the_server_can_close(monkeypatch):
+    with Server("--device=cpu", "--max-metadata-bytes=2MiB") as small:
+        monkeypatch.setenv("TDSERVE_ADDRESS", small.address)
+        tq.init({})
+        keys = map(str, itertools.count())
+        for size in 1 << 17, 1 << 13, 1 << 9, 1:
+            with contextlib.suppress(tdserve.ResourceExhaustedError):
+                while True:
+                    tq.kv_put(next(keys), "train", {"text": "x" * size})
+        tq.close()
+        with tdserve.connect(small.address) as client:
+            assert client.list() == []
 
 
 def test_a_namespace_cannot_lie_inside_another(monkeypatch):

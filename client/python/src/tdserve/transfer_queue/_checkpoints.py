@@ -10,6 +10,8 @@ batches, each of which is some keys that have the same fields. For the partition
     P/B/F.outlines  the offsets and outlines of field number F in batch number B; see `_fields`
     P/B/F.bytes     its bytes
 
+A batch may also have keys that are not in P/tags, which were cleared during the save.
+
 Tags and outlines are `NonTensorList` messages, in which each value is an item of its own: nested
 any deeper, one that a put had accepted could pass the limit on nesting. Nothing is pickled.
 """
@@ -27,7 +29,7 @@ from typing import Any, BinaryIO
 from tdserve._codec import _non_tensor
 from tdserve.transfer_queue import _session
 from tdserve.transfer_queue._fields import PackedField
-from tdserve.transfer_queue._partitions import Partitions, Tag
+from tdserve.transfer_queue._partitions import Partitions, Tag, checked_name
 from tdserve.transfer_queue._values import Packer, tensor_of, value_of
 
 _FILE = "partitions.zip"
@@ -46,7 +48,7 @@ def save_checkpoint(
     """Saves every partition in a folder on this machine, replacing its last checkpoint at once.
 
     Others may write meanwhile. A partition's keys and tags are those of one moment, and the fields
-    are read after that. A key that is cleared before its fields are read is left out.
+    are read after that. Keys that are cleared meanwhile are left out, all of a clear or none.
 
     Args:
         checkpoint_dir: The folder, which is made if need be.
@@ -102,6 +104,8 @@ def _save_partition(
             archive.writestr(f"{stem}.bytes", field.data.numpy().tobytes())
         batches.append({"keys": keys, "fields": list(fields)})
     saved = {key for batch in batches for key in batch["keys"]}
+    # Or a clear between two reads could save a finished prompt without its trajectories.
+    saved.intersection_update(partitions.tags(partition) or ())
     items = _items_of({key: tag for key, tag in tags.items() if key in saved})
     archive.writestr(f"{number}/tags", _non_tensor.encode(items))
     return {"id": partition, "batches": batches}
@@ -113,10 +117,14 @@ def _items_of(tags: dict[str, Tag]) -> Iterator[Any]:
         yield from map(Packer(sys.maxsize).outline_of, tag.values())
 
 
-def _tags_of(items: Iterator[Any]) -> dict[str, Tag]:
+def _tags_of(archive: zipfile.ZipFile, number: int) -> dict[str, Tag]:
     """Undoes `_items_of`."""
     no_bytes = tensor_of(b"")
-    return {key: {name: value_of(next(items), no_bytes) for name in next(items)} for key in items}
+    items = iter(_non_tensor.decode(archive.read(f"{number}/tags")))
+    return {
+        key: {checked_name("tag", name): value_of(next(items), no_bytes) for name in next(items)}
+        for key in items
+    }
 
 
 def _batches_of(
@@ -169,30 +177,53 @@ def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
 
 
 def _checked_manifest(file: BinaryIO) -> Any:
-    """Reads the whole file, so that damage shows before anything is deleted."""
+    """Reads all that a load will, so that damage shows before anything is deleted."""
     try:
         with zipfile.ZipFile(file) as archive:
-            if (member := archive.testzip()) is not None:
-                raise ValueError(f"{member} fails its checksum")
-            manifest = json.loads(archive.read(_MANIFEST))
-        version = manifest["version"]
+            for member in archive.infolist():
+                if member.compress_type != zipfile.ZIP_STORED:  # It could expand to any size.
+                    raise ValueError(f"{member.filename} is compressed, which a save never does")
+            manifest = json.loads(archive.read(_MANIFEST))  # Each read tests a checksum.
+            if (version := manifest["version"]) == _VERSION:
+                for number, saved in enumerate(manifest["partitions"]):
+                    _check_partition(saved, archive, number)
     except Exception as error:  # A damaged header can make zipfile raise nearly any kind.
-        raise ValueError(f"{file.name} is damaged: {error}") from error
+        raise ValueError(f"{file.name} is damaged: {error!r}") from error
     if version != _VERSION:
         raise ValueError(f"{file.name} has the format {version}; upgrade tdserve")
     return manifest
 
 
-def _load_partition(
-    partitions: Partitions, saved: dict[str, Any], archive: zipfile.ZipFile, number: int
-) -> None:
-    tags = _tags_of(iter(_non_tensor.decode(archive.read(f"{number}/tags"))))
-    if tags:  # First and all at once, which restores the order of the keys.
-        partitions.write(saved["id"], list(tags), {}, list(tags.values()))
+def _check_partition(saved: dict[str, Any], archive: zipfile.ZipFile, number: int) -> None:
+    keys = [key for keys, _ in _saved_batches(saved, archive, number) for key in keys]
+    if not all(isinstance(text, str) for text in [saved["id"], *keys]):
+        raise ValueError(f"the id or a key of partition {number} is no string")
+    if len(set(keys)) < len(keys) or not _tags_of(archive, number).keys() <= set(keys):
+        raise ValueError(f"the batches of partition {number} do not have each of its keys once")
+
+
+def _saved_batches(
+    saved: dict[str, Any], archive: zipfile.ZipFile, number: int
+) -> Iterator[tuple[list[str], dict[str, PackedField]]]:
     for position, batch in enumerate(saved["batches"]):
-        fields = {}
+        keys, fields = batch["keys"], {}
         for index, name in enumerate(batch["fields"]):
             stem = f"{number}/{position}/{index}"
             offsets, *outlines = _non_tensor.decode(archive.read(f"{stem}.outlines"))
-            fields[name] = PackedField(outlines, tensor_of(archive.read(f"{stem}.bytes")), offsets)
-        partitions.write(saved["id"], batch["keys"], fields, None)
+            data = tensor_of(archive.read(f"{stem}.bytes"))
+            has_each_row = len(keys) == len(outlines) == len(offsets) - 1
+            has_each_byte = (offsets[0], offsets[-1]) == (0, len(data))
+            if not (has_each_row and has_each_byte and offsets == sorted(offsets)):
+                raise ValueError(f"the keys, outlines and bytes of {stem} do not fit each other")
+            fields[checked_name("field", name)] = PackedField(outlines, data, offsets)
+        yield keys, fields
+
+
+def _load_partition(
+    partitions: Partitions, saved: dict[str, Any], archive: zipfile.ZipFile, number: int
+) -> None:
+    tags = _tags_of(archive, number)
+    if tags:  # First and all at once, which restores the order of the keys.
+        partitions.write(saved["id"], list(tags), {}, list(tags.values()))
+    for keys, fields in _saved_batches(saved, archive, number):
+        partitions.write_to_present(saved["id"], keys, fields)

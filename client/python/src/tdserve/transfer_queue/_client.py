@@ -141,8 +141,8 @@ def _retrieve(
     partitions: Partitions, keys: Iterable[str] | str, partition: str, create: bool
 ) -> BatchMeta:
     keys = _operations.listed("key", keys)
-    if create and keys:
-        partitions.write(partition, keys, {}, None)
+    if create:
+        partitions.write(partition, _operations.distinct_keys(keys), {}, None)
     tags, names = _operations.describe(partitions, keys, partition)
     return BatchMeta(keys, [partition] * len(keys), field_names=names, custom_meta=tags)
 
@@ -159,9 +159,10 @@ def _put(
     if meta is None or any(value is not None for value in others.values()):
         raise NotImplementedError("put takes only data and a BatchMeta; for new rows, kv_batch_put")
     partition = _partition_of(meta)
+    keys = _operations.distinct_keys(meta.global_indexes)
     fields = _operations.pack_batch(data, len(meta))
     # A cleared row must not come back: without its tag, verl would never clear it again.
-    if gone := partitions.write_to_present(partition, meta.global_indexes, fields):
+    if gone := partitions.write_to_present(partition, keys, fields):
         raise ValueError(
             f"{gone} of the {len(meta)} rows are no longer in partition {partition!r}; "
             "only the others were written"

@@ -15,7 +15,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, lazy_stack
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    lazy_stack,
+)
 
 from tdserve._codec._decode import JaggedMaker
 from tdserve._codec._stacks import stack_of
@@ -54,7 +61,17 @@ class PackedField:
 
 def pack(fields: TensorDictBase) -> dict[str, PackedField]:
     """Raises TypeError, with the field's name, for a value that cannot be stored."""
-    return {name: pack_field(name, entry, len(fields)) for name, entry in fields.items()}
+    entries = _rows_by_field(fields) if isinstance(fields, LazyStackedTensorDict) else fields
+    return {name: pack_field(name, entry, len(fields)) for name, entry in entries.items()}
+
+
+def _rows_by_field(fields: LazyStackedTensorDict) -> dict[str, list[Any]]:
+    """Its own `items` would cast the rows to one dtype, and hide the fields that only some have."""
+    rows = [dict(row.items()) for row in fields.unbind(0)]
+    for row in rows:
+        if differing := row.keys() ^ rows[0].keys():
+            raise ValueError(f"only some of the rows have the fields {sorted(differing)}")
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def pack_field(name: str, entry: Any, count: int) -> PackedField:
@@ -114,8 +131,9 @@ def _outline_of(dtype: torch.dtype, shape: Sequence[int]) -> str:
 def unpack(fields: Mapping[str, PackedField], count: int) -> TensorDict:
     """Gives each field the form that TransferQueue would, whichever it was written in."""
     jagged = JaggedMaker()
-    entries = {name: _unpack_field(name, fields[name], jagged) for name in sorted(fields)}
-    return TensorDict(entries, batch_size=[count])
+    entries: Any = {name: _unpack_field(name, fields[name], jagged) for name in sorted(fields)}
+    # In tensordict 0.10 the constructor erases the dimension names of all entries but the last.
+    return TensorDict._new_unsafe(entries, batch_size=torch.Size([count]))
 
 
 def _unpack_field(name: str, field: PackedField, jagged: JaggedMaker) -> Any:
@@ -134,7 +152,7 @@ def _unpack_field(name: str, field: PackedField, jagged: JaggedMaker) -> Any:
             field.outlines, itertools.pairwise(field.offsets), strict=True
         )
     ]
-    if all(isinstance(row, TensorDict) for row in rows):
+    if all(isinstance(row, TensorDictBase) and row.shape == rows[0].shape for row in rows):
         return lazy_stack(rows)
     are_tensors = all(isinstance(row, torch.Tensor) for row in rows)
     if are_tensors and len({(row.dtype, row.dim()) for row in rows}) == 1:

@@ -29,6 +29,15 @@ def _some_keys(keys: Iterable[str] | str) -> list[str]:
     return keys
 
 
+def distinct_keys(keys: Iterable[str]) -> list[str]:
+    """Returns the keys of a write. Raises ValueError if there is none, or one comes twice."""
+    keys = _some_keys(keys)
+    key, count = Counter(keys).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"the key {key!r} is given {count} times")
+    return keys
+
+
 def put(
     partitions: Partitions,
     key: str,
@@ -82,10 +91,7 @@ def _checked_for_put(
         raise NotImplementedError(
             "data_parser is not supported, because the server runs no Python: parse before the put"
         )
-    keys = _some_keys(keys)
-    key, count = Counter(keys).most_common(1)[0]
-    if count > 1:
-        raise ValueError(f"the key {key!r} is given {count} times")
+    keys = distinct_keys(keys)
     if tags is not None and len(tags) != len(keys):
         raise ValueError(f"{len(keys)} keys, but {len(tags)} tags")
     for tag in tags or ():

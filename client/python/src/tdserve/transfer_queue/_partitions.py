@@ -45,14 +45,27 @@ offloaded_for_many_rows = offloaded_if(lambda rows, *_: len(rows) > _MAX_ROWS_ON
 class Partitions:
     """Reads and writes through `client`.
 
-    Many threads or tasks may use it. Its only state is a cache of handles, which refer to queues by
-    name and so stay valid when another process deletes a queue and makes it again.
+    Many threads or tasks may use it. Its handles refer to queues by name, and so stay valid when
+    another process deletes a queue and makes it again.
+
+    Attributes:
+        claim_name: Where the run that owns the namespace keeps its id; see `_session`.
+        run_id: The run that this process takes part in, which is the first that it has seen.
     """
 
     def __init__(self, client: Client, namespace: str) -> None:
         self.client = client
         self.namespace = namespace
+        self.claim_name = f"{namespace}.run"  # It has no "/", so it is no namespace's partition.
+        self.run_id: str | None = None
         self._queues: dict[str, Queue] = {}
+
+    def claimed_by(self) -> str | None:
+        """Returns the id of the run that owns the namespace now, if one does."""
+        try:
+            return str(self.client[self.claim_name].fetch()["id"])
+        except NameNotFoundError:
+            return None
 
     def name_of(self, partition: str) -> str:
         if not isinstance(partition, str):
@@ -75,6 +88,13 @@ class Partitions:
         try:
             self._queue(partition).update(keys, columns, create=True)
         except NameNotFoundError:
+            # verl's agents are still generating when its trainer closes. If they made the partition
+            # again, nobody would delete it, and its keys would keep the next run from beginning.
+            if self.run_id is not None and self.claimed_by() != self.run_id:
+                raise RuntimeError(
+                    f"this process's run in the namespace {self.namespace!r} has ended, or the "
+                    "server has lost it; call close() before joining another"
+                ) from None
             self._open(partition, key=_KEY, consumers=[]).update(keys, columns, create=True)
 
     def write_to_present(
@@ -151,8 +171,11 @@ class Partitions:
 
     def _open(self, partition: str, **settings: Any) -> Queue:
         name = self.name_of(partition)
-        self._queues[name] = self.client.queue(name, **settings)
-        return self._queues[name]
+        queue = self.client.queue(name, **settings)
+        if self.run_id is None and (run_id := self.claimed_by()) is not None:
+            self.run_id = run_id
+        self._queues[name] = queue
+        return queue
 
 
 def _fetched(result: RemoteTensorDict) -> Any:
@@ -170,14 +193,15 @@ def _columns_of(
     placeholder = {_PLACEHOLDER: NonTensorData(data=True, batch_size=[count])}
     outlines, data = dict(placeholder), {}
     for name, field in fields.items():
-        outlines[_checked("field", name)], data[name] = field.columns()
+        outlines[checked_name("field", name)], data[name] = field.columns()
     columns = {_TAGS: _tag_columns(tags or [{}] * count), _FIELDS: outlines, _BYTES: data}
     return TensorDict(columns, batch_size=[count])
 
 
 def _tag_columns(tags: Sequence[Tag]) -> Any:
     rows = [
-        {_PLACEHOLDER: True} | {_checked("tag", name): _cell_of(name, tag[name]) for name in tag}
+        {_PLACEHOLDER: True}
+        | {checked_name("tag", name): _cell_of(name, tag[name]) for name in tag}
         for tag in tags
     ]
     if all(row.keys() == rows[0].keys() for row in rows):
@@ -187,7 +211,8 @@ def _tag_columns(tags: Sequence[Tag]) -> Any:
     )
 
 
-def _checked(what: str, name: Any) -> str:
+def checked_name(what: str, name: Any) -> str:
+    """Returns the name of a field or tag, or raises if no column can have it."""
     if not isinstance(name, str):
         raise TypeError(f"the name of a {what} is a string, got {name!r}")
     if name == _PLACEHOLDER:

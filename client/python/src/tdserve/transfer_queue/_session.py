@@ -11,12 +11,13 @@ import dataclasses
 import os
 import shlex
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tdserve import aio
-from tdserve._errors import NameNotFoundError, VersionConflictError
+from tdserve._errors import NameNotFoundError, ResourceExhaustedError, VersionConflictError
 from tdserve.aio._runner import run
 from tdserve.transfer_queue._partitions import Partitions
 
@@ -100,10 +101,12 @@ def init(conf: _Config | None = None) -> _Config | None:
 
 def _claim(partitions: Partitions) -> None:
     """Keys alone do not show another run, which has none while it loads its models."""
-    names, claim = partitions.names(), _claim_name(partitions)
+    names, claim = partitions.names(), partitions.claim_name
     if not any(map(partitions.count, names)):
         with contextlib.suppress(VersionConflictError):
-            partitions.client.put(claim, {}, expected_version=0)
+            run_id = uuid.uuid4().hex
+            partitions.client.put(claim, {"id": run_id}, expected_version=0)
+            partitions.run_id = run_id
             return
     stored = [claim] if claim in partitions.client else []
     command = shlex.join(["tdctl", "rm", "--", *stored, *map(partitions.name_of, names)])
@@ -114,18 +117,22 @@ def _claim(partitions: Partitions) -> None:
     )
 
 
-def _claim_name(partitions: Partitions) -> str:
-    return f"{partitions.namespace}.run"  # It has no "/", so it is no namespace's partition.
-
-
 def _end_run(partitions: Partitions) -> None:
+    # A job that hung may get here after its claim was removed and the next job has begun.
+    if partitions.claimed_by() not in (partitions.run_id, None):
+        return
+    # From here on no process of this run makes a partition, and still no other run can begin.
+    with contextlib.suppress(ResourceExhaustedError):  # A full server needs the deletion most.
+        partitions.client.put(partitions.claim_name, {"id": f"{partitions.run_id} is ending"})
     partitions.delete_all()
     with contextlib.suppress(NameNotFoundError):
-        partitions.client.delete(_claim_name(partitions))
+        partitions.client.delete(partitions.claim_name)
 
 
 def close() -> None:
     """Disconnects. In the process that gave `init` a `conf`, it first deletes every partition.
+
+    It deletes nothing if another run has claimed the namespace since.
 
     Example:
         >>> conf = tq.init({"enable": True})

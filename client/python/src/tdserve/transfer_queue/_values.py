@@ -17,7 +17,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+)
 
 from tdserve._codec._dtypes import DTYPES
 from tdserve._codec._stacks import flattened, regular_part, stack_of
@@ -80,8 +86,7 @@ class Packer:
         if isinstance(value, (NonTensorData, NonTensorStack)):
             return self.outline_of(value.tolist())
         if isinstance(value, TensorDictBase):
-            entries = [[name, self._outline_of_entry(entry)] for name, entry in value.items()]
-            return {_KIND: "tensordict", "shape": list(value.batch_size), "entries": entries}
+            return self._outline_of_tensordict(value)
         if isinstance(value, Mapping):
             if all(type(name) is str and name != _KIND for name in value):
                 return {name: self.outline_of(item) for name, item in value.items()}
@@ -91,6 +96,17 @@ class Packer:
         if kind in _AS_TEXT:
             return {_KIND: kind.__name__, "text": str(value)}
         return self._outline_of_elements(value)
+
+    def _outline_of_tensordict(self, value: TensorDictBase) -> dict[str, Any]:
+        outline: dict[str, Any]
+        # Its `items` would cast the members' tensors, and hide the keys that only some have.
+        if isinstance(value, LazyStackedTensorDict) and value.tensordicts:
+            members = self.outline_of(list(value.tensordicts))
+            outline = {_KIND: "lazy_stack", "dim": value.stack_dim, "members": members}
+            return outline | {"dim_name": value._td_dim_name}  # `names` may raise.
+        entries = [[name, self._outline_of_entry(entry)] for name, entry in value.items()]
+        outline = {_KIND: "tensordict", "shape": list(value.batch_size), "entries": entries}
+        return outline | {"names": list(value.names)} if any(value.names) else outline
 
     def _outline_of_entry(self, entry: Any) -> Any:
         """Marks non-tensor data as such, or its tensordict would make tensors of its numbers."""
@@ -204,10 +220,17 @@ def _read_picture(outline: dict[str, Any], data: torch.Tensor) -> Any:
 
 
 def _read_tensordict(outline: dict[str, Any], data: torch.Tensor) -> TensorDict:
-    tensordict = TensorDict(batch_size=outline["shape"])
+    tensordict = TensorDict(batch_size=outline["shape"], names=outline.get("names"))
     for name, entry in outline["entries"]:
         tensordict.set(name, value_of(entry, data))
     return tensordict
+
+
+def _read_lazy_stack(outline: dict[str, Any], data: torch.Tensor) -> LazyStackedTensorDict:
+    members = value_of(outline["members"], data)
+    return LazyStackedTensorDict(
+        *members, stack_dim=outline["dim"], stack_dim_name=outline["dim_name"]
+    )
 
 
 def _read_non_tensor(outline: dict[str, Any], data: torch.Tensor) -> Any:
@@ -220,5 +243,6 @@ _READERS: dict[str, Callable[[dict[str, Any], torch.Tensor], Any]] = {
     "array": _read_array,
     "picture": _read_picture,
     "tensordict": _read_tensordict,
+    "lazy_stack": _read_lazy_stack,
     "non_tensor": _read_non_tensor,
 }
