@@ -1,7 +1,6 @@
 """How long the async client holds up its event loop, and what awaiting a call costs."""
 
 import asyncio
-import os
 import time
 from functools import partial
 
@@ -14,17 +13,15 @@ from tests.support.processes import variables_for
 
 MIB = 1 << 20
 ROUNDS = 7
-# On a busy machine, "thread_time" leaves out the time for which the loop's thread had no core.
-CLOCK = getattr(time, os.environ.get("TDSERVE_BENCH_CLOCK", "perf_counter"))
 
 
 async def longest_stall_ms(call):
     """Returns the longest time between two ticks of a task that sleeps for a millisecond."""
     task = asyncio.ensure_future(call())
-    longest, last = 0.0, CLOCK()
+    longest, last = 0.0, time.perf_counter()
     while not task.done():
         await asyncio.sleep(0.001)
-        now = CLOCK()
+        now = time.perf_counter()
         longest, last = max(longest, now - last), now
     task.result()
     return longest * 1000
