@@ -44,7 +44,12 @@ STAGES = {
     # TorchRL's own buffer, on which some tests also run, needs an extension built for this torch.
     "python": (
         "The Python suite",
-        "client/python -k 'not ([torchrl] or test_weights or test_inputs or test_against)'",
+        "client/python -k 'not ([torchrl] or test_weights or test_inputs or test_against"
+        " or test_aio or test_transfer_queue)'",
+    ),
+    "async": (
+        "Its tests of asyncio, and of the module for verl",
+        "client/python -k 'test_aio or test_transfer_queue'",
     ),
     "inputs": (
         "Its tests of inputs, and against the tensordict library",

@@ -49,7 +49,8 @@ def pack_programs(build: Path, in_wheel: Bundle, archive: Path) -> None:
 
 def copy_tests(kit: Path) -> None:
     listed = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    wanted = ["tests", "pytest.ini", "LICENSE", "docs/asyncio.md", "docs/handle.md"]  # For tests.
+    pages = [f"docs/{page}.md" for page in ("asyncio", "handle", "verl")]  # Tests read these.
+    wanted = ["tests", "pytest.ini", "LICENSE", *pages]
     for name in output_of(*listed, *wanted, cwd=ROOT).split("\0"):
         if (ROOT / name).is_file() and not name.endswith((".cc", ".h", *LEFT_OUT)):
             (kit / name).parent.mkdir(parents=True, exist_ok=True)
