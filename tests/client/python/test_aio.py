@@ -20,6 +20,7 @@ from tensordict import TensorDict
 
 import tdserve
 from tdserve import aio
+from tdserve._transport import _lane_pool
 from tdserve.aio._connection import MAX_BUSY_LANES
 from tdserve.aio._threads import POOL_THREADS
 from tests.support.on_device import run_on
@@ -118,10 +119,16 @@ async def test_what_cannot_be_awaited_names_what_can(client):
         (lambda: bool(remote.is_locked), "`is_locked` asks the server"),
         (lambda: remote.version == 1, "`version` asks the server"),
         (lambda: bool(remote["x"]), "the entry 'x' asks the server"),
+        (lambda: remote.batch_size[0], "`batch_size` asks the server"),
+        (lambda: list(remote.batches(1)), "async for"),
+        (lambda: contextlib.ExitStack().enter_context(client), "use `async with`"),
+        (lambda: contextlib.ExitStack().enter_context(remote), "use `async with`"),
     ]
     for mistake, advice in mistakes:
         with pytest.raises(TypeError, match=advice):
             mistake()
+    with pytest.raises(AttributeError, match="the entry 'x' asks the server"):
+        remote["x"].sum()
     async with client.pipeline() as calls:
         with pytest.raises(TypeError, match="fetch that first"):
             calls.put("copy", remote)
@@ -447,6 +454,44 @@ async def test_a_lease_outlasts_a_loop_that_is_held_up(client):
     async with await queue.take(1, lease=1):
         time.sleep(2)
     assert (await queue.counts()).rows == 0
+
+
+@in_a_loop
+async def test_a_lane_opens_though_the_loop_is_held_up_meanwhile(client, monkeypatch):
+    monkeypatch.setattr(_lane_pool, "_OPEN_SECONDS", 0.2)
+    asking = asyncio.ensure_future(client.transport)
+    pool = client._blocking._connection_of("td")._lanes
+    connect, is_connecting = pool._connect, threading.Event()
+    monkeypatch.setattr(pool, "_connect", lambda *given: is_connecting.set() or connect(*given))
+    while not is_connecting.wait(0.01):
+        await asyncio.sleep(0)
+    time.sleep(0.3)
+    assert await asking == "shared"
+
+
+OUTLASTING_PROGRAM = """
+import asyncio, sys, threading, tdserve.aio
+
+async def main():
+    async with tdserve.aio.connect(sys.argv[1]) as client:
+        await client.put("td", {})
+        has_begun.set()
+        threading.main_thread().join()
+        await client.put("td", {"x": [[0] * length for length in range(200)]}, batch_size=[200])
+        print(await client["td"].length())
+    print("closed")
+
+has_begun = threading.Event()
+threading.Thread(target=asyncio.run, args=[main()]).start()
+has_begun.wait()
+"""
+
+
+def test_a_loop_on_a_thread_works_after_the_main_thread_has_ended(address):
+    assert run(sys.executable, "-c", OUTLASTING_PROGRAM, address).stdout.split() == [
+        "200",
+        "closed",
+    ]
 
 
 @in_a_loop

@@ -10,6 +10,7 @@ import torch
 
 import tdserve
 from tdserve import aio
+from tdserve._proto import service as pb
 from tests.support.processes import Server, eventually, free_port
 from tests.support.tasks import cancelled, in_a_loop, until_status
 
@@ -185,6 +186,33 @@ async def test_pop_returns_the_entry_that_it_has_removed(client):
         await remote.set("x", 1)
 
 
+@in_a_loop
+async def test_a_split_in_place_returns_the_entries_that_it_has_removed(client):
+    remote = await client.put("td", {"x": 1})
+    async for task in cancelled_at_every_turn(lambda: remote.split_keys(["x"], inplace=True)):
+        holder = remote if task.cancelled() else task.result()[0]
+        assert await holder["x"] == 1
+        await remote.set("x", 1)
+
+
+@in_a_loop
+async def test_a_loop_of_takes_that_are_served_at_once_can_be_cancelled(client, other):
+    await client.append("td", {"x": torch.arange(100)})
+    await client["td"].take(1)  # So that the next one is sent before it first waits.
+    taken = []
+
+    async def take_all():
+        while True:
+            taken.append(await client["td"].take(1))
+
+    task = asyncio.create_task(take_all())
+    while not taken or task.cancel():
+        await asyncio.sleep(0)
+        time.sleep(0.002)
+    assert task.cancelled()
+    assert len(taken) == 99 - len(other["td"]) <= 2
+
+
 async def waiting_take_that_is_served(client, other, body):
     """Returns a task whose take has been answered, though it has not seen that yet."""
     other.append("td", {"x": torch.arange(0)})
@@ -316,15 +344,65 @@ def test_the_end_of_asyncio_run_settles_the_calls_that_it_cancels(client, other)
     assert other.queue("jobs").counts().consumers["default"].pending == 10
 
 
+@pytest.mark.parametrize("turns", range(1, 6))
+def test_the_end_of_asyncio_run_lets_a_call_go_on_settling(client, other, turns):
+    async def main():
+        queue = await client.queue("jobs", key="id", max_deliveries=1)
+        task = asyncio.create_task(queue.take(1))
+        await until_status(client, waiter_count=1)
+        other.queue("jobs").append({"id": [7]})
+        eventually(lambda: other.queue("jobs").counts().consumers["default"].leased == 1)
+        task.cancel()
+        for _ in range(turns - 1):
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+    assert other.queue("jobs").counts().consumers["default"].pending == 1
+
+
+@in_a_loop
+async def test_a_loop_that_is_held_up_uses_none_of_a_cancellations_time(client, other, monkeypatch):
+    task = await waiting_take_that_is_served(client, other, lambda: client["td"].take(1))
+    task.cancel()
+    await asyncio.sleep(0)
+    monotonic = time.monotonic  # As if another task had kept the loop for six seconds.
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 6)
+    assert await (await task)["x"] == 7
+
+
+@in_a_loop
+async def test_abandoning_names_the_calls_caller(client, monkeypatch):
+    connection, requests = client._blocking._connection_of("td"), []
+    unary = connection.unary
+
+    def recording(request, response_type):
+        requests.append(request)
+        return unary(request, response_type)
+
+    monkeypatch.setattr(connection, "unary", recording)
+    task = asyncio.create_task(client.wait("td"))
+    await until_status(client, waiter_count=1)
+    await cancelled(task)
+    (request,) = [own for own in requests if isinstance(own, pb.AbandonRequest)]
+    assert request.caller.endswith(":0")
+
+
 @in_a_loop
 async def test_a_cancellation_gives_up_on_a_server_that_hangs_and_says_so(own_server):
     async with aio.connect(own_server.address) as client:
         await client.put("td", {})
+
+        async def in_a_pipeline():
+            async with client.pipeline() as calls:
+                calls.put("td", {})
+
         with own_server.frozen():
-            read, write = map(asyncio.create_task, [client["td"].fetch(), client.put("td", {})])
+            calls = [client["td"].fetch(), client.put("td", {}), in_a_pipeline()]
+            read, *writes = map(asyncio.create_task, calls)
             await asyncio.sleep(0.1)
             assert not hasattr(await cancelled(read), "__notes__")
-            assert "may have applied" in (await cancelled(write)).__notes__[0]
+            for cancellation in await asyncio.gather(*map(cancelled, writes)):
+                assert "may have applied" in cancellation.__notes__[0]
 
 
 @in_a_loop

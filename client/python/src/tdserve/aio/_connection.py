@@ -93,6 +93,8 @@ class LoopConnection(Connection):
         try:
             return super().retry(noting, writes=writes, waits=waits)
         except asyncio.CancelledError:
+            if sent and response_type is None:  # Such as a pipeline's round that got no answer.
+                self._note_doubt(runner)
             reply = self._abandon(runner, sent) if sent and response_type else None
             if reply is None:
                 raise
@@ -105,13 +107,16 @@ class LoopConnection(Connection):
 
     def _abandon(self, runner: Runner, headers: Headers) -> bytes | None:
         """Returns the reply of a cancelled call that has applied. Otherwise it never will."""
-        (_, request_id), (_, instance_id), _ = headers
-        request = pb.AbandonRequest(request_id=request_id, instance_id=instance_id)
+        (_, request_id), (_, instance_id), (_, caller) = headers
+        request = pb.AbandonRequest(request_id=request_id, instance_id=instance_id, caller=caller)
         with contextlib.suppress(asyncio.CancelledError, *CALL_FAILURES), runner.uninterrupted():
             outcome = self.unary(request, pb.AbandonResponse)
             return outcome.reply if outcome.HasField("reply") else None
-        runner.note(f"the server at {self.settings.address} may have applied the cancelled call")
+        self._note_doubt(runner)
         return None
+
+    def _note_doubt(self, runner: Runner) -> None:
+        runner.note(f"the server at {self.settings.address} may have applied the cancelled call")
 
     def glance(self, request: Message, response_type: type[_Response]) -> list[_Response]:
         try:

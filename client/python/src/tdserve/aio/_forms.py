@@ -8,7 +8,17 @@ import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
 from functools import partial
-from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    TypeVar,
+    overload,
+)
 
 from tdserve import _scheduling
 from tdserve.aio._connection import NoCalls
@@ -97,6 +107,11 @@ class Iteration(AsyncIterator[_T]):
         """
         self._end()
 
+    if not TYPE_CHECKING:  # Or a type checker would accept the mistake.
+
+        def __iter__(self) -> NoReturn:
+            raise TypeError("`for` cannot be awaited; use `async for`")
+
     def _started(self) -> Iterator[Any]:
         if self._items is None:
             self._items = self._start()
@@ -113,6 +128,13 @@ class AsyncContext(AsyncForm):
 
     async def __aexit__(self, *failure: Any) -> None:
         await run(self._leave, *failure)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept the mistake.
+
+        def __enter__(self, *_: object) -> NoReturn:
+            raise TypeError("`with` cannot be awaited; use `async with`")
+
+        __exit__ = __enter__
 
     def _leave(self, *failure: Any) -> None:
         with _scheduling.uninterrupted():  # Or a lock might stay, or finished work go back.
@@ -223,6 +245,18 @@ class Unread(Generic[_T]):
         return self is other if isinstance(other, Unread) else bool(self)
 
     __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:  # Or a type checker would accept the mistakes.
+
+        def __getitem__(self, _: object) -> NoReturn:
+            self.__bool__()
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            raise AttributeError(
+                f"{self._what} asks the server, so it must be awaited, as in `(await ...).{name}`"
+            )
 
     def __repr__(self) -> str:
         return f"<{self._what}, to be awaited>"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tdserve._errors import DeadlineExceededError, Error, from_rpc_error
+from tdserve._errors import DeadlineExceededError, Error, UnavailableError, from_rpc_error
 from tdserve._transport import _forks
 from tdserve._transport._channel import Headers, open_grpc
 from tdserve._transport._connection import CANCELLED_DOWNLOAD, Settings, for_grpc
@@ -123,9 +123,10 @@ class LoopChannels:
             except Stopped:
                 if self._is_closed:
                     raise Error(_CLOSED) from None
-                # Someone is cancelling every task, gRPC's own among them. Ours comes next.
+                # Someone is cancelling every task, gRPC's own among them. Ours comes next. If
+                # it is settling an earlier cancellation, it must go on, so the error is retried.
                 runner.suspend(0)
-                raise Error("gRPC's task for this call was cancelled") from None
+                raise UnavailableError("gRPC's task for this call was cancelled") from None
             finally:
                 with self._lock:
                     del self._calls[call]

@@ -1,10 +1,10 @@
 """The async forms of handles, their keys and their groups."""
 
 import functools
-from collections.abc import Coroutine, Generator, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, overload
 
 import torch
 
@@ -25,6 +25,7 @@ from tdserve.aio._forms import (
 )
 from tdserve.aio._runner import run
 
+_P = ParamSpec("_P")
 _Remote = blocking.RemoteTensorDict
 _Handle = Returning["RemoteTensorDict"]
 _Handles = Returning[tuple["RemoteTensorDict", ...]]
@@ -82,6 +83,19 @@ def _picking(method: Any) -> _Picking:
 
     form.__doc__ = (view.__doc__ or "").replace("With `inplace` it", "With `inplace`, awaited, it")
     return form  # type: ignore[return-value]
+
+
+def _splitting(
+    method: Callable[Concatenate[Any, _P], Any],
+) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, tuple["RemoteTensorDict", ...]]]:
+    """For `split_keys`. In place, its results are the only copy of what it has removed."""
+    copying, moving = awaitable(method), awaitable(method, is_irreplaceable=True)
+
+    @functools.wraps(copying)
+    async def form(self: AsyncForm, /, *args: Any, **options: Any) -> Any:
+        return await (moving if options.get("inplace") else copying)(self, *args, **options)
+
+    return form
 
 
 def _restore_lock(locked: Any) -> None:
@@ -165,7 +179,7 @@ class RemoteTensorDict(AsyncContext, of=_Remote):
     copy = _Handle.awaitable(_Remote.copy)
     empty = awaitable(_Remote.empty)
     save_as = _Handle.awaitable(_Remote.save_as)
-    split_keys = _Handles.awaitable(_Remote.split_keys)
+    split_keys = _splitting(_Remote.split_keys)
     unflatten_keys = _Handle.awaitable(_Remote.unflatten_keys)
     flatten_keys = _Handle.awaitable(_Remote.flatten_keys)
     group_by = Returning[tuple[Any, "Groups"]].awaitable(_Remote.group_by)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tdserve._proto import service as pb
 from tdserve._scheduling import offload
+from tdserve._transport._lane import Lane
 from tdserve._transport._lane_pool import LanePool
 from tdserve.aio._runner import Runner, current_runner
 
@@ -18,9 +19,12 @@ _MAX_READ_BYTES = 1 << 20  # The kernel would go on copying for as long as bytes
 
 
 class LoopLanePool(LanePool):
+    def _dial(self, kind: str, offer: pb.OpenLaneResponse, seconds: float) -> Lane:
+        """On a thread: it may resolve a name, and a loop that is held up would use up `seconds`."""
+        return offload(partial(super()._dial, kind, offer, seconds))
+
     def _connect(self, kind: str, offer: pb.OpenLaneResponse, seconds: float) -> socket.socket:
-        opened = offload(partial(super()._connect, kind, offer, seconds))  # It may resolve a name.
-        return _LoopSocket(fileno=opened.detach())
+        return _LoopSocket(fileno=super()._connect(kind, offer, seconds).detach())
 
 
 class _LoopSocket(socket.socket):

@@ -31,6 +31,7 @@ _T = TypeVar("_T")
 
 END: Any = object()  # Of an iterator.
 _TURN_SECONDS = 0.001  # After so long on the loop's thread, a transfer lets other tasks run.
+_PATIENCE_TICK_SECONDS = 0.25  # A cancelled task that sleeps for longer has been held up.
 
 
 class Silence(Exception):
@@ -57,7 +58,8 @@ class Runner(_scheduling.Scheduler):
         self._shields: list[tuple[float, float]] = []  # Each block's start, and its seconds.
         self._cancellation: asyncio.CancelledError | None = None
         self._cancel_count = 0
-        self._cancelled_at = math.inf
+        self._cancelled_at = math.inf  # By `_patience_clock`, as the shields are.
+        self._held_up_seconds = 0.0
         self._is_cancellation_due = False  # The code has yet to see it.
         self._is_discarded = False  # The coroutine was closed, and so cannot wait any more.
 
@@ -72,6 +74,10 @@ class Runner(_scheduling.Scheduler):
         `undo` is given it. One that `is_irreplaceable` is returned, and the task is cancelled at
         its next `await` instead.
         """
+        if is_irreplaceable:
+            # Lets a cancellation that the last such call has put off arrive first. Otherwise each
+            # of a series would be sent, and put it off again.
+            await asyncio.sleep(0)
         try:
             outcome = await self._drive(code)
         except (Exception, asyncio.CancelledError) as error:
@@ -106,7 +112,7 @@ class Runner(_scheduling.Scheduler):
             except asyncio.CancelledError as cancellation:
                 self._cancellation = self._cancellation or cancellation.with_traceback(None)
                 self._cancel_count += 1
-                self._cancelled_at = min(self._cancelled_at, time.monotonic())
+                self._cancelled_at = min(self._cancelled_at, self._patience_clock())
                 self._is_cancellation_due = True
             except GeneratorExit:
                 self._is_discarded = True
@@ -122,8 +128,11 @@ class Runner(_scheduling.Scheduler):
         if self._is_discarded:
             raise greenlet.GreenletExit
         self.raise_if_cancelled()
+        wakes_by = math.inf
         if self._cancellation is not None:
-            seconds = min(seconds, self._patience_ends() - time.monotonic())
+            patience = self._patience_ends() - self._patience_clock()
+            seconds = min(seconds, patience, _PATIENCE_TICK_SECONDS)
+            wakes_by = time.monotonic() + _PATIENCE_TICK_SECONDS
         self._waiter = waiter = self.loop.create_future()
         timer = None if seconds == math.inf else self.loop.call_later(seconds, self.wake)
         self.has_suspended = True
@@ -132,6 +141,7 @@ class Runner(_scheduling.Scheduler):
         finally:
             if timer is not None:
                 timer.cancel()
+        self._held_up_seconds += max(time.monotonic() - wakes_by, 0)
         self._turn_ends = time.monotonic() + _TURN_SECONDS
         self.raise_if_cancelled()
 
@@ -172,6 +182,8 @@ class Runner(_scheduling.Scheduler):
     def offload(self, work: Callable[[], _T]) -> _T:
         self.raise_if_cancelled()
         done = _threads.submit(work)
+        if done is None:
+            return _off_the_runner(work)
         done.add_done_callback(self.wake_from_any_thread)
         try:
             with self.uninterrupted(math.inf):  # The work may be using the caller's tensors.
@@ -195,7 +207,7 @@ class Runner(_scheduling.Scheduler):
 
     @contextlib.contextmanager
     def uninterrupted(self, seconds: float = GRACE_SECONDS) -> Iterator[None]:
-        shield = time.monotonic(), seconds
+        shield = self._patience_clock(), seconds
         self._shields.append(shield)
         try:
             yield
@@ -203,7 +215,7 @@ class Runner(_scheduling.Scheduler):
             self._shields.remove(shield)
 
     def raise_if_cancelled(self) -> None:
-        if self._cancellation is not None and time.monotonic() >= self._patience_ends():
+        if self._cancellation is not None and self._patience_clock() >= self._patience_ends():
             self._is_cancellation_due = False
             raise asyncio.CancelledError
 
@@ -218,6 +230,10 @@ class Runner(_scheduling.Scheduler):
 
     def keep_track_of(self, lease: Lease) -> None:
         self._leases.append(weakref.ref(lease))
+
+    def _patience_clock(self) -> float:
+        """Stands still while other tasks hold the loop up, which is not the server's silence."""
+        return time.monotonic() - self._held_up_seconds
 
     def _patience_ends(self) -> float:
         """When the code of a cancelled task is next interrupted."""
@@ -267,6 +283,11 @@ def the_runner() -> Runner:
     runner = current_runner()
     assert runner is not None
     return runner
+
+
+def _off_the_runner(work: Callable[[], _T]) -> _T:
+    """Runs it here, but as a thread of the pool would: it blocks, and is not interrupted."""
+    return contextvars.Context().run(work)
 
 
 def _outcome_of(code: Callable[[], _T]) -> list[_T]:

@@ -28,8 +28,14 @@ def _new_pool() -> concurrent.futures.ThreadPoolExecutor:
 _pool = _new_pool()  # It starts its threads when it needs them.
 
 
-def submit(work: Callable[[], _T]) -> "concurrent.futures.Future[_T]":
-    return _pool.submit(_as_on_this_thread(work))
+def submit(work: Callable[[], _T]) -> "concurrent.futures.Future[_T] | None":
+    """Returns None once the main thread has ended, since Python then shuts every pool down."""
+    try:
+        return _pool.submit(_as_on_this_thread(work))
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+        return None
 
 
 class _Outcome(Generic[_T]):
