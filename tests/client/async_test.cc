@@ -297,7 +297,8 @@ TEST(AsyncWithoutAServer, AStopEndsTheRetriesAndSaysIfAWriteMayHaveApplied) {
   ASSERT_OK(server.Stop());
   Future<RemoteTensorDict> unsent = fresh.PutAsync("td", Rows({2}));
   Future<RemoteTensorDict> sent = known.PutAsync("td", Rows({2}));
-  Future<TensorDict> read = known["td"].FetchAsync();
+  // Had this failed first on `known`, that would forget the server, and `sent` would not be sent.
+  Future<TensorDict> read = fresh["td"].FetchAsync();
   EXPECT_FALSE(sent.WaitFor(absl::Milliseconds(200)));
   unsent.Cancel();
   sent.Cancel();
