@@ -19,6 +19,7 @@ from tdserve._handles._padding import PaddingValue, optional_padding
 from tdserve._handles._prefetch import NOT_YET, prefetched
 from tdserve._handles._remote import RemoteTensorDict, UpdatedRows
 from tdserve._proto import replay as pb
+from tdserve._scheduling import offloaded_if
 from tdserve._transport._connection import to_ms
 
 if TYPE_CHECKING:
@@ -345,6 +346,7 @@ def priorities_request(name: str, ids: Any, priorities: Any) -> pb.UpdatePriorit
     )
 
 
+@offloaded_if(lambda numbers, _: isinstance(numbers, torch.Tensor) and not numbers.is_cpu)
 def _array(numbers: Any, what: str) -> Any:
     if isinstance(numbers, torch.Tensor):  # NumPy lacks bfloat16.
         return (numbers.double() if numbers.is_floating_point() else numbers).numpy(force=True)
