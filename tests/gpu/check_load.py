@@ -60,4 +60,4 @@ def test_64_mixed_clients_with_cancellations_leave_nothing_behind(scaled, tmp_pa
         for name in client:
             client.delete(name)
         eventually(lambda: holds_nothing(server))
-        assert not any('code="INTERNAL"' in series for series in server.metrics())
+        assert server.metrics()['tdserve_failures_total{code="INTERNAL"}'] == 0
