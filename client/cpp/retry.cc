@@ -2,8 +2,6 @@
 #include <mutex>
 #include <random>
 
-#include <absl/cleanup/cleanup.h>
-
 #include "client/cpp/call.h"
 #include "core/base/names.h"
 
@@ -35,21 +33,32 @@ absl::StatusOr<std::string> InstanceOf(Connection& connection, const CallOptions
   return status.instance_id();
 }
 
-}  // namespace
-
-absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
-                   absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
-  const bool writes = effect == Effect::kWrites || effect == Effect::kWaitsAndWrites;
-  const bool waits = effect == Effect::kWaitsAndReads || effect == Effect::kWaitsAndWrites;
-  RequestId id;
-  Connection::Caller caller;
-  if (writes) {
-    caller = connection.TakeCaller();
-    id = {.id = RandomId(), .caller = absl::StrCat(caller.name, ":", caller.call_number)};
+// The id of one call. While it lives, no other call has its caller, so that the server can tell
+// whether this one has applied.
+class OwnRequestId {
+ public:
+  OwnRequestId(Connection& connection, Effect effect) : connection_(connection) {
+    if (effect != Effect::kWrites && effect != Effect::kWaitsAndWrites) return;
+    caller_ = connection.TakeCaller();
+    id_ = {.id = RandomId(), .caller = absl::StrCat(caller_->name, ":", caller_->call_number)};
   }
-  const absl::Cleanup give_back = [&] {
-    if (writes) connection.ReturnCaller(std::move(caller));
-  };
+  ~OwnRequestId() {
+    if (caller_) connection_.ReturnCaller(*std::move(caller_));
+  }
+  OwnRequestId(const OwnRequestId&) = delete;
+  OwnRequestId& operator=(const OwnRequestId&) = delete;
+
+  const RequestId& id() const { return id_; }
+
+ private:
+  Connection& connection_;
+  std::optional<Connection::Caller> caller_;
+  RequestId id_;
+};
+
+absl::Status RetryAs(RequestId id, Connection& connection, const CallOptions& options,
+                     Effect effect, absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
+  const bool waits = effect == Effect::kWaitsAndReads || effect == Effect::kWaitsAndWrites;
   const auto try_once = [&]() -> absl::Status {
     const bool is_first = id.instance_id.empty();
     if (is_first && !id.id.empty()) {
@@ -79,6 +88,14 @@ absl::Status Retry(Connection& connection, const CallOptions& options, Effect ef
   }
 }
 
+}  // namespace
+
+absl::Status Retry(Connection& connection, const CallOptions& options, Effect effect,
+                   absl::FunctionRef<absl::Status(const RequestId&)> attempt) {
+  const OwnRequestId own(connection, effect);
+  return RetryAs(own.id(), connection, options, effect, attempt);
+}
+
 absl::Status RetryOrAbandon(Connection& connection, const CallOptions& options, Effect effect,
                             const google::protobuf::Descriptor& request_type,
                             google::protobuf::Message& response,
@@ -86,12 +103,14 @@ absl::Status RetryOrAbandon(Connection& connection, const CallOptions& options, 
   // A blocking call that is stopped returns at once, which rules out a further round trip.
   if (Fiber::Current() == nullptr) return Retry(connection, options, effect, attempt);
   v1::AbandonRequest request;
-  const absl::Status status = Retry(connection, options, effect, [&](const RequestId& id) {
-    request.set_request_id(id.id);
-    request.set_instance_id(id.instance_id);
-    request.set_caller(id.caller);
-    return attempt(id);
-  });
+  const OwnRequestId own(connection, effect);
+  const absl::Status status =
+      RetryAs(own.id(), connection, options, effect, [&](const RequestId& id) {
+        request.set_request_id(id.id);
+        request.set_instance_id(id.instance_id);
+        request.set_caller(id.caller);
+        return attempt(id);
+      });
   if (!absl::IsCancelled(status) || !options.stop_token.stop_requested() ||
       request.request_id().empty())
     return status;

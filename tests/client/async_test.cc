@@ -254,6 +254,21 @@ TEST_P(Async, AStoppedTakeOfWorkIsNoDelivery) {
   }
 }
 
+TEST_P(Async, CallsThatAreStoppedAmongOthersKnowTheirOutcomes) {
+  const RemoteQueue queue = client().OpenQueue("queue", {.key = "uid"}).value();
+  for (int round = 0; round < 10; ++round) {
+    std::vector<Future<RemoteWork>> takes;
+    takes.reserve(100);
+    while (takes.size() < 100) takes.push_back(queue.TakeAsync(1));
+    ASSERT_TRUE(HasWaiters(100));
+    for (const Future<RemoteWork>& take : takes) {
+      take.Cancel();
+      ASSERT_OK(client().Append("other", Rows({1})));
+    }
+    for (Future<RemoteWork>& take : takes) ASSERT_TRUE(absl::IsCancelled(take.Get().status()));
+  }
+}
+
 TEST_P(Async, AStoppedFinishSaysWhetherItHasFinished) {
   for (int round = 0; round < 50; ++round) {
     const std::string name = absl::StrCat(round);

@@ -18,7 +18,7 @@ LEFT_OUT = {
     "test_processes.py": _ELSEWHERE,
     "test_rows.py::test_memory_returns_after_clients_are_killed": _ELSEWHERE,
     "test_torchrl.py": "TorchRL's interfaces block",
-    "test_transfer_queue.py": "it tests its own async forms",
+    "test_transfer_queue": "it tests its own async forms",
     "test_weights.py::test_a_publisher_killed": _ELSEWHERE,
     "test_weights_ranks.py": _ELSEWHERE,
 }

@@ -406,6 +406,17 @@ async def test_a_cancellation_gives_up_on_a_server_that_hangs_and_says_so(own_se
 
 
 @in_a_loop
+async def test_calls_that_are_cancelled_among_others_know_their_outcomes(client):
+    queue = await client.queue("jobs", key="id")
+    takes = [asyncio.create_task(queue.take(1)) for _ in range(100)]
+    await until_status(client, waiter_count=100)
+    ends = await asyncio.gather(
+        *(call for take in takes for call in (cancelled(take), client.put("td", {})))
+    )
+    assert not any(hasattr(cancellation, "__notes__") for cancellation in ends[::2])
+
+
+@in_a_loop
 async def test_a_call_that_is_backing_off_can_be_cancelled():
     async with aio.connect(f"127.0.0.1:{free_port()}", retry_for=60) as client:
         task = asyncio.create_task(client.put("td", {}))

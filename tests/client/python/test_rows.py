@@ -154,12 +154,12 @@ def test_each_call_in_flight_has_a_caller_of_its_own_whose_numbers_rise(client, 
     connection, callers = client._connection_of("td"), []
     retry_as = connection._retry_as
 
-    def noting(caller, attempt, waits):
+    def noting(caller, attempt, *rest):
         def noted(headers, timeout):
             callers.extend(value for name, value in headers if name == "tdserve-caller")
             return attempt(headers, timeout)
 
-        return retry_as(caller, noted, waits)
+        return retry_as(caller, noted, *rest)
 
     monkeypatch.setattr(connection, "_retry_as", noting)
     with ThreadPoolExecutor() as pool:

@@ -250,18 +250,24 @@ class Connection:
         then ask the server for that.
         """
         if not writes:
-            return self._retry_as("", attempt, waits)
+            return self._retry_as("", attempt, waits, response_type)
         # A caller makes one call at a time, which lets the server refuse a retry however late.
         try:
             name, number = self._idle_callers.pop()
         except IndexError:
             name, number = uuid.uuid4().hex, 0
         try:
-            return self._retry_as(f"{name}:{number}", attempt, waits)
+            return self._retry_as(f"{name}:{number}", attempt, waits, response_type)
         finally:
             self._idle_callers.append((name, number + 1))
 
-    def _retry_as(self, caller: str, attempt: Callable[[Headers, float], _T], waits: bool) -> _T:
+    def _retry_as(
+        self,
+        caller: str,
+        attempt: Callable[[Headers, float], _T],
+        waits: bool,
+        response_type: Any,
+    ) -> _T:
         """`caller` is empty for a call that needs no headers."""
         deadline = math.inf if waits else time.monotonic() + self.settings.timeout
         give_up = math.inf

@@ -80,8 +80,15 @@ class LoopConnection(Connection):
             return runner.call_on_loop(
                 lambda: self.retry(attempt, writes=writes, waits=waits, response_type=response_type)
             )
+        return super().retry(attempt, writes=writes, waits=waits, response_type=response_type)
+
+    def _retry_as(
+        self, caller: str, attempt: Callable[[Headers, float], _T], waits: bool, response_type: Any
+    ) -> _T:
+        """Settles a cancelled call while `caller` is still its own, as Abandon requires."""
+        runner = _scheduling.current.get()
         if not isinstance(runner, Runner):
-            return super().retry(attempt, writes=writes, waits=waits)
+            return super()._retry_as(caller, attempt, waits, response_type)
         sent: Headers = ()
 
         def noting(headers: Headers, timeout: float) -> _T:
@@ -91,7 +98,7 @@ class LoopConnection(Connection):
 
         runner.raise_if_cancelled()
         try:
-            return super().retry(noting, writes=writes, waits=waits)
+            return super()._retry_as(caller, noting, waits, response_type)
         except asyncio.CancelledError:
             if sent and response_type is None:  # Such as a pipeline's round that got no answer.
                 self._note_doubt(runner)
