@@ -66,7 +66,7 @@ class Async : public ServerTest {
 
   // Stops the call at some moment from before it has left to after it has ended.
   template <typename T>
-  typename Future<T>::Result StopSometime(Future<T> call) {
+  Future<T>::Result StopSometime(Future<T> call) {
     absl::SleepFor(absl::Microseconds(random_() % (uint32_t{1} << (random_() % 14))));
     call.Cancel();
     typename Future<T>::Result result = call.Get();
@@ -75,7 +75,7 @@ class Async : public ServerTest {
   }
 
  private:
-  std::mt19937 random_{7};
+  std::mt19937 random_{7};  // NOLINT(bugprone-random-generator-seed)
 };
 ON_EACH_DEVICE(Async);
 

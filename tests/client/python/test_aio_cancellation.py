@@ -291,7 +291,8 @@ async def test_a_write_is_settled_by_the_time_its_task_ends(client, size):
 
 
 @in_a_loop
-async def test_a_download_stops_writing_and_says_if_it_has_begun(client):
+async def test_a_download_stops_writing_and_says_if_it_has_begun(client, monkeypatch):
+    monkeypatch.setattr("tdserve.aio._runner._TURN_SECONDS", -1)  # Or it may fit in one turn.
     size = 3 << 19  # Past the 4 MiB that are received before any is written.
     remote, out = await client.put("td", {"x": torch.ones(size)}), {"x": torch.zeros(size)}
     partial_writes = 0
@@ -410,10 +411,14 @@ async def test_calls_that_are_cancelled_among_others_know_their_outcomes(client)
     queue = await client.queue("jobs", key="id")
     takes = [asyncio.create_task(queue.take(1)) for _ in range(100)]
     await until_status(client, waiter_count=100)
-    ends = await asyncio.gather(
-        *(call for take in takes for call in (cancelled(take), client.put("td", {})))
-    )
-    assert not any(hasattr(cancellation, "__notes__") for cancellation in ends[::2])
+
+    async def write_after(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await client.put("td", {})
+
+    ends = await asyncio.gather(*map(cancelled, takes), *map(write_after, range(20)))
+    assert not any(hasattr(cancellation, "__notes__") for cancellation in ends[:100])
 
 
 @in_a_loop
