@@ -11,6 +11,7 @@ import torch
 import tdserve
 from tdserve import aio
 from tdserve._proto import service as pb
+from tdserve.aio._connection import LoopConnection
 from tests.support.processes import Server, eventually, free_port
 from tests.support.tasks import cancelled, in_a_loop, until_status
 
@@ -407,18 +408,20 @@ async def test_a_cancellation_gives_up_on_a_server_that_hangs_and_says_so(own_se
 
 
 @in_a_loop
-async def test_calls_that_are_cancelled_among_others_know_their_outcomes(client):
-    queue = await client.queue("jobs", key="id")
-    takes = [asyncio.create_task(queue.take(1)) for _ in range(100)]
-    await until_status(client, waiter_count=100)
+async def test_a_write_that_overtakes_a_cancellation_leaves_no_doubt(client, monkeypatch):
+    abandon = LoopConnection._abandon
 
-    async def write_after(turns):
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        await client.put("td", {})
+    def after_a_write(connection, runner, headers):
+        with runner.uninterrupted():
+            connection.unary(pb.DeleteRequest(name="td"), pb.DeleteResponse)
+        return abandon(connection, runner, headers)
 
-    ends = await asyncio.gather(*map(cancelled, takes), *map(write_after, range(20)))
-    assert not any(hasattr(cancellation, "__notes__") for cancellation in ends[:100])
+    monkeypatch.setattr(LoopConnection, "_abandon", after_a_write)
+    await client.put("td", {})
+    take = asyncio.create_task((await client.queue("jobs", key="id")).take(1))
+    await until_status(client, waiter_count=1)
+    assert not hasattr(await cancelled(take), "__notes__")
+    assert not await client.contains("td")
 
 
 @in_a_loop
