@@ -87,6 +87,9 @@ void TuneProcess() {
   if (tunables == nullptr || !absl::StrContains(tunables, "glibc.malloc.")) {
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
+    // Without fast bins, small blocks merge as they are freed. With them, a call on many keys
+    // leaves its blocks scattered, and the next one misses the cache for each.
+    mallopt(M_MXFAST, 0);
   }
   // Idle OpenMP threads would spin on the cores that the network needs.
   setenv("KMP_BLOCKTIME", "0", /*replace=*/0);

@@ -151,8 +151,8 @@ absl::StatusOr<Response> CallWaiting(
 template <typename Response, typename Consume>
 absl::Status ReceiveAll(ClientLaneCall& on_lane, const Consume& consume) {
   const auto read_payload = [&](ValueReader& reader) { return on_lane.ReadPayload(reader); };
-  while (true) {
-    Response response;
+  // Reused, so that a message with many keys takes the memory of the one before.
+  for (Response response;; response.Clear()) {
     TD_ASSIGN_OR_RETURN(const bool has_message, on_lane.Receive(response));
     if (!has_message) return absl::OkStatus();
     TD_RETURN_IF_ERROR(CatchErrors([&]() -> absl::StatusOr<bool> {

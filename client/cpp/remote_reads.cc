@@ -222,12 +222,17 @@ absl::StatusOr<std::vector<NestedKey>> RemoteKeysView::List(const CallOptions& c
   auto request = handle.Reading<v1::KeysRequest>();
   *request.mutable_filter() = ToProto(options_);
   request.set_sort(options_.sort);
-  TD_ASSIGN_OR_RETURN(const std::vector<v1::KeysResponse> replies,
-                      Collect(*handle.connection, &Stub::PrepareAsyncKeys, request, call));
+  TD_RETURN_IF_ERROR(CheckRequest(request));
   std::vector<NestedKey> keys;
-  for (const v1::KeysResponse& reply : replies) {
+  // Not Collect: the replies take far more memory than the keys, so only one is kept at a time.
+  const auto add = [&](const v1::KeysResponse& reply, const auto& /*read_payload*/) {
     for (const v1::Key& key : reply.keys()) keys.push_back(FromProto(key));
-  }
+    return true;
+  };
+  TD_RETURN_IF_ERROR(Retry(*handle.connection, call, Effect::kReads, [&](const RequestId&) {
+    keys.clear();
+    return AttemptStream(*handle.connection, &Stub::PrepareAsyncKeys, request, call, add);
+  }));
   return keys;
 }
 

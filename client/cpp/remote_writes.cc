@@ -29,11 +29,13 @@ absl::StatusOr<uint64_t> VersionOf(const absl::StatusOr<Response>& response) {
 }
 
 absl::StatusOr<std::vector<RemoteTensorDict>> Split(const Handle& handle,
-                                                    v1::SplitKeysRequest request,
+                                                    const v1::SplitKeysRequest& start,
                                                     const std::vector<KeySet>& sets,
                                                     const SplitKeysOptions& options,
                                                     const CallOptions& call) {
-  for (const KeySet& set : sets) *request.add_key_sets() = ToProto(set);
+  google::protobuf::Arena arena;  // Or malloc and free take most of the time for many keys.
+  auto& request = *google::protobuf::Arena::Create<v1::SplitKeysRequest>(&arena, start);
+  for (const KeySet& set : sets) ToProto(set, *request.add_key_sets());
   request.set_allow_missing(!options.strict);
   request.set_reproduce_struct(options.reproduce_struct);
   if (!options.strict && !options.default_value.is_none()) {
@@ -113,7 +115,7 @@ absl::StatusOr<std::vector<RemoteTensorDict>> RemoteTensorDict::SplitKeysInPlace
         ResolvePredicates(sets, description.entries), options,
         {write.expected_version.value_or(description.info.version), write.call});
   }
-  TD_ASSIGN_OR_RETURN(auto parts, Split(*handle_, std::move(request), sets, options, write.call));
+  TD_ASSIGN_OR_RETURN(auto parts, Split(*handle_, request, sets, options, write.call));
   parts.push_back(*this);
   return parts;
 }

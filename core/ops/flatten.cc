@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <absl/container/flat_hash_set.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
@@ -36,21 +37,32 @@ absl::StatusOr<TensorDict> Unflattened(const TensorDict& td, std::string_view se
   if (separator.empty() && !EntriesOf(td).empty()) {
     return Error(Reason::kInvalidValue, "the separator is empty");
   }
-  TensorDict result = td;
-  result.Unlock();
-  const auto move = [&](const std::string& name) -> absl::Status {
+  TensorDict source = td;
+  source.Unlock();
+  const EntryMap& entries = EntriesOf(source);
+  const auto stays = [&](const auto& item) { return !absl::StrContains(item.name, separator); };
+  if (std::ranges::all_of(entries.items(), stays)) return source;
+  TensorDict result = EmptyLike(source);
+  for (const auto& item : entries.items()) {
+    if (stays(item)) Access::Write(result).entries.Put(item.name, item.value);
+  }
+  const auto move = [&](const std::string& name, const Value& value) -> absl::Status {
     if (!absl::StrContains(name, separator)) return absl::OkStatus();
-    Value value = Access::Write(result).entries.Take(name);
-    if (value.is_none()) return absl::OkStatus();
     const Names path = SplitName(name, separator);
     const absl::Status status =
         PresenceOf(result, path) == Presence::kNowhere
-            ? SetEntry(result, path, std::move(value))
+            ? SetEntry(result, path, value)
             : Error(Reason::kKeyConflict, "it would overwrite ", KeyOf(path));
     return status.ok() ? status : WithContext(status, absl::StrCat("unflattening ", Quote(name)));
   };
-  for (const std::string& name : order) TD_RETURN_IF_ERROR(move(name));
-  for (const auto& [name, value] : EntriesOf(td).items()) TD_RETURN_IF_ERROR(move(name));
+  absl::flat_hash_set<std::string_view> moved;
+  for (const std::string& name : order) {
+    const Value* value = entries.Find(name);
+    if (value != nullptr && moved.insert(name).second) TD_RETURN_IF_ERROR(move(name, *value));
+  }
+  for (const auto& [name, value] : entries.items()) {
+    if (!moved.contains(name)) TD_RETURN_IF_ERROR(move(name, value));
+  }
   return result;
 }
 

@@ -141,13 +141,13 @@ class Mover {
 };
 
 // As in a Python dict, a repeated key keeps its first place and its last target.
-std::vector<KeySet::Move> WithoutRepeats(const std::vector<KeySet::Move>& moves) {
-  std::vector<KeySet::Move> distinct;
-  absl::flat_hash_map<Path, size_t> positions;
+std::vector<const KeySet::Move*> WithoutRepeats(const std::vector<KeySet::Move>& moves) {
+  std::vector<const KeySet::Move*> distinct;
+  absl::flat_hash_map<Path, size_t> positions(moves.size());
   for (const KeySet::Move& move : moves) {
     const auto [position, added] = positions.try_emplace(move.from.parts(), distinct.size());
-    if (added) distinct.push_back(move);
-    distinct[position->second].to = move.to;
+    if (added) distinct.emplace_back();
+    distinct[position->second] = &move;
   }
   return distinct;
 }
@@ -159,7 +159,8 @@ absl::Status TakeSet(const KeySet& set, const SplitKeysOptions& options, TensorD
     TD_RETURN_IF_ERROR(CheckKey(to));
   }
   const Mover mover(set, rest);
-  for (const auto& [from, to] : WithoutRepeats(set.moves())) {
+  for (const KeySet::Move* move : WithoutRepeats(set.moves())) {
+    const auto& [from, to] = *move;
     const Presence presence = PresenceOf(rest, from.parts());
     if (presence == Presence::kEverywhere ||
         (presence == Presence::kSomeMembers && options.strict)) {
@@ -181,6 +182,7 @@ KeySet KeySet::Keys(std::initializer_list<NestedKey> keys) { return Keys(std::ve
 
 KeySet KeySet::Keys(const std::vector<NestedKey>& keys) {
   KeySet set;
+  set.moves_.reserve(keys.size());
   for (const NestedKey& key : keys) set.moves_.push_back({key, key});
   return set;
 }

@@ -201,8 +201,11 @@ class Assembler::Builder {
       : assembler_(assembler), data_(data), device_(device), built_(assembler.entries_.size()) {}
 
   absl::StatusOr<Value> Run() {
-    for (int index = static_cast<int>(built_.size()) - 1; index >= 0; --index) {
+    // Apart from the tensors, which last. Between those each would leave a hole in the heap, and
+    // filling such holes makes every later call on many keys miss the cache.
+    for (size_t index = 0; index < built_.size(); ++index)
       built_[index].reserve(assembler_.plans_[index].instances);
+    for (int index = static_cast<int>(built_.size()) - 1; index >= 0; --index) {
       TD_RETURN_IF_ERROR(assembler_.InContext(
           Build(assembler_.entries_[index], assembler_.plans_[index], built_[index]), index));
       for (const int child : assembler_.plans_[index].children) built_[child] = Value::List();

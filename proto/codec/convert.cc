@@ -149,13 +149,12 @@ absl::StatusOr<KeysOptions> FromProto(const v1::KeyFilter& filter) {
   return options;
 }
 
-v1::KeySet ToProto(const KeySet& set) {
-  v1::KeySet message;
+void ToProto(const KeySet& set, v1::KeySet& message) {
   for (const auto& [from, to] : set.moves()) {
-    *message.add_keys() = ToProto(from);
-    if (set.renames()) *message.add_renamed_to() = ToProto(to);
+    message.add_keys()->mutable_parts()->Assign(from.parts().begin(), from.parts().end());
+    if (set.renames())
+      message.add_renamed_to()->mutable_parts()->Assign(to.parts().begin(), to.parts().end());
   }
-  return message;
 }
 
 absl::StatusOr<KeySet> FromProto(const v1::KeySet& set) {

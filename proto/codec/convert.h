@@ -46,7 +46,8 @@ v1::KeyFilter ToProto(const KeysOptions& options);
 absl::StatusOr<KeysOptions> FromProto(const v1::KeyFilter& filter);
 
 // `set` must not be a predicate.
-v1::KeySet ToProto(const KeySet& set);
+// In place, so that the keys lie in the arena of `message`.
+void ToProto(const KeySet& set, v1::KeySet& message);
 absl::StatusOr<KeySet> FromProto(const v1::KeySet& set);
 
 v1::Step ToProto(const ViewStep& step);

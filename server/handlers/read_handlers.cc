@@ -60,10 +60,14 @@ Producer<Response> StreamItems(Response first, std::vector<Item> items,
                                Repeated<Message>* (Response::*field)()) {
   return {[first = std::move(first), items = std::move(items), field,
            next = size_t{0}](Response& response) mutable {
-    response = std::exchange(first, {});
+    response.MergeFrom(std::exchange(first, {}));
     for (size_t bytes = 0; next < items.size() && bytes < kStreamedBytesPerMessage; ++next) {
       Message& message = *(response.*field)()->Add();
-      message = ToProto(items[next]);
+      if constexpr (std::is_same_v<Item, NestedKey>) {  // In place, to use the message's memory.
+        message.mutable_parts()->Assign(items[next].parts().begin(), items[next].parts().end());
+      } else {
+        message = ToProto(items[next]);
+      }
       bytes += message.ByteSizeLong() + 4;
     }
     return next < items.size();

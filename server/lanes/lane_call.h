@@ -57,7 +57,10 @@ class LaneCall final : AnyCall {
   template <typename Request, typename Response>
   absl::Status Serve(Handler<Request, Response> given) {
     const auto handler = ForCaller(given, [&] { return session_.rights_ == Rights::kReadWrite; });
-    Request request;
+    // This thread's heap is full of the holes that its uploads left, which makes malloc slow for a
+    // request with many keys.
+    google::protobuf::Arena arena;
+    Request& request = *google::protobuf::Arena::Create<Request>(&arena);
     Response response;
     absl::Status status = Begin(request, nullptr);
     const auto answer = [&] { return Assign(response, handler(runtime().context, request)); };
@@ -161,8 +164,8 @@ class LaneCall final : AnyCall {
     const auto watch = WatchClient([&] {
       if (producer.pause) producer.pause();
     });
-    for (bool more = true; more;) {
-      Response response;
+    Response response;  // Reused, so that a message with many keys takes the memory of the last.
+    for (bool more = true; more; response.Clear()) {
       TD_RETURN_IF_ERROR(Run([&] { return Assign(more, producer.next(response)); }));
       const absl::StatusOr<size_t> sent = SendMessage(lane_, Lane::Kind::kMessage, response);
       // A status could only follow the frame that has been cut off.
