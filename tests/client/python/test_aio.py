@@ -534,5 +534,7 @@ asyncio.run(main(tdserve.aio.connect(sys.argv[1])))
 """
 
 
-def test_a_forked_child_makes_calls_unless_one_was_under_way(address, transport):
+def test_a_forked_child_makes_calls_unless_one_was_under_way(address, transport, monkeypatch):
+    # Or gRPC's own handlers, which meet it running, may abort the child before it can be refused.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     assert run(sys.executable, "-c", FORKING_PROGRAM, address).stdout.split() == ["7", "True", "7"]
