@@ -53,6 +53,8 @@ class Actor:
                 SUBJECTS[name].act(self, name)
             except REFUSALS:
                 pass
+            except KeyError as error:  # A stored name is gone, or a new key is there already.
+                self._run.impossible_errors.append(f"{name}: {error}")
             except (tdserve.UnavailableError, tdserve.UnknownOutcomeError):
                 # Each unknown outcome doubles the search, so it has one in a server's life.
                 life = len(self._run.deaths)
@@ -162,4 +164,4 @@ class Run:
             find_violation([call for call in self.calls if call.name == name], own.initial_state)
             for name, own in SUBJECTS.items()
         ]
-        return [violation for violation in found if violation]
+        return [violation for violation in found if violation] + self.impossible_errors

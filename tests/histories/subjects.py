@@ -182,14 +182,8 @@ class Queue:
             taken.append(queue.take(1, lease=1, timeout=0))
             return taken[0]["number"].item()
 
-        def append():
-            try:
-                return queue.append({"number": [number]})
-            except KeyError as error:  # Every number is new, so no state fits this result.
-                return str(error)
-
         if choice < 0.35:
-            actor.call(name, cls.append, number, append)
+            actor.call(name, cls.append, number, lambda: queue.append({"number": [number]}))
         elif choice < 0.8:
             key = actor.call(name, cls.take, None, take)
             actor.call(name, cls.acknowledge, key, taken[0].ack)
