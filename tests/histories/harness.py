@@ -67,6 +67,7 @@ class Run:
 
     def __init__(self, folder, durability, seed):
         self.seed, self.calls, self.deaths = seed, [], []
+        self.impossible_errors = []
         self.numbers = itertools.count(2)
         self.counts = collections.Counter()
         self._folder = folder
