@@ -24,6 +24,7 @@ add_library(tdserve_proto
   codec/convert_queue.cc
   codec/convert_replay.cc
   codec/convert_steps.cc
+  codec/dense_rows.cc
   codec/disassemble.cc
   codec/non_tensor_codec.cc
   codec/value_stream.cc

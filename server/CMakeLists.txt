@@ -2,6 +2,7 @@ add_library(tdserve_server
   durability/checkpoint_index.cc
   durability/checkpointer.cc
   durability/data_folder.cc
+  durability/held_appends.cc
   durability/kept_replies.cc
   durability/log_file.cc
   durability/log_reader.cc

@@ -75,6 +75,9 @@ absl::StatusOr<int64_t> PlanThreads(int workers, int64_t lanes) {
         workers, " workers need ", workers + others, " threads in all, but only ", startable,
         " can be started; lower --workers, or raise the limit on processes or memory"));
   }
+  // The first call also sizes a pool for quantised kernels, which we never run. Its threads would
+  // spin on their cores for the time in which the log is read.
+  at::set_num_threads(1);
   at::set_num_threads((startable - others) / workers);
   // A limit that was met may be one on memory, so half of what it leaves stays free.
   const int spare = started - startable;

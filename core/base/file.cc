@@ -159,8 +159,10 @@ absl::Status File::Truncate(int64_t size) const {
                                            : absl::ErrnoToStatus(errno, "cannot truncate");
 }
 
-void File::Prefetch(int64_t offset, int64_t size) const {
-  posix_fadvise(descriptor_, offset, size, POSIX_FADV_WILLNEED);
+void File::ExpectReadsInOrder() const { posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL); }
+
+void File::Uncache(int64_t offset, int64_t size) const {
+  posix_fadvise(descriptor_, offset, size, POSIX_FADV_DONTNEED);
 }
 
 absl::Status File::ReadAt(int64_t offset, absl::Span<char> buffer) const {

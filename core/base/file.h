@@ -67,8 +67,10 @@ class File {
   // may have dropped them, and a second call may succeed all the same.
   absl::Status SyncData() const;
 
-  // Has the system start reading these bytes.
-  void Prefetch(int64_t offset, int64_t size) const;
+  // Has the system read further ahead.
+  void ExpectReadsInOrder() const;
+  // Lets the system drop these bytes from its cache, since they will not be read again.
+  void Uncache(int64_t offset, int64_t size) const;
 
  private:
   explicit File(int descriptor) : descriptor_(descriptor) {}

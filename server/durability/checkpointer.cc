@@ -90,8 +90,10 @@ absl::StatusOr<bool> Checkpointer::RedoLog(DataFolder& folder, const CheckpointI
       journal_->replies.Add(std::move(reply));
   }
   const auto apply = [&](const v1::LoggedWrite& write, const Value& value) -> absl::Status {
-    TD_ASSIGN_OR_RETURN(std::string response, options_.redo(write, value));
-    if (journal_ != nullptr) journal_->replies.Add(ReplyTo(write, std::move(response)));
+    absl::StatusOr<std::string> response = options_.redo(write, value);
+    if (!response.ok())
+      return WithContext(response.status(), "cannot redo a write to " + Quote(write.name()));
+    if (journal_ != nullptr) journal_->replies.Add(ReplyTo(write, *std::move(response)));
     return absl::OkStatus();
   };
   TD_ASSIGN_OR_RETURN(

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstring>
+#include <utility>
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
@@ -11,6 +12,7 @@
 #include <absl/strings/strip.h>
 
 #include "core/base/errors.h"
+#include "core/memory/host_memory.h"
 #include "proto/files/checksum.h"
 
 namespace tdserve {
@@ -19,10 +21,12 @@ namespace {
 static_assert(std::endian::native == std::endian::little && sizeof(FrameHeader) == 24);
 
 constexpr int64_t kHeaderBytes = sizeof(FrameHeader);
+// Short reads are checked while they are in the processor's cache, and the system reads ahead.
 constexpr int64_t kMinReadBytes = int64_t{64} << 10;
-constexpr int64_t kBatchBytes = int64_t{2} << 20;
-// So that the disk works on while the frames before are applied.
-constexpr int64_t kPrefetchBytes = int64_t{16} << 20;
+// So much that the joined appends of a batch get huge pages.
+constexpr int64_t kBatchBytes = int64_t{8} << 20;
+// Nothing can be applied while the first is read.
+constexpr int64_t kFirstBatchBytes = int64_t{256} << 10;
 
 std::optional<uint64_t> NumberOfLogFile(std::string_view name) {
   std::string_view digits = name;
@@ -31,12 +35,6 @@ std::optional<uint64_t> NumberOfLogFile(std::string_view name) {
                       absl::ConsumeSuffix(&digits, ".wal") && absl::SimpleAtoi(digits, &number) &&
                       LogFileName(number) == name;
   return is_log ? std::optional(number) : std::nullopt;
-}
-
-FrameHeader HeaderIn(std::string_view bytes) {
-  FrameHeader header;
-  std::memcpy(&header, bytes.data(), kHeaderBytes);
-  return header;
 }
 
 uint64_t HashOfHeader(std::string_view frame, LogPlace place) {
@@ -83,71 +81,93 @@ void SealFrame(LogPlace place, absl::Span<char> frame) {
   std::memcpy(frame.data() + offsetof(FrameHeader, header_hash), &hash, sizeof(hash));
 }
 
-absl::StatusOr<std::string_view> FrameReader::BytesAt(int64_t offset, int64_t count) {
+bool FrameReader::HasRoomFor(int64_t offset, int64_t count) const {
   const int64_t skipped = offset - window_offset_;
-  // Until then the window only grows, so that it holds all of a batch.
-  if (skipped < 0 || skipped > std::min(window_bytes_, kBatchBytes)) {
+  return window_ && skipped >= 0 && std::cmp_less_equal(skipped + count, window_.nbytes());
+}
+
+absl::StatusOr<std::string_view> FrameReader::BytesAt(int64_t offset, int64_t count) {
+  if (!HasRoomFor(offset, count)) {
     window_offset_ = offset;
     window_bytes_ = 0;
   }
-  if (const int64_t end = window_offset_ + window_bytes_; offset + count > end) {
-    for (; prefetched_until_ < std::min(offset + (2 * kPrefetchBytes), size());
-         prefetched_until_ += kPrefetchBytes)
-      file_.Prefetch(prefetched_until_, kPrefetchBytes);
-    const int64_t more = std::min(std::max(offset + count - end, kMinReadBytes), size() - end);
-    window_.resize(std::max(std::ssize(window_), window_bytes_ + more));
-    TD_RETURN_IF_ERROR(file_.ReadAt(end, absl::MakeSpan(window_).subspan(window_bytes_, more)));
-    window_bytes_ += more;
+  if (!HasRoomFor(offset, count)) {
+    TD_RETURN_IF_ERROR(CatchErrors([&] {
+      window_ = AllocateOnHost(std::max(count, std::min(kBatchBytes, size())));
+      return absl::OkStatus();
+    }));
   }
-  return std::string_view(window_).substr(offset - window_offset_, count);
+  const absl::Span<char> window(static_cast<char*>(window_.mutable_data()), window_.nbytes());
+  if (const int64_t end = window_offset_ + window_bytes_; offset + count > end) {
+    const absl::Span<char> more = window.subspan(
+        window_bytes_, std::min(std::max(offset + count - end, kMinReadBytes), size() - end));
+    TD_RETURN_IF_ERROR(file_.ReadAt(end, more));
+    window_bytes_ += std::ssize(more);
+  }
+  return std::string_view(window.data() + (offset - window_offset_), count);
 }
 
-absl::StatusOr<std::optional<FrameHeader>> FrameReader::CheckFrameAt(int64_t offset) {
+absl::StatusOr<std::optional<FrameHeader>> FrameReader::HeaderAt(int64_t offset) {
   if (size() - offset < kHeaderBytes) return std::nullopt;
   TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
-  const FrameHeader header = HeaderIn(bytes);
-  if (header.frame_bytes() > size() - offset ||
-      header.header_hash != HashOfHeader(bytes, {number_, offset}))
-    return std::nullopt;
-  TD_ASSIGN_OR_RETURN(const std::string_view frame, BytesAt(offset, header.frame_bytes()));
-  if (HashOf(frame.substr(kHeaderBytes)) != header.body_hash) return std::nullopt;
+  FrameHeader header;
+  std::memcpy(&header, bytes.data(), kHeaderBytes);
+  if (header.header_hash != HashOfHeader(bytes, {number_, offset})) return std::nullopt;
   return header;
+}
+
+absl::StatusOr<std::optional<FrameBytes>> FrameReader::BodyAt(int64_t offset,
+                                                              const FrameHeader& header) {
+  if (header.frame_bytes() > size() - offset) return std::nullopt;
+  TD_ASSIGN_OR_RETURN(std::string_view body, BytesAt(offset, header.frame_bytes()));
+  body.remove_prefix(kHeaderBytes);
+  if (HashOf(body) != header.body_hash) return std::nullopt;
+  return FrameBytes{body.substr(0, header.message_bytes), body.substr(header.message_bytes)};
+}
+
+absl::Status FrameReader::Fill(Batch& batch) {
+  // Only for the first frame may the window move or grow.
+  const auto fits = [&](int64_t bytes) {
+    return batch.frames.empty() || HasRoomFor(batch.end, bytes);
+  };
+  const int64_t limit = batch.end == 0 ? kFirstBatchBytes : size();
+  while (batch.end < limit && fits(kHeaderBytes)) {
+    TD_ASSIGN_OR_RETURN(const std::optional<FrameHeader> header, HeaderAt(batch.end));
+    if (!header || !fits(header->frame_bytes())) break;
+    TD_ASSIGN_OR_RETURN(const std::optional<FrameBytes> frame, BodyAt(batch.end, *header));
+    if (!frame) break;
+    batch.frames.push_back(*frame);
+    batch.end += frame->size();
+  }
+  return absl::OkStatus();
 }
 
 absl::Status FrameReader::Read(int64_t offset, Batch& batch) {
   batch.frames.clear();
-  window_offset_ = batch.offset = offset;
+  window_ = std::move(batch.memory);
+  window_offset_ = batch.end = offset;
   window_bytes_ = 0;
-  while (offset - batch.offset <= kBatchBytes) {
-    const absl::StatusOr<std::optional<FrameHeader>> checked = CheckFrameAt(offset);
-    // After other frames, a failure is left for the next batch, so that those are applied.
-    if (!checked.ok() && batch.frames.empty()) return checked.status();
-    const std::optional<FrameHeader> header = checked.value_or(std::nullopt);
-    if (!header) break;
-    std::optional<v1::LogFrame> message(std::in_place);
-    if (!message->ParseFromString(std::string_view(window_).substr(
-            offset - batch.offset + kHeaderBytes, header->message_bytes)))
-      message.reset();
-    offset += header->frame_bytes();
-    batch.frames.push_back({std::move(message), header->payload_bytes, offset});
-  }
-  std::swap(window_, batch.bytes);
-  window_bytes_ = 0;
+  const absl::Status status = Fill(batch);
+  batch.memory = std::exchange(window_, {});
+  // After other frames, a failure is left for the next batch, so that those are applied.
+  if (batch.frames.empty()) return status;
+  // Or a start would touch new memory for each byte twice: in the cache, and in its tensor.
+  file_.Uncache(0, batch.end);
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> FrameReader::EndsWithinFrameAt(int64_t offset) {
   if (size() - offset < kHeaderBytes) return true;
-  TD_ASSIGN_OR_RETURN(const std::string_view bytes, BytesAt(offset, kHeaderBytes));
-  const FrameHeader header = HeaderIn(bytes);
-  return header.frame_bytes() > size() - offset &&
-         header.header_hash == HashOfHeader(bytes, {number_, offset});
+  TD_ASSIGN_OR_RETURN(const std::optional<FrameHeader> header, HeaderAt(offset));
+  return header && header->frame_bytes() > size() - offset;
 }
 
 absl::StatusOr<bool> FrameReader::HasFrameAfter(int64_t offset) {
   while (++offset < size()) {
-    TD_ASSIGN_OR_RETURN(const std::optional<FrameHeader> header, CheckFrameAt(offset));
-    if (header) return true;
+    TD_ASSIGN_OR_RETURN(const std::optional<FrameHeader> header, HeaderAt(offset));
+    if (!header) continue;
+    TD_ASSIGN_OR_RETURN(const std::optional<FrameBytes> frame, BodyAt(offset, *header));
+    if (frame) return true;
   }
   return false;
 }

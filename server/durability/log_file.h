@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 #include <absl/types/span.h>
+#include <c10/core/Storage.h>
 
 #include "core/base/file.h"
 #include "tdserve/v1/write_log.pb.h"
@@ -54,28 +55,29 @@ struct FrameHeader {
 void EncodeFrame(const v1::LogFrame& message, const absl::Cord& payload, std::string& frame);
 void SealFrame(LogPlace place, absl::Span<char> frame);
 
+// The body of a frame that has been checked.
+struct FrameBytes {
+  int64_t size() const {
+    return int64_t{sizeof(FrameHeader)} + std::ssize(message) + std::ssize(payload);
+  }
+
+  std::string_view message;  // A serialised LogFrame.
+  std::string_view payload;
+};
+
 // Reads the frames of one file. Not thread-safe.
 class FrameReader {
  public:
   // Frames that follow each other. It is reused, so that its memory is.
   struct Batch {
-    struct Frame {
-      std::optional<v1::LogFrame> message;  // None if it cannot be parsed.
-      int64_t payload_bytes = 0;
-      int64_t end = 0;  // In the file.
-    };
-
-    std::string_view PayloadOf(const Frame& frame) const {
-      return std::string_view(bytes).substr(frame.end - frame.payload_bytes - offset,
-                                            frame.payload_bytes);
-    }
-
-    std::vector<Frame> frames;
-    std::string bytes;
-    int64_t offset = 0;  // Of those in the file.
+    std::vector<FrameBytes> frames;
+    int64_t end = 0;      // Of the last, in the file.
+    c10::Storage memory;  // In which they lie.
   };
 
-  FrameReader(File file, uint64_t number) : file_(std::move(file)), number_(number) {}
+  FrameReader(File file, uint64_t number) : file_(std::move(file)), number_(number) {
+    file_.ExpectReadsInOrder();
+  }
 
   int64_t size() const { return file_.size(); }
 
@@ -88,17 +90,23 @@ class FrameReader {
   absl::StatusOr<bool> HasFrameAfter(int64_t offset);
 
  private:
-  // Gives nothing unless a whole, undamaged frame starts there.
-  absl::StatusOr<std::optional<FrameHeader>> CheckFrameAt(int64_t offset);
-  // They must lie within the file. Valid until the next call.
+  // Gives nothing unless an undamaged header lies there. Its frame may pass the file's end.
+  absl::StatusOr<std::optional<FrameHeader>> HeaderAt(int64_t offset);
+  // Gives nothing unless the frame with this header is whole and undamaged.
+  absl::StatusOr<std::optional<FrameBytes>> BodyAt(int64_t offset, const FrameHeader& header);
+  // Adds the frames from the batch's end on, while the window has room for them.
+  absl::Status Fill(Batch& batch);
+  // They must lie within the file. Earlier ones stay valid as long as the window has room for
+  // these.
   absl::StatusOr<std::string_view> BytesAt(int64_t offset, int64_t count);
+  bool HasRoomFor(int64_t offset, int64_t count) const;
 
   File file_;
   uint64_t number_;
-  std::string window_;
+  // Its first `window_bytes_` are those of the file from `window_offset_` on.
+  c10::Storage window_;
   int64_t window_offset_ = 0;
   int64_t window_bytes_ = 0;
-  int64_t prefetched_until_ = 0;
 };
 
 }  // namespace tdserve

@@ -11,12 +11,23 @@
 namespace tdserve {
 
 struct LogReading {
+  c10::Device DeviceOf(const v1::LoggedWrite& write) const {
+    return write.on_host() ? c10::kCPU : device;
+  }
+
   std::filesystem::path folder;
   uint64_t first_file = 0;
   c10::Device device = c10::kCPU;   // The server's.
   std::optional<LogPlace> stop_at;  // Neither that frame nor any later one is read.
-  // Gets each whole write, in order. The value is none if it has none.
+  // Gets each whole write, in order, but for what HeldAppends joins. The value is none if it has
+  // none. A failure must change nothing.
   std::function<absl::Status(const v1::LoggedWrite&, const Value&)> apply;
+};
+
+// How far a log has been read.
+struct LogProgress {
+  LogPlace end;
+  int64_t write_count = 0;
 };
 
 struct LogRead {

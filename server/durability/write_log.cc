@@ -114,9 +114,11 @@ absl::Status WriteLog::AppendFrames(v1::LogFrame& message, ValueWriter* value, E
     const absl::Status encoded = CatchErrors([&]() -> absl::Status {
       absl::Cord payload;
       if (value != nullptr) {
-        TD_RETURN_IF_ERROR(value->Next(*message.mutable_value()));
-        payload = message.value().payload();
-        message.mutable_value()->clear_payload();
+        v1::ValueChunk chunk;
+        TD_RETURN_IF_ERROR(value->Next(chunk));
+        payload = chunk.payload();
+        chunk.clear_payload();
+        message.set_value(chunk.SerializeAsString());
       }
       has_more = value != nullptr && !value->done();
       message.set_has_more(has_more);

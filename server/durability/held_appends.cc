@@ -1,0 +1,130 @@
+#include "server/durability/held_appends.h"
+
+#include <algorithm>
+
+#include "core/base/errors.h"
+#include "tdserve/v1/service.pb.h"
+
+namespace tdserve {
+namespace {
+
+constexpr size_t kMaxKnownBytes = size_t{1} << 20;
+
+// A replay buffer counts each append, and one that creates its name must first remove the old.
+bool IsWholePlainAppend(const v1::LogFrame& message) {
+  const v1::LoggedWrite& write = message.write();
+  return !message.has_more() && write.method() == "Append" && write.new_names().empty() &&
+         !write.has_sampled_rows() && !write.has_lease() && !write.has_content() &&
+         !write.is_removal();
+}
+
+// It lists the fields that are harmless, so that a new one is not taken for that. How inferred
+// entries are converted, for one, depends on the values that come together.
+bool MayBeJoined(const std::string& request_bytes) {
+  v1::AppendRequest request;
+  if (!request.ParseFromString(request_bytes)) return false;
+  request.clear_name();
+  request.clear_max_rows();
+  request.clear_keep_shared();
+  return request.ByteSizeLong() == 0;
+}
+
+}  // namespace
+
+bool HeldAppends::Hold(const v1::LogFrame& message, const FrameBytes& frame,
+                       const LogProgress& before) {
+  if (!IsWholePlainAppend(message)) return false;
+  const v1::LoggedWrite& write = message.write();
+  const DenseRows* rows = RowsOf(message, frame);
+  const Run* run = rows != nullptr ? RunFor(write, *rows) : nullptr;
+  if (run == nullptr) return false;
+  const v1::LoggedCaller& caller = write.caller();
+  appends_.push_back({run->number, frame, rows, before, !write.request_id().empty(),
+                      write.has_caller(), caller.name_hash(), caller.call_number()});
+  if (write.has_caller()) {
+    uint64_t& last = last_calls_[caller.name_hash()];
+    last = std::max(last, caller.call_number());
+  }
+  return true;
+}
+
+const DenseRows* HeldAppends::RowsOf(const v1::LogFrame& message, const FrameBytes& frame) {
+  const auto [known, is_new] = known_rows_.try_emplace(message.value());
+  std::optional<DenseRows>& rows = known->second;
+  if (is_new) {
+    known_bytes_ += message.value().size();
+    if (v1::ValueChunk chunk; chunk.ParseFromString(message.value()))
+      rows = DenseRows::Of(std::move(chunk), frame.payload);
+  }
+  return rows && rows->payload_bytes() == std::ssize(frame.payload) ? &*rows : nullptr;
+}
+
+const HeldAppends::Run* HeldAppends::RunFor(const v1::LoggedWrite& write, const DenseRows& rows) {
+  if (const auto last = last_runs_.find(write.name()); last != last_runs_.end()) {
+    const Run& run = last->second;
+    if (run.request == write.request() && run.on_host == write.on_host() && run.rows->IsLike(rows))
+      return &run;
+  }
+  if (!MayBeJoined(write.request())) return nullptr;
+  return &(last_runs_[write.name()] = {++run_count_, write.request(), write.on_host(), &rows});
+}
+
+// By the rule of KeptReplies.
+bool HeldAppends::NeedsReply(const Append& append) const {
+  return append.has_caller ? append.call_number == last_calls_.at(append.caller)
+                           : append.has_request_id;
+}
+
+size_t HeldAppends::CountJoinable(absl::Span<const Append> appends) const {
+  const auto* const end = std::ranges::find_if(appends, [&](const Append& append) {
+    return append.run_number != appends.front().run_number || NeedsReply(append);
+  });
+  return std::max<size_t>(end - appends.begin(), 1);
+}
+
+absl::Status HeldAppends::Flush(LogProgress& progress) {
+  if (!std::ranges::is_sorted(appends_, {}, &Append::run_number))
+    std::ranges::stable_sort(appends_, {}, &Append::run_number);
+  const absl::Status status = ApplyAll(progress);
+  appends_.clear();
+  last_runs_.clear();
+  last_calls_.clear();
+  if (known_bytes_ > kMaxKnownBytes) {
+    known_rows_.clear();
+    known_bytes_ = 0;
+  }
+  return status;
+}
+
+absl::Status HeldAppends::ApplyAll(LogProgress& progress) const {
+  for (absl::Span<const Append> rest = appends_; !rest.empty();) {
+    const absl::Span<const Append> next = rest.first(CountJoinable(rest));
+    rest.remove_prefix(next.size());
+    if (next.size() > 1 && ApplyAsOne(next).ok()) continue;
+    // A failure has changed nothing. One at a time they need less memory, or show which is at
+    // fault.
+    for (const Append& append : next) {
+      const absl::Status status = ApplyAsOne({&append, 1});
+      if (!status.ok()) progress = append.before;
+      TD_RETURN_IF_ERROR(status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HeldAppends::ApplyAsOne(absl::Span<const Append> appends) const {
+  v1::LogFrame last;
+  if (!last.ParseFromString(appends.back().frame.message)) return Malformed("it is not valid");
+  v1::LoggedWrite& write = *last.mutable_write();
+  if (appends.size() > 1) {
+    write.clear_request_id();
+    write.clear_caller();
+  }
+  std::vector<DenseRows::Part> parts;
+  parts.reserve(appends.size());
+  for (const Append& append : appends) parts.push_back({append.rows, append.frame.payload});
+  TD_ASSIGN_OR_RETURN(const Value value, DenseRows::Join(parts, reading_.DeviceOf(write)));
+  return reading_.apply(write, value);
+}
+
+}  // namespace tdserve
