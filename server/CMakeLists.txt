@@ -16,6 +16,7 @@ add_library(tdserve_server
   handlers/read_handlers.cc
   handlers/redo.cc
   handlers/replay_handlers.cc
+  handlers/retry_handlers.cc
   handlers/row_handlers.cc
   handlers/work_handlers.cc
   handlers/write_handlers.cc

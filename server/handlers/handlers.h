@@ -85,14 +85,6 @@ struct Context {
   std::string instance_id = RandomId();
 };
 
-// The limit of a request id, and of the header that names a caller.
-inline constexpr size_t kMaxIdBytes = 64;
-
-absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header);
-
-// kUnknownOutcome unless this server knows all that the instance has applied. An empty one passes.
-absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id);
-
 // In read_handlers.cc.
 absl::StatusOr<v1::ListResponse> List(const Context& context, const v1::ListRequest& request);
 absl::StatusOr<v1::StatResponse> Stat(const Context& context, const v1::StatRequest& request);
@@ -147,8 +139,15 @@ absl::StatusOr<v1::SetLockResponse> SetLock(const Context& context,
                                             const v1::SetLockRequest& request);
 absl::StatusOr<Deferred<v1::CheckpointResponse>> Checkpoint(const Context& context,
                                                             const v1::CheckpointRequest& request);
+
+// In retry_handlers.cc.
 absl::StatusOr<Deferred<v1::AbandonResponse>> Abandon(const Context& context,
                                                       const v1::AbandonRequest& request);
+// The limit of a request id, and of the header that names a caller.
+inline constexpr size_t kMaxIdBytes = 64;
+absl::StatusOr<Outcomes::Caller> ParseCaller(std::string_view header);
+// kUnknownOutcome unless this server knows all that the instance has applied. An empty one passes.
+absl::Status CheckKnowsWritesOf(const Context& context, std::string_view instance_id);
 
 // In row_handlers.cc. What Wait and Take return refers to their request.
 absl::StatusOr<Upload<v1::AppendResponse>> Append(const Context& context,
