@@ -35,9 +35,13 @@ const std::array<c10::ScalarType, v1::Dtype_ARRAYSIZE>& Dtypes() {
 
 }  // namespace
 
+void ToProto(const NestedKey& key, v1::Key& message) {
+  message.mutable_parts()->Assign(key.parts().begin(), key.parts().end());
+}
+
 v1::Key ToProto(const NestedKey& key) {
   v1::Key message;
-  message.mutable_parts()->Assign(key.parts().begin(), key.parts().end());
+  ToProto(key, message);
   return message;
 }
 
@@ -151,9 +155,8 @@ absl::StatusOr<KeysOptions> FromProto(const v1::KeyFilter& filter) {
 
 void ToProto(const KeySet& set, v1::KeySet& message) {
   for (const auto& [from, to] : set.moves()) {
-    message.add_keys()->mutable_parts()->Assign(from.parts().begin(), from.parts().end());
-    if (set.renames())
-      message.add_renamed_to()->mutable_parts()->Assign(to.parts().begin(), to.parts().end());
+    ToProto(from, *message.add_keys());
+    if (set.renames()) ToProto(to, *message.add_renamed_to());
   }
 }
 

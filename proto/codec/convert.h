@@ -18,6 +18,8 @@ template <typename Message>
 using Repeated = google::protobuf::RepeatedPtrField<Message>;
 
 v1::Key ToProto(const NestedKey& key);
+// In place, so that the names lie in the arena of `message`.
+void ToProto(const NestedKey& key, v1::Key& message);
 NestedKey FromProto(const v1::Key& key);
 
 Repeated<v1::Key> ToProto(const std::vector<NestedKey>& keys);

@@ -64,7 +64,7 @@ Producer<Response> StreamItems(Response first, std::vector<Item> items,
     for (size_t bytes = 0; next < items.size() && bytes < kStreamedBytesPerMessage; ++next) {
       Message& message = *(response.*field)()->Add();
       if constexpr (std::is_same_v<Item, NestedKey>) {  // In place, to use the message's memory.
-        message.mutable_parts()->Assign(items[next].parts().begin(), items[next].parts().end());
+        ToProto(items[next], message);
       } else {
         message = ToProto(items[next]);
       }
