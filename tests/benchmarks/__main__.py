@@ -25,7 +25,7 @@ IN_PYTHON = {
     "py-replay": "workloads.replay",
     "py-weights": "weights.publish_and_load",
     "py-log": "durability.appends",
-    "py-recovery": "durability.recovery",
+    "py-recovery": "recovery.recovery",
     "py-tiny": "small_calls.tiny",
     "py-tail": "small_calls.tail",
     "py-clients": "small_calls.clients",

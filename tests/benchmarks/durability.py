@@ -1,16 +1,10 @@
 """The write-ahead log, beside Redis's append-only file with the same sync policy."""
 
 import contextlib
-import os
-import re
-import shutil
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import redis
 import torch
 
@@ -18,7 +12,7 @@ import tdserve
 from tests.benchmarks import peers
 from tests.benchmarks.programs import HOST
 from tests.benchmarks.report import Figure, Row
-from tests.benchmarks.workloads import MIB, median_ms
+from tests.benchmarks.workloads import median_ms
 from tests.support.processes import WITH_METRICS, Server
 
 WRITERS = 16
@@ -34,12 +28,15 @@ def small_rows():
     return {"obs": torch.rand(8, 32), "action": torch.arange(8), "reward": torch.rand(8)}
 
 
+def as_fields(rows):
+    return {key: tensor.numpy().data.cast("B") for key, tensor in rows.items()}
+
+
 def appends(device):
     rows = small_rows()
 
     def to_redis(store):
-        fields = {key: tensor.numpy().data.cast("B") for key, tensor in rows.items()}
-        store.xadd("rows", fields, maxlen=12_500)
+        store.xadd("rows", as_fields(rows), maxlen=12_500)
 
     with contextlib.ExitStack() as running, ThreadPoolExecutor(WRITERS) as threads:
         servers, ours, theirs = {}, {}, {}
@@ -74,62 +71,3 @@ def appends(device):
     yield Row(f"Syncs for those {WRITERS} threads", syncs, "their writes", writes, unit="")
 
 
-def drop_from_page_cache(folder):
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def discard(path):
-    with path.open("rb", buffering=0) as file:
-        buffer = bytearray(MIB)
-        while file.readinto(buffer):
-            pass
-
-
-def keep(path):
-    """NumPy asks for huge pages, as the server does."""
-    return np.fromfile(path, np.uint8)
-
-
-def read_ms(folder, read):
-    drop_from_page_cache(folder)
-    start_time = time.perf_counter()
-    for path in folder.glob("log-*"):
-        read(path)
-    return (time.perf_counter() - start_time) * 1000
-
-
-def redo_ms(folder, device, row_count):
-    """As the server reports it, which leaves out loading libtorch."""
-    drop_from_page_cache(folder)
-    server = start(folder, device, "log")
-    with tdserve.connect(server.address) as client:
-        assert len(client["rows"]) == row_count
-    server.kill()
-    amount, unit = re.search(r"of log in ([\d.]+)(m?s)", server.log()).groups()
-    return float(amount) * (1000 if unit == "s" else 1)
-
-
-def recovery(device):
-    for label, rows, count in [
-        ("4 MiB", {"obs": torch.rand(1024, 1024)}, 256),
-        ("8 rows", small_rows(), 50_000),
-    ]:
-        with tempfile.TemporaryDirectory() as scratch:
-            crashed, copy = Path(scratch, "crashed"), Path(scratch, "copy")
-            server = start(crashed, device, "log")
-            with tdserve.connect(server.address) as client:
-                row_count = [client.append("rows", rows).row_count for _ in range(count)][-1]
-            server.kill()
-            rounds = []
-            for _ in range(5):
-                shutil.copytree(crashed, copy)
-                reads = [read_ms(copy, read) for read in (discard, keep)]
-                rounds.append([redo_ms(copy, device, row_count), *reads])
-                shutil.rmtree(copy)
-        ours, discarded, kept = map(Figure.median_of, zip(*rounds, strict=True))
-        work = f"Recovery of {count:,} appends of {label}"
-        yield Row(work, ours, "reading the log", discarded, 2)
-        yield Row(work, ours, "reading it into new memory", kept)
