@@ -75,8 +75,8 @@ absl::StatusOr<int64_t> PlanThreads(int workers, int64_t lanes) {
         workers, " workers need ", workers + others, " threads in all, but only ", startable,
         " can be started; lower --workers, or raise the limit on processes or memory"));
   }
-  // The first call also sizes a pool for quantised kernels, which we never run. Its threads would
-  // spin on their cores for the time in which the log is read.
+  // libtorch sizes its pool for quantised kernels, which we never run, by the first number that it
+  // is given. Those threads would spin on the cores while the log is read.
   at::set_num_threads(1);
   at::set_num_threads((startable - others) / workers);
   // A limit that was met may be one on memory, so half of what it leaves stays free.

@@ -51,6 +51,8 @@ add_executable(tdserve_tests
   proto/files/safetensors_test.cc
   proto/codec/value_stream_test.cc
   server/durability/checkpoint_test.cc
+  server/durability/held_appends_test.cc
+  server/durability/kept_replies_test.cc
   server/durability/write_log_test.cc
   server/device_faults_test.cc
   server/device_traffic_test.cc

@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 
 #include "core/base/check.h"
+#include "proto/rpc/transport.h"
 
 namespace tdserve {
 namespace {
@@ -12,7 +13,6 @@ namespace {
 constexpr size_t kMaxRoundBytes = size_t{32} << 10;
 constexpr size_t kReadFramingBytes = 48;
 constexpr size_t kWriteFramingBytes = 160;
-constexpr uint64_t kNumbersPerRound = 1000;  // More than the calls that fit.
 
 // A write waits for the replies to earlier reads of its name, whose retries would see it.
 size_t SizeOfFirstRound(absl::Span<SmallCall* const> calls) {

@@ -154,6 +154,10 @@ int64_t RoomForWrites(c10::Device device) {
   return std::max<int64_t>(WriteShareOf(budget.max_bytes(device)) - budget.used_bytes(device), 0);
 }
 
+bool WouldAllowWrite(int64_t bytes, c10::Device device) {
+  return bytes <= RoomForWrites(device) || current_scope->use_ == MemoryBudget::Use::kRestore;
+}
+
 absl::Status CheckMetadataRoom(double bytes) {
   if (current_scope == nullptr || current_scope->use_ == MemoryBudget::Use::kRestore)
     return absl::OkStatus();

@@ -35,6 +35,7 @@ class MemoryBudget {
     friend absl::Status CheckMetadataRoom(double);
     friend absl::Status AsWrite(absl::FunctionRef<absl::Status()>);
     friend int64_t RoomForWrites(c10::Device);
+    friend bool WouldAllowWrite(int64_t, c10::Device);
     friend class MetadataCharge;
     friend class ScratchCharge;
 
@@ -130,6 +131,9 @@ absl::Status AsWrite(absl::FunctionRef<absl::Status()> step);
 
 // How many more bytes on `device` the writes' share of the current Scope's budget has room for.
 int64_t RoomForWrites(c10::Device device);
+
+// Whether this many would be allowed: if they fit that room, and always while restoring.
+bool WouldAllowWrite(int64_t bytes, c10::Device device);
 
 // kOutOfMemory unless the current Scope's budget has room for this much more metadata. It lets a
 // call be refused before it builds something large.

@@ -147,7 +147,7 @@ bool Column::CompactSlabs(int64_t max_waste) {
   if (FillHome(/*from_other_slabs=*/true)) return true;
 
   // Half a move would free nothing, so it happens whole or not at all.
-  if (used_bytes[sparsest] > RoomForWrites(DataOf(model_).device())) return false;
+  if (!WouldAllowWrite(used_bytes[sparsest], DataOf(model_).device())) return false;
   Column moved = *this;
   if (home_.lock().get() == sparsest) moved.home_.reset();
   for (int64_t i = 0; i < blocks_.size(); ++i) {

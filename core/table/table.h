@@ -74,6 +74,9 @@ class Table {
   std::optional<c10::Device> device() const { return form().device(); }
   bool is_whole() const { return by_column_ == nullptr; }
   const ColumnSet& columns() const { return by_column_->set; }  // Unless it is whole.
+  bool has_lazy_stack() const {
+    return is_whole() ? HasLazyStack(whole_) : columns().has_lazy_stack;
+  }
 
   // kIncompatible, saying that it cannot `verb` it, unless it has a number of rows.
   absl::Status CheckHasRows(std::string_view verb) const;

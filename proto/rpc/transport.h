@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include <absl/status/status.h>
@@ -23,6 +24,8 @@ inline constexpr const char* kInstanceHeader = "tdserve-instance";
 // With this one too, a retry that comes later is refused. See service.proto.
 inline constexpr const char* kCallerHeader = "tdserve-caller";
 inline constexpr absl::Duration kOutcomeWindow = absl::Minutes(2);
+// More than the calls that fit in one round trip of a pipeline.
+inline constexpr uint64_t kNumbersPerRound = 1000;
 
 inline constexpr const char* kAuthorizationHeader = "authorization";
 inline constexpr std::string_view kBearer = "Bearer ";

@@ -96,9 +96,14 @@ absl::StatusOr<bool> Checkpointer::RedoLog(DataFolder& folder, const CheckpointI
     if (journal_ != nullptr) journal_->replies.Add(ReplyTo(write, *std::move(response)));
     return absl::OkStatus();
   };
-  TD_ASSIGN_OR_RETURN(
-      const LogRead read,
-      ReadLog({options_.folder, entry.first_file, options_.device, options_.drop_log_from, apply}));
+  // Each member of a lazy stack would keep the memory of all the rows that were joined with it.
+  const auto may_join = [&](std::string_view name) {
+    const absl::StatusOr<Version> version = store_.Read(name);
+    return version.ok() && !version->content.has_lazy_stack();
+  };
+  TD_ASSIGN_OR_RETURN(const LogRead read,
+                      ReadLog({options_.folder, entry.first_file, options_.device,
+                               options_.drop_log_from, apply, may_join}));
   log_.Write("redid ", read.write_count, " writes from ", FormatBytes(read.bytes), " of log in ",
              Since(start));
   if (const std::optional<LogPlace>& place = options_.drop_log_from; place && read.has_stopped) {

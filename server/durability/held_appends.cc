@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/errors.h"
+#include "server/durability/kept_replies.h"
 #include "tdserve/v1/service.pb.h"
 
 namespace tdserve {
@@ -10,7 +11,7 @@ namespace {
 
 constexpr size_t kMaxKnownBytes = size_t{1} << 20;
 
-// A replay buffer counts each append, and one that creates its name must first remove the old.
+// Not one that creates its name, nor one to a replay buffer, whose state depends on each append.
 bool IsWholePlainAppend(const v1::LogFrame& message) {
   const v1::LoggedWrite& write = message.write();
   return !message.has_more() && write.method() == "Append" && write.new_names().empty() &&
@@ -18,8 +19,8 @@ bool IsWholePlainAppend(const v1::LogFrame& message) {
          !write.is_removal();
 }
 
-// It lists the fields that are harmless, so that a new one is not taken for that. How inferred
-// entries are converted, for one, depends on the values that come together.
+// Only if the request has no fields but those known to be harmless. `inferred`, for one, is not:
+// the dtype that such an entry gets depends on which values come together.
 bool MayBeJoined(const std::string& request_bytes) {
   v1::AppendRequest request;
   if (!request.ParseFromString(request_bytes)) return false;
@@ -42,8 +43,8 @@ bool HeldAppends::Hold(const v1::LogFrame& message, const FrameBytes& frame,
   appends_.push_back({run->number, frame, rows, before, !write.request_id().empty(),
                       write.has_caller(), caller.name_hash(), caller.call_number()});
   if (write.has_caller()) {
-    uint64_t& last = last_calls_[caller.name_hash()];
-    last = std::max(last, caller.call_number());
+    uint64_t& start = round_starts_[caller.name_hash()];
+    start = std::max(start, KeptReplies::StartOfRound(write.request_id(), caller.call_number()));
   }
   return true;
 }
@@ -71,7 +72,7 @@ const HeldAppends::Run* HeldAppends::RunFor(const v1::LoggedWrite& write, const 
 
 // By the rule of KeptReplies.
 bool HeldAppends::NeedsReply(const Append& append) const {
-  return append.has_caller ? append.call_number == last_calls_.at(append.caller)
+  return append.has_caller ? append.call_number >= round_starts_.at(append.caller)
                            : append.has_request_id;
 }
 
@@ -88,7 +89,7 @@ absl::Status HeldAppends::Flush(LogProgress& progress) {
   const absl::Status status = ApplyAll(progress);
   appends_.clear();
   last_runs_.clear();
-  last_calls_.clear();
+  round_starts_.clear();
   if (known_bytes_ > kMaxKnownBytes) {
     known_rows_.clear();
     known_bytes_ = 0;
@@ -97,26 +98,31 @@ absl::Status HeldAppends::Flush(LogProgress& progress) {
 }
 
 absl::Status HeldAppends::ApplyAll(LogProgress& progress) const {
+  absl::Status failure;
   for (absl::Span<const Append> rest = appends_; !rest.empty();) {
     const absl::Span<const Append> next = rest.first(CountJoinable(rest));
     rest.remove_prefix(next.size());
-    if (next.size() > 1 && ApplyAsOne(next).ok()) continue;
-    // A failure has changed nothing. One at a time they need less memory, or show which is at
-    // fault.
+    if (failure.ok() && next.size() > 1 && ApplyAsOne(next).ok()) continue;
+    // Singly they need less memory, or show which is at fault. After that one, those that lie
+    // before it in the log are still tried, since the log can only be dropped from its first fault.
     for (const Append& append : next) {
-      const absl::Status status = ApplyAsOne({&append, 1});
-      if (!status.ok()) progress = append.before;
-      TD_RETURN_IF_ERROR(status);
+      if (!failure.ok() && append.before.write_count > progress.write_count) break;
+      if (const absl::Status status = ApplyAsOne({&append, 1}); !status.ok()) {
+        failure = status;
+        progress = append.before;
+      }
     }
   }
-  return absl::OkStatus();
+  return failure;
 }
 
 absl::Status HeldAppends::ApplyAsOne(absl::Span<const Append> appends) const {
   v1::LogFrame last;
-  if (!last.ParseFromString(appends.back().frame.message)) return Malformed("it is not valid");
+  if (!last.ParseFromString(appends.back().frame.message))
+    return Malformed("a frame has no message");
   v1::LoggedWrite& write = *last.mutable_write();
   if (appends.size() > 1) {
+    if (!reading_.may_join(write.name())) return Malformed("the name takes no joined appends");
     write.clear_request_id();
     write.clear_caller();
   }

@@ -17,9 +17,9 @@ namespace tdserve {
 // one large append. Redoing a write costs some microseconds whatever its size, in which a disk
 // reads dozens of small ones.
 //
-// That gives the same rows, ids and version. It gives no reply for each, so an append whose reply a
-// retry may still ask for is redone alone. Those are few, since only a caller's last reply is kept.
-// Appends to different names do not affect each other, and may change places. Not thread-safe.
+// That gives the same rows, ids and version, but no reply for each. So those whose replies a retry
+// may still ask for are redone alone: of each caller, the last call or round that is held. Appends
+// to different names do not affect each other, and may change places. Not thread-safe.
 class HeldAppends {
  public:
   explicit HeldAppends(const LogReading& reading) : reading_(reading) {}
@@ -28,11 +28,11 @@ class HeldAppends {
   // Flush. `message` is the frame's, and `before` is how far the log had been read without it.
   bool Hold(const v1::LogFrame& message, const FrameBytes& frame, const LogProgress& before);
 
-  // Applies all that it holds. If one fails, `progress` goes back to before that one.
+  // Applies all that it holds. If any fail, `progress` goes back to before the first of those.
   absl::Status Flush(LogProgress& progress);
 
  private:
-  // Consecutive appends to one name, which differ only in their rows.
+  // Appends to one name, with no other write to it between them, which differ only in their rows.
   struct Run {
     size_t number;  // They rise in the order of their first appends.
     std::string request;
@@ -63,8 +63,8 @@ class HeldAppends {
   const LogReading& reading_;
   std::vector<Append> appends_;
   size_t run_count_ = 0;
-  absl::flat_hash_map<std::string, Run> last_runs_;     // By name.
-  absl::flat_hash_map<uint64_t, uint64_t> last_calls_;  // The highest held number of each caller.
+  absl::flat_hash_map<std::string, Run> last_runs_;       // By name.
+  absl::flat_hash_map<uint64_t, uint64_t> round_starts_;  // Of each caller's last.
   // By the bytes of a value's entries, which mostly repeat.
   absl::node_hash_map<std::string, std::optional<DenseRows>> known_rows_;
   size_t known_bytes_ = 0;

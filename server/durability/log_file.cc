@@ -25,7 +25,7 @@ constexpr int64_t kHeaderBytes = sizeof(FrameHeader);
 constexpr int64_t kMinReadBytes = int64_t{64} << 10;
 // So much that the joined appends of a batch get huge pages.
 constexpr int64_t kBatchBytes = int64_t{8} << 20;
-// Nothing can be applied while the first is read.
+// A file's first batch is short, since nothing can be applied while it is read.
 constexpr int64_t kFirstBatchBytes = int64_t{256} << 10;
 
 std::optional<uint64_t> NumberOfLogFile(std::string_view name) {
@@ -151,7 +151,7 @@ absl::Status FrameReader::Read(int64_t offset, Batch& batch) {
   batch.memory = std::exchange(window_, {});
   // After other frames, a failure is left for the next batch, so that those are applied.
   if (batch.frames.empty()) return status;
-  // Or a start would touch new memory for each byte twice: in the cache, and in its tensor.
+  // With these bytes left in the cache, a start would fault in twice as much memory.
   file_.Uncache(0, batch.end);
   return absl::OkStatus();
 }

@@ -26,7 +26,7 @@ class LogReader {
     for (size_t i = 0; status.ok() && i < files.size(); ++i) status = ReadFile(files[i]);
     read_.write_count = progress_.write_count;
     if (status.ok()) return read_;
-    // Each failure leaves `progress_.end` at the first thing that was not applied.
+    // Each failure leaves `progress_.end` at the first thing that cannot be applied.
     read_.has_stopped = progress_.end == reading_.stop_at;
     if (read_.has_stopped) return read_;
     return Malformed(Escape((reading_.folder / LogFileName(progress_.end.file)).string()),

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <string_view>
 
 #include "server/durability/log_file.h"
 #include "tdserve/value.h"
@@ -22,6 +23,8 @@ struct LogReading {
   // Gets each whole write, in order, but for what HeldAppends joins. The value is none if it has
   // none. A failure must change nothing.
   std::function<absl::Status(const v1::LoggedWrite&, const Value&)> apply;
+  // Whether the name, as it is now, can take joined appends.
+  std::function<bool(std::string_view name)> may_join = [](std::string_view) { return true; };
 };
 
 // How far a log has been read.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict, lazy_stack
 
 import tdserve
 from tests.support.every_write import every_write, plain, rows, state_of
@@ -183,6 +184,83 @@ def test_a_retry_across_a_restart_gets_the_reply_of_its_first_attempt(
             assert done.version == client["t"].version
         finally:
             servers[-1].kill()
+
+
+@pytest.mark.parametrize("with_checkpoint", [False, True])
+def test_a_pipeline_that_is_retried_across_a_restart_gets_all_its_replies(
+    tmp_path, with_checkpoint
+):
+    flags = [f"--direct-listen=127.0.0.1:{free_port()}"]
+    options = {"listen": f"127.0.0.1:{free_port()}", "durability": "log"}
+    servers = [start(tmp_path, *flags, **options)]
+
+    def restart():
+        eventually(lambda: len(direct["t"]) == 21)
+        if with_checkpoint:
+            direct.checkpoint()
+        servers[-1].kill()
+        servers.append(start(tmp_path, *flags, **options))
+
+    with (
+        LossyProxy(servers[0]) as proxy,
+        tdserve.connect(servers[0].address, transport="grpc") as direct,
+        tdserve.connect(proxy.address, transport="direct", retry_for=60) as client,
+    ):
+        client.append("t", {"id": torch.tensor([-1])})
+        proxy.after_loss, proxy.lose_when = restart, lambda: len(direct["t"]) > 1
+        try:
+            with client.pipeline() as calls:
+                added = [calls.append("t", {"id": torch.tensor([i])}) for i in range(20)]
+            assert [list(each.result().ids) for each in added] == [[i + 1] for i in range(20)]
+            assert (proxy.losses, ids_in(client)) == (1, [*range(-1, 20)])
+        finally:
+            servers[-1].kill()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_small_appends_among_other_writes_come_back_exactly(tmp_path, device, seed):
+    """A start redoes such appends together."""
+    chance, values = random.Random(seed), torch.Generator().manual_seed(seed)
+
+    def some_rows():
+        count = chance.randint(1, 5)
+        obs = torch.rand(count, 3, generator=values)
+        return {"next": {"obs": obs}, "done": obs[:, 0] > 0.5}
+
+    def rebound():
+        client.append("bounded", some_rows(), max_rows=chance.randint(1, 60))
+
+    others = [
+        rebound,
+        lambda: client["plain"].take(1, save_as="taken"),
+        lambda: client["plain"].__setitem__(slice(0, 1), client["bounded"][:1].fetch()),
+        lambda: client.put("on host", client["bounded"].fetch(), on_host=True),
+        lambda: client.checkpoint() if chance.random() < 0.3 else None,
+    ]
+    with crashing(tmp_path, device=device) as client:
+        client.replay("replay", max_rows=50)
+        client.append("plain", some_rows())
+        rebound()
+        for _ in range(600):
+            client.append(chance.choice(["plain", "bounded", "on host", "replay"]), some_rows())
+            if chance.random() < 0.03:
+                chance.choice(others)()
+        before = state_of(client)
+    with crashing(tmp_path, device=device) as client:
+        assert state_of(client) == before
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_bounded_name_holds_no_more_after_a_start_than_before(tmp_path, is_lazy):
+    bound, budget = 300 if is_lazy else 3000, "--max-bytes=6MiB"
+    more = TensorDict(x=torch.ones(32, 32), batch_size=[32])
+    with crashing(tmp_path, budget, durability="log") as client:
+        client.append("t", lazy_stack(more.unbind(0)) if is_lazy else more, max_rows=bound)
+        for _ in range(1900):  # Nearly all that a start reads at once.
+            client.append("t", more)
+    with crashing(tmp_path, budget, durability="log") as client:
+        assert client.status().memory[0].used_bytes < 1.5 * bound * 128
+        assert client.append("t", more).row_count == bound
 
 
 def test_only_sync_goes_on_with_the_next_row_id_after_a_crash(tmp_path):
