@@ -190,7 +190,9 @@ absl::StatusOr<Replay::Change> Replay::Prepare(const Table& table,
 
 void Replay::SetPriority(int64_t number, double priority) {
   const int64_t slot = SlotOf(number);
-  const double weight = WeightOf(priority);
+  // New rows mostly have the priority of the row before, and a power is slow to take.
+  const int64_t before = SlotOf(number - 1);
+  const double weight = priority == priorities_[before] ? weights_[before] : WeightOf(priority);
   priorities_.Set(slot, priority);
   weights_.Set(slot, weight);
   for (Slices& slices : slices_) {

@@ -14,7 +14,7 @@ namespace {
 constexpr absl::Duration kRetryAfter = absl::Milliseconds(500);
 
 std::string Since(absl::Time start) {
-  return absl::FormatDuration(absl::Ceil(absl::Now() - start, absl::Milliseconds(1)));
+  return absl::FormatDuration(absl::Ceil(absl::Now() - start, absl::Microseconds(100)));
 }
 
 // The next checkpoint removes the log, and somebody may yet want what was dropped from it.

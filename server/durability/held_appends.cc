@@ -4,6 +4,7 @@
 
 #include "core/base/errors.h"
 #include "server/durability/kept_replies.h"
+#include "tdserve/v1/replay.pb.h"
 #include "tdserve/v1/service.pb.h"
 
 namespace tdserve {
@@ -11,22 +12,34 @@ namespace {
 
 constexpr size_t kMaxKnownBytes = size_t{1} << 20;
 
-// Not one that creates its name, nor one to a replay buffer, whose state depends on each append.
-bool IsWholePlainAppend(const v1::LogFrame& message) {
+// Not one that creates its name.
+bool IsWholeAppend(const v1::LogFrame& message) {
   const v1::LoggedWrite& write = message.write();
-  return !message.has_more() && write.method() == "Append" && write.new_names().empty() &&
-         !write.has_sampled_rows() && !write.has_lease() && !write.has_content() &&
+  return !message.has_more() &&
+         (write.method() == "Append" || write.method() == "AppendToReplay") &&
+         write.new_names().empty() && !write.has_lease() && !write.has_content() &&
          !write.is_removal();
 }
 
-// Only if the request has no fields but those known to be harmless. `inferred`, for one, is not:
+// Only if its request has no fields but those known to be harmless. `inferred`, for one, is not:
 // the dtype that such an entry gets depends on which values come together.
-bool MayBeJoined(const std::string& request_bytes) {
-  v1::AppendRequest request;
-  if (!request.ParseFromString(request_bytes)) return false;
+//
+// A replay buffer gives new rows its largest priority by default. That stays the largest however
+// many rows are dropped, so it is the same for all of a run.
+bool MayBeJoined(const v1::LoggedWrite& write) {
+  if (write.method() == "Append") {
+    v1::AppendRequest request;
+    if (!request.ParseFromString(write.request())) return false;
+    request.clear_name();
+    request.clear_max_rows();
+    request.clear_keep_shared();
+    return request.ByteSizeLong() == 0;
+  }
+  v1::AppendToReplayRequest request;
+  if (!request.ParseFromString(write.request())) return false;
   request.clear_name();
-  request.clear_max_rows();
-  request.clear_keep_shared();
+  request.clear_timeout_ms();
+  if (request.priorities_size() == 1) request.clear_priorities();  // One for all rows.
   return request.ByteSizeLong() == 0;
 }
 
@@ -34,7 +47,7 @@ bool MayBeJoined(const std::string& request_bytes) {
 
 bool HeldAppends::Hold(const v1::LogFrame& message, const FrameBytes& frame,
                        const LogProgress& before) {
-  if (!IsWholePlainAppend(message)) return false;
+  if (!IsWholeAppend(message)) return false;
   const v1::LoggedWrite& write = message.write();
   const DenseRows* rows = RowsOf(message, frame);
   const Run* run = rows != nullptr ? RunFor(write, *rows) : nullptr;
@@ -63,11 +76,13 @@ const DenseRows* HeldAppends::RowsOf(const v1::LogFrame& message, const FrameByt
 const HeldAppends::Run* HeldAppends::RunFor(const v1::LoggedWrite& write, const DenseRows& rows) {
   if (const auto last = last_runs_.find(write.name()); last != last_runs_.end()) {
     const Run& run = last->second;
-    if (run.request == write.request() && run.on_host == write.on_host() && run.rows->IsLike(rows))
+    if (run.method == write.method() && run.request == write.request() &&
+        run.on_host == write.on_host() && run.rows->IsLike(rows))
       return &run;
   }
-  if (!MayBeJoined(write.request())) return nullptr;
-  return &(last_runs_[write.name()] = {++run_count_, write.request(), write.on_host(), &rows});
+  if (!MayBeJoined(write)) return nullptr;
+  return &(last_runs_[write.name()] = {++run_count_, write.method(), write.request(),
+                                       write.on_host(), &rows});
 }
 
 // By the rule of KeptReplies.

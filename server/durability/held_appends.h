@@ -35,6 +35,7 @@ class HeldAppends {
   // Appends to one name, with no other write to it between them, which differ only in their rows.
   struct Run {
     size_t number;  // They rise in the order of their first appends.
+    std::string method;
     std::string request;
     bool on_host;
     const DenseRows* rows;

@@ -23,6 +23,8 @@ bool HasExpired(const KeptReplies::Reply& reply, absl::Time now) {
 }  // namespace
 
 uint64_t KeptReplies::StartOfRound(std::string_view request_id, uint64_t call_number) {
+  constexpr size_t kMaxSuffixBytes = 4;
+  request_id.remove_prefix(request_id.size() - std::min(request_id.size(), kMaxSuffixBytes));
   const size_t dot = request_id.rfind('.');
   uint64_t position = 0;
   const bool is_in_round = dot != std::string_view::npos &&

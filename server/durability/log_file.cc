@@ -22,7 +22,7 @@ static_assert(std::endian::native == std::endian::little && sizeof(FrameHeader) 
 
 constexpr int64_t kHeaderBytes = sizeof(FrameHeader);
 // Short reads are checked while they are in the processor's cache, and the system reads ahead.
-constexpr int64_t kMinReadBytes = int64_t{64} << 10;
+constexpr int64_t kMinReadBytes = int64_t{256} << 10;
 // So much that the joined appends of a batch get huge pages.
 constexpr int64_t kBatchBytes = int64_t{8} << 20;
 // A file's first batch is short, since nothing can be applied while it is read.
@@ -151,8 +151,9 @@ absl::Status FrameReader::Read(int64_t offset, Batch& batch) {
   batch.memory = std::exchange(window_, {});
   // After other frames, a failure is left for the next batch, so that those are applied.
   if (batch.frames.empty()) return status;
-  // With these bytes left in the cache, a start would fault in twice as much memory.
-  file_.Uncache(0, batch.end);
+  // With the log left in the cache, a start would fault in twice as much memory.
+  // The last ones stay, since dropping pages that have only just come interrupts every core.
+  if (const int64_t old = offset - (offset % kBatchBytes); old > 0) file_.Uncache(0, old);
   return absl::OkStatus();
 }
 

@@ -5,6 +5,8 @@ import re
 import shutil
 import tempfile
 import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,17 @@ from tests.benchmarks.workloads import MIB
 from tests.support.processes import free_port
 
 ROUNDS = 9
+
+
+@dataclass
+class Log:
+    """So many appends of the same rows."""
+
+    count: int
+    label: str
+    rows: dict[str, torch.Tensor]
+    to_replay: bool = False
+    text: str = ""  # For each row.
 
 
 def make_cold(folder):
@@ -71,42 +84,46 @@ def redis_ms(folder):
         return float(seconds.split()[0]) * 1000
 
 
-def crash_after_appends(folder, device, rows, count, *, to_replay):
+def crash_after(log, folder, device):
     """Returns how many rows it had."""
     server = start(folder, device, "log")
     with tdserve.connect(server.address) as client:
-        replay = client.replay("rows", max_rows=10**6) if to_replay else None
-        for _ in range(count):
-            done = replay.append(rows) if to_replay else client.append("rows", rows)
+        append = partial(client.append, "rows")
+        if log.to_replay:
+            append = client.replay("rows", max_rows=10**6).append
+        rows = log.rows | ({"text": [log.text] * len(log.rows["obs"])} if log.text else {})
+        row_count = [append(rows).row_count for _ in range(log.count)][-1]
     server.kill()
-    return done.row_count
+    return row_count
 
 
-def fill_redis(folder, rows, count):
+def fill_redis(log, folder):
     folder.mkdir()
-    port, fields = free_port(), as_fields(rows)
+    port = free_port()
+    fields = as_fields(log.rows) | ({"text": log.text * len(log.rows["obs"])} if log.text else {})
     with redis_on(folder, port, "Ready to accept"), redis.Redis(programs.HOST, port) as store:
-        for _ in range(count):
+        for _ in range(log.count):
             store.xadd("rows", fields)
 
 
 def recovery(device):
-    for label, rows, count, to_replay in [
-        ("4 MiB", {"obs": torch.rand(1024, 1024)}, 256, False),
-        ("8 rows", small_rows(), 50_000, False),
-        ("8 rows", small_rows(), 400_000, False),  # Where a checkpoint cuts the log by default.
-        ("8 rows to a replay buffer", small_rows(), 50_000, True),  # Which are redone singly.
+    for log in [
+        Log(256, "of 4 MiB", {"obs": torch.rand(1024, 1024)}),
+        Log(50_000, "of 8 rows", small_rows()),
+        Log(400_000, "of 8 rows", small_rows()),  # Where a checkpoint cuts the log by default.
+        Log(50_000, "to a replay buffer", small_rows(), to_replay=True),
+        Log(50_000, "with strings", small_rows(), text="left"),  # Which are redone singly.
     ]:
         with tempfile.TemporaryDirectory() as scratch:
             crashed, copy, of_redis = (Path(scratch, name) for name in ["ours", "copy", "redis"])
-            row_count = crash_after_appends(crashed, device, rows, count, to_replay=to_replay)
-            fill_redis(of_redis, rows, count)
+            row_count = crash_after(log, crashed, device)
+            fill_redis(log, of_redis)
             rounds = []
             for _ in range(ROUNDS):
                 shutil.copytree(crashed, copy)
                 rounds.append([read_ms(copy), redo_ms(copy, device, row_count), redis_ms(of_redis)])
                 shutil.rmtree(copy)
         read, ours, theirs = map(Figure.median_of, zip(*rounds, strict=True))
-        work = f"Recovery of {count:,} appends of {label}"
+        work = f"Recovery of {log.count:,} appends {log.label}"
         yield Row(work, ours, "reading the log", read, 2)
         yield Row(work, ours, "Redis loading its file", theirs)

@@ -250,6 +250,35 @@ def test_many_small_appends_among_other_writes_come_back_exactly(tmp_path, devic
         assert state_of(client) == before
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_many_small_appends_to_a_replay_buffer_come_back_exactly(tmp_path, device, seed):
+    chance = random.Random(seed)
+
+    def state(client):
+        replay = client.replay("r")
+        found = [replay.counts(), replay.version, replay.row_ids, plain(replay.fetch())]
+        for length in [1, 2]:  # So many draws meet every slice.
+            drawn = replay.sample(50_000, slice_len=length, seed=1, return_info=True)[1]
+            starts, odds = drawn.ids.reshape(50_000, -1)[:, 0], drawn.probabilities.flatten()
+            found.append(set(zip(starts.tolist(), odds.round(decimals=9).tolist(), strict=True)))
+        return found
+
+    with crashing(tmp_path / "data", device=device) as client:
+        replay = client.replay("r", max_rows=[9, 90, 900][seed], alpha=0.7, episode="episode")
+        for stretch in range(8):
+            priority = chance.choice([None, None, 0, 0.5, 3]) if stretch < 7 else None
+            for step in range(chance.randint(5, 40)):
+                episodes = torch.full([chance.randint(2, 3)], stretch * 10 + step // 7)
+                done = replay.append({"episode": episodes}, priorities=priority)
+                if priority != 0 and chance.random() < 0.2:
+                    replay.sample(2)
+            if chance.random() < 0.5:
+                replay.update_priorities(done.ids[:1], [chance.random() * 9])
+        replay.append({"episode": torch.tensor([-1])})  # Samples count once a write follows them.
+        with crashing(shutil.copytree(tmp_path / "data", tmp_path / "copy"), device=device) as copy:
+            assert state(copy) == state(client)
+
+
 @pytest.mark.parametrize("is_lazy", [False, True])
 def test_a_bounded_name_holds_no_more_after_a_start_than_before(tmp_path, is_lazy):
     bound, budget = 300 if is_lazy else 3000, "--max-bytes=6MiB"

@@ -12,6 +12,7 @@
 #include "core/base/names.h"
 #include "server/durability/log_reader.h"
 #include "server/durability/write_log.h"
+#include "tdserve/v1/replay.pb.h"
 #include "tdserve/v1/service.pb.h"
 #include "tests/support/testing.h"
 
@@ -155,7 +156,10 @@ TEST_P(HeldAppendsTest, OnesThatCouldGiveAnotherOutcomeStayAlone) {
   std::vector<v1::LoggedWrite> writes(3, AppendTo("a"));
   writes[0].set_method("AppendToQueue");
   writes[1].add_new_names("a");
-  writes[2].set_sampled_rows(0);
+  v1::AppendToReplayRequest with_priorities;
+  for (const double priority : {1, 2}) with_priorities.add_priorities(priority);
+  writes[2].set_method("AppendToReplay");
+  writes[2].set_request(with_priorities.SerializeAsString());
   writes.push_back(AppendTo("a", inferred));
   writes.push_back(AppendTo("a", conditional));
   for (const v1::LoggedWrite& write : writes) {
