@@ -69,5 +69,3 @@ def appends(device):
         for series in ["tdserve_log_syncs_total", "tdserve_log_writes_total"]
     )
     yield Row(f"Syncs for those {WRITERS} threads", syncs, "their writes", writes, unit="")
-
-

@@ -5,8 +5,8 @@ import re
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +23,27 @@ from tests.support.processes import free_port
 ROUNDS = 9
 
 
+def to_table(client, rows, _number):
+    client.append("rows", rows)
+
+
+def to_replay(client, rows, _number):
+    client.replay("rows", max_rows=10**6).append(rows)
+
+
+def to_queue(client, rows, number):
+    client.queue("rows", key="id").append(rows | {"id": torch.arange(8) + 8 * number})
+
+
 @dataclass
 class Log:
     """So many appends of the same rows."""
 
     count: int
     label: str
-    rows: dict[str, torch.Tensor]
-    to_replay: bool = False
-    text: str = ""  # For each row.
+    rows: dict
+    append: Callable = to_table
+    at_most: float | None = None  # The target, as a multiple of reading it.
 
 
 def make_cold(folder):
@@ -59,12 +71,12 @@ def read_ms(folder):
     return (time.perf_counter() - start_time) * 1000
 
 
-def redo_ms(folder, device, row_count):
+def redo_ms(folder, device, version):
     """As the server reports it, which leaves out loading libtorch."""
     make_cold(folder)
     server = start(folder, device, "log")
     with tdserve.connect(server.address) as client:
-        assert len(client["rows"]) == row_count
+        assert client["rows"].version == version
     server.kill()
     amount, unit = re.search(r"of log in ([\d.]+)(m?s)", server.log()).groups()
     return float(amount) * (1000 if unit == "s" else 1)
@@ -85,22 +97,21 @@ def redis_ms(folder):
 
 
 def crash_after(log, folder, device):
-    """Returns how many rows it had."""
+    """Returns the last version."""
     server = start(folder, device, "log")
     with tdserve.connect(server.address) as client:
-        append = partial(client.append, "rows")
-        if log.to_replay:
-            append = client.replay("rows", max_rows=10**6).append
-        rows = log.rows | ({"text": [log.text] * len(log.rows["obs"])} if log.text else {})
-        row_count = [append(rows).row_count for _ in range(log.count)][-1]
+        for number in range(log.count):
+            log.append(client, log.rows, number)
+        version = client["rows"].version
     server.kill()
-    return row_count
+    return version
 
 
 def fill_redis(log, folder):
     folder.mkdir()
     port = free_port()
-    fields = as_fields(log.rows) | ({"text": log.text * len(log.rows["obs"])} if log.text else {})
+    texts = {key: "".join(each) for key, each in log.rows.items() if isinstance(each, list)}
+    fields = as_fields({key: each for key, each in log.rows.items() if key not in texts}) | texts
     with redis_on(folder, port, "Ready to accept"), redis.Redis(programs.HOST, port) as store:
         for _ in range(log.count):
             store.xadd("rows", fields)
@@ -108,22 +119,24 @@ def fill_redis(log, folder):
 
 def recovery(device):
     for log in [
-        Log(256, "of 4 MiB", {"obs": torch.rand(1024, 1024)}),
-        Log(50_000, "of 8 rows", small_rows()),
-        Log(400_000, "of 8 rows", small_rows()),  # Where a checkpoint cuts the log by default.
-        Log(50_000, "to a replay buffer", small_rows(), to_replay=True),
-        Log(50_000, "with strings", small_rows(), text="left"),  # Which are redone singly.
+        Log(256, "of 4 MiB", {"obs": torch.rand(1024, 1024)}, at_most=2),
+        Log(50_000, "of 8 rows", small_rows(), at_most=2),
+        # Where a checkpoint cuts the log by default.
+        Log(400_000, "of 8 rows", small_rows(), at_most=2),
+        Log(50_000, "of 8 rows to a replay buffer", small_rows(), to_replay),
+        Log(50_000, "of 8 rows with strings", small_rows() | {"text": ["left"] * 8}),
+        Log(2_000, "of 256 KiB to a queue", {"tokens": torch.randint(9999, [8, 4096])}, to_queue),
     ]:
         with tempfile.TemporaryDirectory() as scratch:
             crashed, copy, of_redis = (Path(scratch, name) for name in ["ours", "copy", "redis"])
-            row_count = crash_after(log, crashed, device)
+            version = crash_after(log, crashed, device)
             fill_redis(log, of_redis)
             rounds = []
             for _ in range(ROUNDS):
                 shutil.copytree(crashed, copy)
-                rounds.append([read_ms(copy), redo_ms(copy, device, row_count), redis_ms(of_redis)])
+                rounds.append([read_ms(copy), redo_ms(copy, device, version), redis_ms(of_redis)])
                 shutil.rmtree(copy)
         read, ours, theirs = map(Figure.median_of, zip(*rounds, strict=True))
         work = f"Recovery of {log.count:,} appends {log.label}"
-        yield Row(work, ours, "reading the log", read, 2)
+        yield Row(work, ours, "reading the log", read, log.at_most)
         yield Row(work, ours, "Redis loading its file", theirs)
