@@ -106,6 +106,9 @@ class Column {
   // Returns whether it did. The rows stay the same, and so does the column if memory is short.
   bool Compact(double max_waste_share, int64_t min_waste_bytes);
 
+  // Rewrites the last block without its room for appends, unless memory is short.
+  void FreeSpareRoom();
+
   // Whether Compact may have anything to do. Constant time.
   bool MayNeedCompacting(double max_waste_share, int64_t min_waste_bytes) const;
 

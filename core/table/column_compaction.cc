@@ -157,6 +157,11 @@ bool Column::CompactSlabs(int64_t max_waste) {
   return true;
 }
 
+void Column::FreeSpareRoom() {
+  if (last_is_open_ && SpareOfLastBlock() > 0)
+    Rewrite(blocks_.size() - 1, home_.lock().get()).IgnoreError();
+}
+
 bool Column::MayNeedCompacting(double max_waste_share, int64_t min_waste_bytes) const {
   if (blocks_.empty()) return false;
   const int64_t max_waste = MaxWaste(max_waste_share, min_waste_bytes);

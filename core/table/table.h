@@ -154,6 +154,9 @@ class Table {
   // gone: a step needs room for a few blocks, and frees as much when its own earlier copy goes.
   bool Compact();
 
+  // Gives up the room that was made for later appends. The rows stay the same.
+  void FreeSpareRoom();
+
  private:
   struct ByColumn {
     ColumnSet set;

@@ -197,6 +197,13 @@ bool Table::Compact() {
   return has_rewritten;
 }
 
+void Table::FreeSpareRoom() {
+  if (is_whole()) return;
+  ByColumn content = *by_column_;
+  for (Column& column : content.set.columns) column.FreeSpareRoom();
+  Replace(std::move(content));
+}
+
 absl::StatusOr<std::vector<Table>> Table::MapInPlace(KeyOperation operation, const Table* operand) {
   // An operation may put one column under two keys, which must not be appended to in one place.
   TD_ASSIGN_OR_RETURN(std::vector<Table> outcomes, Share().Map(operation, operand));

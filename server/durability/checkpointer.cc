@@ -104,6 +104,7 @@ absl::StatusOr<bool> Checkpointer::RedoLog(DataFolder& folder, const CheckpointI
   TD_ASSIGN_OR_RETURN(const LogRead read,
                       ReadLog({options_.folder, entry.first_file, options_.device,
                                options_.drop_log_from, apply, may_join}));
+  store_.FreeSpareRoom();
   log_.Write("redid ", read.write_count, " writes from ", FormatBytes(read.bytes), " of log in ",
              Since(start));
   if (const std::optional<LogPlace>& place = options_.drop_log_from; place && read.has_stopped) {

@@ -65,10 +65,10 @@ void KeptReplies::Forget(absl::Time now) {
   for (auto& [caller, round] : by_caller_) {
     callers.emplace_back(round.back().unix_us(), caller);
     if (!HasExpired(round.back(), now)) continue;
-    round.erase(round.begin(), round.end() - 1);
-    round.shrink_to_fit();
-    round.back().clear_request_id();
-    round.back().clear_response();
+    Reply last = std::move(round.back());
+    last.clear_request_id();
+    last.clear_response();
+    round = Round{std::move(last)};
   }
   if (callers.size() <= kMaxCallers) return;
   const auto first_kept = callers.end() - kMaxCallers;

@@ -220,12 +220,14 @@ class Store {
   Snapshot TakeSnapshot(Moment moment = Moment::kAny) ABSL_LOCKS_EXCLUDED(mu_);
   // For the holder of an existing name's turn: CommitRecorder::Record, if the name is durable.
   absl::Status RecordChange(const CommitRecorder::Commit& commit) ABSL_LOCKS_EXCLUDED(mu_);
-  // These three come before any other use, in this order.
+  // These four come before any other use, in this order.
   void Restore(Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mu_);
   // Runs a write of the log, whose commit gets that version unless it is 0. Meanwhile no name is
   // expired and no write waits for room. The results that it makes are dropped.
   absl::Status Redo(uint64_t first_version, absl::FunctionRef<absl::Status()> write)
       ABSL_LOCKS_EXCLUDED(mu_);
+  // No budget has limited the room that redone appends made, so it could keep all writes out.
+  void FreeSpareRoom() ABSL_LOCKS_EXCLUDED(mu_);
   void SkipRowIdsTo(int64_t next_id) ABSL_LOCKS_EXCLUDED(mu_);
   bool is_redoing() const { return is_redoing_; }
 

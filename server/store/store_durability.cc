@@ -132,6 +132,11 @@ absl::Status Store::Redo(uint64_t first_version, absl::FunctionRef<absl::Status(
   return status;
 }
 
+void Store::FreeSpareRoom() {
+  const absl::MutexLock lock(mu_);
+  for (auto& [name, record] : records_) record.content.FreeSpareRoom();
+}
+
 void Store::SkipRowIdsTo(int64_t next_id) {
   const absl::MutexLock lock(mu_);
   for (auto& [name, record] : records_) {

@@ -292,6 +292,16 @@ def test_a_bounded_name_holds_no_more_after_a_start_than_before(tmp_path, is_laz
         assert client.append("t", more).row_count == bound
 
 
+def test_a_start_keeps_no_room_for_appends_that_the_budget_had_refused(tmp_path, device):
+    row, budget = {"x": torch.ones(1, 1024)}, "--max-bytes=16MiB"
+    with crashing(tmp_path, budget, durability="log", device=device) as client:
+        for _ in range(3400):
+            client.append("t", row)
+    with crashing(tmp_path, budget, durability="log", device=device) as client:
+        assert client.status(with_holders=True).largest_names["t"] == 3400 * 4096
+        assert client.append("t", row).row_count == 3401
+
+
 def test_only_sync_goes_on_with_the_next_row_id_after_a_crash(tmp_path):
     for durability, skips in [("sync", False), ("log", True)]:
         with crashing(tmp_path / durability, durability=durability) as client:

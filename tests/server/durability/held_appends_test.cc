@@ -58,7 +58,7 @@ class HeldAppendsTest : public DeviceTest {
 
   void SetUp() override {
     std::filesystem::create_directory(folder_);
-    log_.emplace(
+    log_ = std::make_unique<WriteLog>(
         WriteLog::Options{.folder = folder_, .max_bytes = 1 << 30, .on_needs_checkpoint = [] {}},
         messages_);
     ASSERT_OK(log_->Cut());
@@ -104,6 +104,7 @@ class HeldAppendsTest : public DeviceTest {
   // Such as "a v3: 0 1 2", with the request id if there is one.
   static std::vector<std::string> Describe(const std::vector<Applied>& applied) {
     std::vector<std::string> lines;
+    lines.reserve(applied.size());
     for (const auto& [write, rows] : applied) {
       lines.push_back(absl::StrCat(write.name(), " v", write.version(),
                                    write.request_id().empty() ? "" : " ", write.request_id(), ": ",
@@ -114,7 +115,7 @@ class HeldAppendsTest : public DeviceTest {
 
   const std::filesystem::path folder_ = std::filesystem::temp_directory_path() / RandomId();
   Log messages_{nullptr};
-  std::optional<WriteLog> log_;
+  std::unique_ptr<WriteLog> log_;
   uint64_t version_ = 0;
   int64_t next_id_ = 0;
 };
@@ -215,7 +216,7 @@ TEST_P(HeldAppendsTest, WhatIsRefusedAsOneIsAppliedSingly) {
 // It is long enough for several batches, and has writes of several frames.
 TEST_P(HeldAppendsTest, NoRowPassesAnotherOfItsNameOrAnyOtherKindOfWrite) {
   using Stretch = std::map<std::string, std::vector<int64_t>>;  // Between two other writes.
-  std::mt19937 chance(1);
+  std::mt19937 chance(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<Stretch> expected(1);
   LogPlace late;
   for (int i = 0; i < 2000; ++i) {
