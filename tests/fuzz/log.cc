@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "core/base/file.h"
+#include "proto/codec/value_stream.h"
 #include "proto/files/checksum.h"
 #include "server/durability/log_reader.h"
 #include "server/handlers/redo.h"
@@ -33,6 +34,30 @@ void Reseal(std::string& log) {
     std::memcpy(&log[at], &header, sizeof(header));
     SealFrame({kFile, at}, absl::MakeSpan(log).subspan(at));
   });
+}
+
+// The fixture has none of the appends that are redone together.
+std::string DenseAppends(uint32_t count) {
+  std::string frames;
+  for (uint32_t i = 0; i < count; ++i) {
+    const int64_t rows = 1 + (i % 2);
+    const TensorDict td =
+        TensorDict::FromEntries({{"x", HostTensor(Shape(rows, i))}}, {rows}).value();
+    v1::ValueChunk chunk = EncodeWhole(td).value();
+    const absl::Cord payload = chunk.payload();
+    chunk.clear_payload();
+    v1::AppendRequest request;
+    request.set_name("dense");
+    v1::LogFrame message;
+    message.set_value(chunk.SerializeAsString());
+    message.mutable_write()->set_name(request.name());
+    message.mutable_write()->set_method("Append");
+    message.mutable_write()->set_request(request.SerializeAsString());
+    std::string frame;
+    EncodeFrame(message, payload, frame);
+    frames += frame;
+  }
+  return frames;
 }
 
 }  // namespace
@@ -65,13 +90,15 @@ void LogFile(std::string_view input) {
   std::filesystem::remove_all(folder);
 }
 
-// The fixture's first frame, and then its others from one on, which the seed picks.
+// The fixture's first frame, some dense appends, and then its others from one on, which the seed
+// picks.
 std::string LogFileSeed(uint32_t seed) {
   std::string log =
       File::Read(absl::StrCat(TDSERVE_TESTS_DIR, "/server/format-3/", LogFileName(kFile))).value();
   std::vector<int64_t> starts;
   ForEachFrame(log, [&](int64_t at, FrameHeader) { starts.push_back(at); });
-  return log.substr(0, starts[1]) + log.substr(starts[1 + (seed % (starts.size() - 1))]);
+  return log.substr(0, starts[1]) + DenseAppends(seed % 5) +
+         log.substr(starts[1 + (seed % (starts.size() - 1))]);
 }
 
 }  // namespace tdserve::fuzz

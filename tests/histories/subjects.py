@@ -107,10 +107,13 @@ class Rows:
 
     initial_state = (0, ())
     MAX_BATCHES = 8
+    APPEND_SHARE = 0.5
+    batch = staticmethod(batch)
+    numbers_in = staticmethod(numbers_in)
 
     @classmethod
     def create(cls, client, name):
-        client.append(name, batch(1), max_rows=3 * cls.MAX_BATCHES)
+        client.append(name, cls.batch(1), max_rows=3 * cls.MAX_BATCHES)
         client[name].take(3)
 
     @classmethod
@@ -133,18 +136,41 @@ class Rows:
         client, number, choice = actor.client, actor.new_number(), actor.random.random()
 
         def append():
-            done = client.append(name, batch(number))
+            done = client.append(name, cls.batch(number))
             return done.version, done.row_count
 
         def take():
-            return numbers_in(client[name].take(3, save_as=actor.own_name, timeout=0.01).fetch())
+            taken = client[name].take(3, save_as=actor.own_name, timeout=0.01)
+            return cls.numbers_in(taken.fetch())
 
-        if choice < 0.5:
+        if choice < cls.APPEND_SHARE:
             actor.call(name, cls.append, number, append)
-        elif choice < 0.75:
+        elif choice < (1 + cls.APPEND_SHARE) / 2:
             actor.call(name, cls.take, None, take)
         else:
-            actor.call(name, cls.fetch, None, lambda: numbers_in(client[name].fetch()))
+            actor.call(name, cls.fetch, None, lambda: cls.numbers_in(client[name].fetch()))
+
+
+class DenseRows(Rows):
+    """Likewise, with bursts of the appends that a start redoes together."""
+
+    APPEND_SHARE = 0.7
+
+    @staticmethod
+    def batch(number):
+        return {"number": torch.full([3], number), "next": {"obs": torch.full([3, 5], -number)}}
+
+    @staticmethod
+    def numbers_in(td):
+        numbers = td["number"][::3]
+        each = numbers.repeat_interleave(3)
+        is_whole = td["number"].equal(each) and bool((td["next", "obs"] == -each[:, None]).all())
+        return tuple(numbers.tolist()) if is_whole else TORN
+
+    @classmethod
+    def act(cls, actor, name):
+        for _ in range(4):
+            super().act(actor, name)
 
 
 class Queue:
@@ -234,4 +260,11 @@ class Replay:
         actor.call(name, cls.count, None, count)
 
 
-SUBJECTS = {"a": Register, "b": Register, "rows": Rows, "queue": Queue, "replay": Replay}
+SUBJECTS = {
+    "a": Register,
+    "b": Register,
+    "rows": Rows,
+    "dense": DenseRows,
+    "queue": Queue,
+    "replay": Replay,
+}
