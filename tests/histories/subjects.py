@@ -158,7 +158,7 @@ class DenseRows(Rows):
 
     @staticmethod
     def batch(number):
-        return {"number": torch.full([3], number), "next": {"obs": torch.full([3, 5], -number)}}
+        return {"number": torch.full([3], number), ("next", "obs"): torch.full([3, 5], -number)}
 
     @staticmethod
     def numbers_in(td):
