@@ -299,7 +299,8 @@ def test_the_manuals_example_runs_in_a_process_that_is_set_up_as_it_says(tmp_pat
     (tmp_path / "transfer_queue.py").write_text("raise SystemExit('the other one was imported')")
     setup = re.search("export PYTHONPATH=.*", code_blocks("docs/verl.md", "sh")[0])[0]
     example = code_blocks("docs/verl.md", "python")[0]
-    env = os.environ | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{tmp_path}"}
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path)])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     script = f'{setup}; "$0" -c "$1"'
     printed = run("bash", "-ec", script, sys.executable, example, env=env).stdout.splitlines()
     assert printed == re.findall(r"print\(.*\)  # (.*)", example)
