@@ -21,6 +21,7 @@ COLLECTORS = 2
 FRAMES_PER_ROUND = 500
 STEPS_PER_ROUND = 125
 EPISODES_PER_TEST = 5
+EXPLORING_FRAMES = 10_000  # Over these the share of random actions falls to 5%.
 SOLVED = 475  # The return at which Gymnasium counts the game as solved.
 
 
@@ -41,7 +42,7 @@ def train(client: tdserve.Client, frames: int) -> dict[int, float]:
     env.set_seed(0)
     network = MLP(4, 2, num_cells=[128, 128], activation_class=torch.nn.ReLU)
     actor = QValueActor(network, in_keys=["observation"], spec=env.action_spec)
-    greedy = EGreedyModule(env.action_spec, annealing_num_steps=10_000, eps_end=0.05)
+    greedy = EGreedyModule(env.action_spec, annealing_num_steps=EXPLORING_FRAMES, eps_end=0.05)
     loss = DQNLoss(
         actor,
         action_space=env.action_spec,
@@ -82,7 +83,7 @@ def train(client: tdserve.Client, frames: int) -> dict[int, float]:
             print(
                 f"{buffer.write_count} frames: return {returns[buffer.write_count]:.0f}", flush=True
             )
-            if returns[buffer.write_count] >= SOLVED:
+            if returns[buffer.write_count] >= SOLVED and buffer.write_count >= EXPLORING_FRAMES:
                 break
     collector.shutdown()
     return returns
