@@ -188,11 +188,8 @@ absl::StatusOr<Replay::Change> Replay::Prepare(const Table& table,
   return change;
 }
 
-void Replay::SetPriority(int64_t number, double priority) {
+void Replay::SetPriority(int64_t number, double priority, double weight) {
   const int64_t slot = SlotOf(number);
-  // New rows mostly have the priority of the row before, and a power is slow to take.
-  const int64_t before = SlotOf(number - 1);
-  const double weight = priority == priorities_[before] ? weights_[before] : WeightOf(priority);
   priorities_.Set(slot, priority);
   weights_.Set(slot, weight);
   for (Slices& slices : slices_) {
@@ -201,7 +198,7 @@ void Replay::SetPriority(int64_t number, double priority) {
 }
 
 void Replay::DropFirst() {
-  SetPriority(first_, 0);
+  SetPriority(first_, 0, 0);
   const int64_t number = first_++;
   if (!settings_.episode) return;
   const auto left = std::ssize(StepsFrom(number)) - 1;
@@ -236,9 +233,13 @@ void Replay::Refresh() {
 
 void Replay::Apply(const Change& change) {
   for (int64_t i = 0; i < change.dropped; ++i) DropFirst();
+  double weight = 0;
   for (size_t i = 0; i < change.priorities.size(); ++i) {
+    const double priority = change.priorities[i];
+    // New rows mostly have one priority, and a power is slow to take.
+    if (i == 0 || priority != change.priorities[i - 1]) weight = WeightOf(priority);
     if (settings_.episode) AddStep(end_, change.episodes[i]);
-    SetPriority(end_++, change.priorities[i]);
+    SetPriority(end_++, priority, weight);
   }
   TD_DCHECK(size() <= capacity_) << "no two rows share a slot";
   if (episodes_.empty()) episode_charge_ = {};
@@ -262,7 +263,8 @@ absl::StatusOr<int64_t> Replay::SetPriorities(const Table& table, absl::Span<con
   int64_t skipped = 0;
   for (size_t i = 0; i < ids.size(); ++i) {
     if (const std::optional<int64_t> row = own.RowOf(ids[i], size())) {
-      SetPriority(first_ + *row, priorities[priorities.size() == 1 ? 0 : i]);
+      const double priority = priorities[priorities.size() == 1 ? 0 : i];
+      SetPriority(first_ + *row, priority, WeightOf(priority));
     } else {
       ++skipped;
     }

@@ -115,7 +115,7 @@ class Replay {
   void ReserveRows(int64_t rows);
   void ReserveEpisodes(int64_t count);
   Slices MakeSlices(int64_t length) const;
-  void SetPriority(int64_t number, double priority);
+  void SetPriority(int64_t number, double priority, double weight);
   void DropFirst();
   void AddStep(int64_t number, const Datum& episode);
   void Refresh();
