@@ -71,12 +71,20 @@ def read_ms(folder):
     return (time.perf_counter() - start_time) * 1000
 
 
-def redo_ms(folder, device, version):
+def state_of(client):
+    """The version alone would not show a row that is missing from joined appends."""
+    info = client["rows"]._handle.stat()
+    return info.version, client.queue("rows").counts().rows if info.is_queue else len(
+        client["rows"]
+    )
+
+
+def redo_ms(folder, device, state):
     """As the server reports it, which leaves out loading libtorch."""
     make_cold(folder)
     server = start(folder, device, "log")
     with tdserve.connect(server.address) as client:
-        assert client["rows"].version == version
+        assert state_of(client) == state
     server.kill()
     amount, unit = re.search(r"of log in ([\d.]+)(m?s)", server.log()).groups()
     return float(amount) * (1000 if unit == "s" else 1)
@@ -97,14 +105,14 @@ def redis_ms(folder):
 
 
 def crash_after(log, folder, device):
-    """Returns the last version."""
+    """Returns its last state."""
     server = start(folder, device, "log")
     with tdserve.connect(server.address) as client:
         for number in range(log.count):
             log.append(client, log.rows, number)
-        version = client["rows"].version
+        state = state_of(client)
     server.kill()
-    return version
+    return state
 
 
 def fill_redis(log, folder):
@@ -129,12 +137,12 @@ def recovery(device):
     ]:
         with tempfile.TemporaryDirectory() as scratch:
             crashed, copy, of_redis = (Path(scratch, name) for name in ["ours", "copy", "redis"])
-            version = crash_after(log, crashed, device)
+            state = crash_after(log, crashed, device)
             fill_redis(log, of_redis)
             rounds = []
             for _ in range(ROUNDS):
                 shutil.copytree(crashed, copy)
-                rounds.append([read_ms(copy), redo_ms(copy, device, version), redis_ms(of_redis)])
+                rounds.append([read_ms(copy), redo_ms(copy, device, state), redis_ms(of_redis)])
                 shutil.rmtree(copy)
         read, ours, theirs = map(Figure.median_of, zip(*rounds, strict=True))
         work = f"Recovery of {log.count:,} appends {log.label}"
